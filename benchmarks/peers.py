@@ -1,0 +1,114 @@
+"""Stable-Baselines3 and rsl_rl on the free simulator. Each function returns steps per second after warm-up."""
+
+import contextlib
+import io
+import itertools
+import statistics
+import time
+
+import numpy as np
+import torch
+from free_env import EPISODE_STEPS, MINIBATCHES, FreeEnv, Shape
+
+
+def median_rate(shape: Shape, times: list[float]) -> float:
+    """From the clock at the end of each iteration. The first two are warm-up."""
+    return shape.envs * shape.horizon / statistics.median(b - a for a, b in itertools.pairwise(times[1:]))
+
+
+def stable_baselines3(shape: Shape, iterations: int, compile: bool = False) -> float:
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.vec_env import VecEnv
+
+    class Batched(VecEnv):
+        def __init__(self):
+            self.env = FreeEnv(shape)
+            super().__init__(shape.envs, self.env.single_observation_space, self.env.single_action_space)
+            self.no_infos = [{} for _ in range(shape.envs)]
+
+        def reset(self):
+            return self.env.reset()[0]
+
+        def step_async(self, actions):
+            self.actions = actions
+
+        def step_wait(self):
+            obs, reward, _, truncated, _ = self.env.step(self.actions)
+            if not truncated[0]:
+                return obs, reward, truncated, self.no_infos
+            return obs, reward, truncated, [{"terminal_observation": row, "TimeLimit.truncated": True} for row in obs]
+
+        def get_attr(self, name, indices=None):
+            return [None] * shape.envs
+
+        close = set_attr = env_method = env_is_wrapped = None
+
+    rows, hidden = shape.envs * shape.horizon, list(shape.hidden)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    model = PPO(
+        "MlpPolicy",
+        Batched(),
+        n_steps=shape.horizon,
+        batch_size=rows // MINIBATCHES,
+        n_epochs=shape.epochs,
+        device="cpu",
+        policy_kwargs={
+            "net_arch": {"pi": hidden, "vf": hidden},
+            "activation_fn": torch.nn.ELU,
+            "optimizer_kwargs": {"fused": True},
+        },
+    )
+    if compile:
+        model.policy.mlp_extractor.compile()
+    times = []
+    for _ in range(iterations):
+        model.learn(rows, reset_num_timesteps=False, log_interval=None)
+        times.append(time.perf_counter())
+    return median_rate(shape, times)
+
+
+def rsl_rl(shape: Shape, iterations: int, compile: bool = False, bf16: bool = False) -> float:
+    from rsl_rl.env import VecEnv
+    from rsl_rl.runners import OnPolicyRunner
+    from tensordict import TensorDict
+
+    class Batched(VecEnv):
+        def __init__(self):
+            self.env = FreeEnv(shape)
+            self.num_envs, self.num_actions, self.max_episode_length = shape.envs, shape.actions, EPISODE_STEPS
+            self.device, self.cfg = "cpu", {}
+
+        def groups(self, obs: np.ndarray) -> TensorDict:
+            return TensorDict({"policy": torch.from_numpy(obs)}, batch_size=[shape.envs])
+
+        def get_observations(self):
+            return self.groups(self.env.reset()[0])
+
+        def step(self, actions):
+            obs, reward, _, truncated, _ = self.env.step(actions.float().numpy())
+            done = torch.from_numpy(truncated)
+            return self.groups(obs), torch.from_numpy(reward), done, {"time_outs": done}
+
+    network = {"class_name": "MLPModel", "hidden_dims": list(shape.hidden), "activation": "elu"}
+    config = {
+        "num_steps_per_env": shape.horizon,
+        "save_interval": 10**9,
+        "check_for_nan": False,
+        "torch_compile_mode": "default" if compile else None,
+        "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
+        "actor": {**network, "distribution_cfg": {"class_name": "GaussianDistribution"}},
+        "critic": network,
+        "algorithm": {
+            "class_name": "PPO",
+            "num_learning_epochs": shape.epochs,
+            "num_mini_batches": MINIBATCHES,
+            "schedule": "fixed",
+            "use_mixed_precision": bf16,
+        },
+    }
+    times = []
+    with contextlib.redirect_stdout(io.StringIO()):
+        runner = OnPolicyRunner(Batched(), config)  # with no log folder it logs nothing
+        runner.iteration_callbacks.append(lambda *_: times.append(time.perf_counter()))
+        runner.learn(iterations)
+    return median_rate(shape, times)

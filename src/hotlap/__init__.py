@@ -1,0 +1,64 @@
+"""Reinforcement learning in PyTorch, with whole training steps compiled.
+
+The names in `__all__` are the public interface. Submodules are private, and change between releases.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hotlap.errors import ConfigError, GuardError, HotlapError, RunError
+
+if TYPE_CHECKING:
+    from hotlap.algos.ppo import PPOConfig
+    from hotlap.envs.protocol import ContinuousAction, DiscreteAction, Env, Group, Spec, Step
+    from hotlap.nn.policy import ModelConfig
+    from hotlap.run.agent import Agent, load
+    from hotlap.run.evaluation import evaluate
+    from hotlap.run.exporting import export
+    from hotlap.run.recipes import Recipe
+    from hotlap.run.training import resume, train
+
+# Imported on first use, so that `hotlap --help` doesn't wait for PyTorch.
+_LAZY = {
+    "algos.ppo": ("PPOConfig",),
+    "envs.protocol": ("ContinuousAction", "DiscreteAction", "Env", "Group", "Spec", "Step"),
+    "nn.policy": ("ModelConfig",),
+    "run.agent": ("Agent", "load"),
+    "run.evaluation": ("evaluate",),
+    "run.exporting": ("export",),
+    "run.recipes": ("Recipe",),
+    "run.training": ("resume", "train"),
+}
+
+__all__ = [
+    "Agent",
+    "ConfigError",
+    "ContinuousAction",
+    "DiscreteAction",
+    "Env",
+    "Group",
+    "GuardError",
+    "HotlapError",
+    "ModelConfig",
+    "PPOConfig",
+    "Recipe",
+    "RunError",
+    "Spec",
+    "Step",
+    "evaluate",
+    "export",
+    "load",
+    "resume",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"hotlap.{module}"), name)
+    raise AttributeError(f"module 'hotlap' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Compilation, precision and threads."""

@@ -1,0 +1,21 @@
+"""Where and how a run's steps execute."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from hotlap.accel.compiler import Compiler
+
+
+class Accelerator:
+    """A device, a precision and a compiler: all that algorithms and collectors know about hardware."""
+
+    def __init__(self, device: str = "cpu", precision: str = "fp32", compile_mode: str = "off") -> None:
+        self.device = torch.device(device)
+        self.compile = Compiler(compile_mode)
+        self._bf16 = precision == "bf16"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The scope for forward passes. Weights, losses and the optimiser stay in float32."""
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self._bf16 else nullcontext()

@@ -1,0 +1,116 @@
+"""Turn a step, written as ordinary PyTorch, into one compiled function."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+Argument = Tensor | dict[str, Tensor]
+StepFunction = TypeVar("StepFunction", bound=Callable[..., tuple[Tensor, ...]])
+
+
+class Compiler:
+    """Compiles each step at its first call. After one failure, the steps still to come run eagerly.
+
+    A step takes tensors or dicts of tensors, always of the same shapes, and returns a tuple of tensors. It may use
+    autograd and any tensor that it can reach, provided those are only ever changed in place. Python values are
+    fixed at the first call, so whatever varies must be a tensor, random numbers included.
+    """
+
+    def __init__(self, mode: str) -> None:
+        self.mode = mode
+        self.seconds = 0.0
+        self.graphs = 0
+
+    def __call__(self, step: StepFunction) -> StepFunction:
+        return step if self.mode == "off" else cast(StepFunction, _CompiledStep(step, self))
+
+
+class _CompiledStep:
+    def __init__(self, step: Callable[..., tuple[Tensor, ...]], compiler: Compiler) -> None:
+        self._step, self._compiler = step, compiler
+        self._code: Callable[..., Any] | None = None
+        self._state: list[Tensor] = []
+        self._layout: list[tuple] = []
+
+    def __call__(self, *arguments: Argument) -> tuple[Tensor, ...]:
+        if self._code is None:
+            return self._step(*arguments) if self._compiler.mode == "off" else self._first_call(arguments)
+        tensors = _flatten(arguments)
+        if _layout(tensors) != self._layout:  # the generated code trusts its inputs
+            raise ValueError(f"{self._step.__qualname__} was compiled for {self._layout}, not {_layout(tensors)}")
+        return tuple(self._code(tensors + self._state))
+
+    def _first_call(self, arguments: tuple[Argument, ...]) -> tuple[Tensor, ...]:
+        started = time.perf_counter()
+        try:
+            outputs = self._compile_and_run(arguments)
+        except Exception as error:
+            self._compiler.mode = "off"
+            cause = next(iter(str(error).strip().splitlines()), "")
+            logger.warning("Compiling failed, so this run continues eagerly. %s: %s", type(error).__name__, cause)
+            logger.debug("The compiler's traceback:", exc_info=True)
+            return self._step(*arguments)
+        finally:
+            self._compiler.seconds += time.perf_counter() - started
+        self._compiler.graphs += 1
+        return outputs
+
+    def _compile_and_run(self, arguments: tuple[Argument, ...]) -> tuple[Tensor, ...]:
+        # These take seconds to import, which an eager run shouldn't pay.
+        from hotlap.accel.inductor import shared_library, torch_compile
+        from hotlap.accel.rewrites import CPU_REWRITES
+        from hotlap.accel.trace import trace
+
+        def flat_step(*tensors: Tensor) -> tuple[Tensor, ...]:
+            return self._step(*_unflatten(tensors, arguments))
+
+        tensors = _flatten(arguments)
+        on_cpu = tensors[0].is_cpu
+        graph, state = trace(flat_step, tensors, CPU_REWRITES if on_cpu else {})
+
+        def attempt(lower: Callable[..., Any]) -> tuple[Tensor, ...]:
+            code = lower(graph, tensors + state, self._compiler.mode)
+            with _restored_on_failure(state):
+                outputs = tuple(code(tensors + state))
+            self._code, self._state, self._layout = code, state, _layout(tensors)
+            return outputs
+
+        if on_cpu:
+            try:
+                return attempt(shared_library)
+            except Exception:
+                logger.debug("Building a library failed; trying torch.compile.", exc_info=True)
+        return attempt(torch_compile)
+
+
+@contextmanager
+def _restored_on_failure(state: list[Tensor]) -> Iterator[None]:
+    copies = [tensor.clone() for tensor in state]
+    try:
+        yield
+    except Exception:
+        for tensor, copy in zip(state, copies, strict=True):
+            tensor.copy_(copy)
+        raise
+
+
+def _flatten(arguments: Iterable[Argument]) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    for argument in arguments:
+        tensors += argument.values() if isinstance(argument, dict) else (argument,)
+    return tensors
+
+
+def _unflatten(tensors: Iterable[Tensor], like: Iterable[Argument]) -> list[Argument]:
+    rest = iter(tensors)
+    return [{key: next(rest) for key in each} if isinstance(each, dict) else next(rest) for each in like]
+
+
+def _layout(tensors: Iterable[Tensor]) -> list[tuple]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]

@@ -1,0 +1,85 @@
+"""What `auto` means on this machine. It follows from hardware and shapes, never from a timing, so runs repeat."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from hotlap.errors import ConfigError
+
+# What compiling saves, in seconds, as measured on a 2.6 GHz Xeon.
+SAVED_PER_ACT = 2e-4
+SAVED_PER_UPDATE = 2e-3
+SAVED_PER_ACTIVATION = 2.5e-9
+COMPILE_SECONDS = 25.0
+
+MULTIPLIES_PER_THREAD = 4e6  # in one forward pass over a minibatch; with less, threads mostly wait for each other
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The size of a whole run."""
+
+    acts: int  # calls of the acting step
+    updates: int  # optimiser steps
+    rows: int  # per update
+    weights: int
+    activations: int  # per row
+
+
+def choose_device(setting: str) -> str:
+    if setting == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("device=cuda, but PyTorch finds no CUDA device. The README says how to get a CUDA build.")
+    return setting if setting != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def has_fast_bf16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def choose_precision(setting: str, device: str, work: Workload) -> str:
+    """bf16 needs hardware for it, and matmuls large enough to repay the casts around them."""
+    if setting != "auto":
+        return setting
+    smallest = 1e9 if device == "cuda" else 5e7
+    return "bf16" if work.rows * work.weights >= smallest and has_fast_bf16(device) else "fp32"
+
+
+def choose_compile_mode(setting: str, work: Workload) -> str:
+    if setting != "auto":
+        return setting
+    per_update = SAVED_PER_UPDATE + SAVED_PER_ACTIVATION * work.rows * work.activations
+    return "default" if work.acts * SAVED_PER_ACT + work.updates * per_update > COMPILE_SECONDS else "off"
+
+
+def choose_threads(setting: int | str, work: Workload) -> int:
+    if isinstance(setting, int):
+        return setting
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else torch.get_num_threads()
+    return max(1, min(torch.get_num_threads(), usable, int(work.rows * work.weights / MULTIPLIES_PER_THREAD)))
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's temporaries back to the kernel. Faulting them in again costs a third more."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)  # the most that glibc accepts
+        libc.mallopt(trim_threshold, 512 << 20)

@@ -1,0 +1,63 @@
+"""Cheaper forms of a few operations, substituted while a step is traced for the CPU.
+
+Each returns NotImplemented for the cases that it leaves alone.
+"""
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+TILE = 32  # floats that a matmul kernel covers at once, roughly
+
+
+def _mm(left: Tensor, right: Tensor) -> Tensor:
+    (rows, inner), columns = left.shape, right.shape[1]
+    if inner == 1:  # an outer product, as in the value head's backward pass, fuses with whatever reads it
+        return left * right
+    if inner > rows > columns and rows % TILE == 0 and columns % TILE:
+        # A weight gradient for an odd input width, such as 101. Transposed, the even width is the vectorised one.
+        return (right.T @ left.T).T
+    return NotImplemented
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """The library's addmm first copies the bias into every row. Apart, it fuses with the activation for free."""
+    if beta != 1 or alpha != 1:
+        return NotImplemented
+    if 1 < right.shape[1] <= 4:  # too few columns to vectorise over, so use the rows
+        return (right.T @ left.T).T + bias
+    if len(left) >= 4 * right.shape[1]:  # enough rows to repay transposing the weights in memory
+        right = right.flatten().view(right.shape)  # Inductor ignores contiguous()
+    return left @ right + bias
+
+
+def _sum(x: Tensor, dim: list[int] | None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    """A bias gradient. Inductor would walk down the columns, against the cache, along with all that it fused."""
+    if x.ndim == 2 and x.is_floating_point() and dim == [0] and keepdim and dtype is None and x.shape[1] >= TILE:
+        return x.new_ones(1, len(x)) @ x
+    return NotImplemented
+
+
+def elu(x: Tensor) -> Tensor:
+    """ELU to within 3e-7 from multiplies and adds, where Inductor would call a library exponential per vector.
+
+    A Taylor series gives e = exp(y) - 1 at y = x / 8, and each e(e + 2) doubles y. Below -17, exp(x) - 1 is -1.
+    """
+    y = torch.where(x < -17, -17.0, x) * 0.125
+    e = y * (1 + y * (1 / 2 + y * (1 / 6 + y * (1 / 24 + y * (1 / 120 + y * (1 / 720 + y * (1 / 5040)))))))
+    for _ in range(3):
+        e = e * (e + 2)
+    return torch.where(x > 0, x, e)
+
+
+def _elu_in_place(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return x.copy_(elu(x.float())) if alpha == scale == input_scale == 1 else NotImplemented
+
+
+CPU_REWRITES = {
+    aten.mm.default: _mm,
+    aten.addmm.default: _addmm,
+    aten.sum.dim_IntList: _sum,
+    aten.elu_.default: _elu_in_place,
+}

@@ -1,0 +1,54 @@
+"""Record a whole step, backward pass and optimiser included, as one graph of tensor operations."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+aten = torch.ops.aten
+
+
+def trace(
+    step: Callable[..., tuple[Tensor, ...]], arguments: Sequence[Tensor], rewrites: Mapping
+) -> tuple[fx.GraphModule, list[Tensor]]:
+    """Returns a graph and the state that it takes after `arguments`.
+
+    The state is every tensor that the step reached by itself: weights, moments, schedules. Tracing runs on fake
+    tensors, so it changes none of them, and it fails if the step reads a value back to the host.
+    """
+    graph = make_fx(step, dict(rewrites), tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+    state = _lift_state(graph)
+    for node in graph.graph.nodes:
+        node.meta.clear()  # fake tensors of this trace must not leak into the compiler's
+    return fx.GraphModule(torch.nn.Module(), graph.graph), state
+
+
+def _lift_state(module: fx.GraphModule) -> list[Tensor]:
+    """Make inputs of the captured tensors, which a compiler would otherwise freeze as constants.
+
+    Tensors that share memory become views of one input, so that the compiler orders their reads and writes.
+    """
+    graph = module.graph
+    by_storage: dict[int, list[tuple[fx.Node, Tensor]]] = defaultdict(list)
+    for node in graph.find_nodes(op="get_attr"):
+        tensor = getattr(module, node.target).detach()
+        by_storage[tensor.untyped_storage().data_ptr()].append((node, tensor))
+
+    state: list[Tensor] = []
+    for uses in by_storage.values():
+        base = uses[0][1]
+        if any(not tensor.is_set_to(base) for _, tensor in uses):
+            base = base.new_empty(0).set_(base.untyped_storage())
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            source = graph.placeholder(f"state_{len(state)}")
+        state.append(base)
+        for node, tensor in uses:
+            with graph.inserting_before(node):
+                layout = (list(tensor.shape), list(tensor.stride()), tensor.storage_offset())
+                whole = tensor.is_set_to(base)
+                view = source if whole else graph.call_function(aten.as_strided.default, (source, *layout))
+            node.replace_all_uses_with(view)
+            graph.erase_node(node)
+    return state

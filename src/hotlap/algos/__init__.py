@@ -1,0 +1,1 @@
+"""Learning algorithms: a config and a class each."""

@@ -1,0 +1,143 @@
+"""The command line. Commands import what they need when they run, so that `--help` is instant."""
+
+import contextlib
+import gc
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hotlap.errors import ConfigError, HotlapError
+
+if TYPE_CHECKING:
+    from hotlap.run.evaluation import Trial
+
+app = typer.Typer(
+    help="Train reinforcement-learning policies, fast.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
+Checkpoint = Annotated[str, typer.Option(metavar="last|best", help="Which checkpoint to use.")]
+
+
+@app.command("list")
+def list_recipes() -> None:
+    """List the recipes."""
+    from hotlap.run.recipes import load_recipe, recipe_names
+
+    for name in recipe_names():
+        print(f"{name:<16}{load_recipe(name).description}")
+
+
+@app.command()
+def train(
+    target: Annotated[str, typer.Argument(help="A recipe, gym:ID, package.module:factory or FILE.yaml.")],
+    overrides: Overrides = None,
+) -> None:
+    """Train a policy, for example: hotlap train gym:CartPole-v1 steps=1e5 algo.lr=3e-4 out=runs/cartpole"""
+    from hotlap.run.display import Display
+    from hotlap.run.overrides import parse_overrides
+    from hotlap.run.training import start_run
+
+    start_run(target, parse_overrides(overrides or ()), Display(sys.stdout))
+
+
+@app.command()
+def resume(run: Run, overrides: Overrides = None) -> None:
+    """Continue a run from its last checkpoint. steps=N sets a new total."""
+    from hotlap.run.display import Display
+    from hotlap.run.overrides import parse_overrides
+    from hotlap.run.training import continue_run
+
+    continue_run(run, None, parse_overrides(overrides or ()), Display(sys.stdout))
+
+
+@app.command("eval")
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 100,
+    checkpoint: Checkpoint = "last",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Score a run's deterministic policy. It takes seed=N and env.KEY=VALUE."""
+    from hotlap.run.agent import load
+    from hotlap.run.evaluation import run_trial
+
+    with contextlib.redirect_stdout(sys.stderr):  # whatever an environment prints stays out of the result
+        results = run_trial(load(run, checkpoint=checkpoint), None, _trial(episodes, overrides))
+    print(json.dumps(results) if as_json else "\n".join(f"{name:<16}{value:.5g}" for name, value in results.items()))
+
+
+@app.command()
+def play(
+    run: Run,
+    overrides: Overrides = None,
+    video: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an .mp4 or .gif instead.")] = None,
+    episodes: Annotated[int | None, typer.Option(help="Default: one for a video, no end for a window.")] = None,
+    checkpoint: Checkpoint = "last",
+) -> None:
+    """Watch a run's policy in a window. It takes seed=N and env.KEY=VALUE."""
+    from gymnasium.error import DependencyNotInstalled
+
+    from hotlap.run.agent import load
+    from hotlap.run.playback import record, watch
+
+    trial = _trial(episodes if episodes is not None else 1 if video else sys.maxsize, overrides)
+    agent = load(run, checkpoint=checkpoint)
+    try:
+        if video is None:
+            watch(agent, trial)
+        else:
+            record(agent, trial, video.expanduser())
+            print(video)
+    except DependencyNotInstalled as error:  # Gymnasium looks for its drawing libraries only when it draws
+        raise ConfigError(str(error)) from None
+
+
+@app.command()
+def export(
+    run: Run,
+    format: Annotated[str, typer.Option(metavar="onnx|pt2|torchscript", help="The kind of file.")] = "onnx",
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: in the run folder.")] = None,
+    checkpoint: Checkpoint = "last",
+) -> None:
+    """Write the policy as a file that runs without hotlap, after checking it."""
+    from hotlap.run import exporting
+
+    print(exporting.export(run, format, output, checkpoint=checkpoint))
+
+
+def _trial(episodes: int, overrides: list[str] | None) -> "Trial":
+    from hotlap.run.evaluation import Trial
+    from hotlap.run.overrides import parse_overrides
+    from hotlap.settings import validate
+
+    return validate(Trial, {"episodes": episodes} | parse_overrides(overrides or ()))
+
+
+class _WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, as the live display replaces it to print above itself.
+        print(f"Warning: {record.getMessage()}", file=sys.stderr)
+
+
+def main() -> None:
+    logger = logging.getLogger("hotlap")
+    logger.addHandler(_WarningPrinter(logging.WARNING))
+    logger.propagate = False
+    try:
+        app(prog_name="hotlap")
+    except HotlapError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    finally:
+        gc.freeze()  # or the interpreter spends half a second collecting PyTorch's objects on its way out

@@ -1,0 +1,1 @@
+"""Batches of experience, and the randomness that draws and shuffles them."""

@@ -1,0 +1,28 @@
+"""What a source of experience hands to an algorithm."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hotlap.envs.protocol import Observations
+
+
+@dataclass(slots=True, kw_only=True)
+class Batch:
+    """T steps of every slot, all finite, with invalid rows blank. It is good until the source's next batch.
+
+    Row t is the transition from obs[t]. It leads to obs[t + 1], unless the episode ended there.
+    """
+
+    obs: Observations  # [T + 1, slots, ...]
+    action: Tensor  # [T, slots, ...], raw: before scaling and clipping
+    reward: Tensor  # [T, slots], like the next three
+    terminated: Tensor
+    truncated: Tensor
+    valid: Tensor
+    extras: dict[str, Tensor]  # [T, slots, ...], such as log_prob
+    # Truncation is rare, so its observations are kept apart instead of doubling the batch.
+    final_rows: Tensor  # [k], as t * slots + slot; includes every truncated row
+    final_obs: Observations  # [k, ...]
+    steps: int  # the number of valid rows
+    metrics: dict[str, float | None]

@@ -1,0 +1,1 @@
+"""The environment protocol, its guard, and adapters to it."""

@@ -1,0 +1,48 @@
+"""The guard: verdicts that stay on the device, and the error that explains a failed one.
+
+A check is a mapping from a field's name to its values. `verdict` folds it into one boolean with no host read, and
+`explain` goes through the same mapping again, slowly, only after that boolean came back false.
+"""
+
+from collections.abc import Mapping
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from hotlap.envs.protocol import Observations
+from hotlap.errors import GuardError
+
+# Learning squares observations and returns, and float32 ends at 3e38.
+LIMIT = 1e15
+
+
+def observation_fields(obs: Observations, kind: str = "observation") -> dict[str, Tensor]:
+    return {f"{kind} '{name}'": values for name, values in obs.items() if values.is_floating_point()}
+
+
+def blank_invalid(values: Tensor, valid: Tensor) -> Tensor:
+    """Zero the rows where `valid`, which covers the leading dimensions, is false."""
+    return torch.where(valid.reshape(valid.shape + (1,) * (values.ndim - valid.ndim)), values, 0)
+
+
+def verdict(fields: Mapping[str, Tensor]) -> Tensor:
+    """True if every value is finite and within LIMIT. Invalid rows must already be blank."""
+    # amax propagates NaN, and NaN fails the comparison.
+    return torch.stack([values.abs().amax() for values in fields.values()]).amax() <= LIMIT
+
+
+def explain(fields: Mapping[str, Tensor], step: int | None = None) -> NoReturn:
+    """Raise the error for a failed verdict. Fields are [slots, ...], with causes listed before their effects."""
+    where = "in row" if step is None else f"at step {step}, slot"
+    for name, values in fields.items():
+        rows = values.reshape(len(values), -1)
+        bad = (~(rows.abs() <= LIMIT)).nonzero()
+        if len(bad):
+            slot, index = bad[0].tolist()
+            value = rows[slot, index]
+            element = f", element {index}" if rows.shape[1] > 1 else ""
+            if value.isfinite():
+                raise GuardError(f"The {name} {where} {slot}{element} is {value:g}, beyond the limit of ±{LIMIT:g}.")
+            raise GuardError(f"Non-finite {name} {where} {slot}{element}: {value:g}.")
+    raise GuardError(f"A non-finite number at step {step}, in one of: {', '.join(fields)}.")

@@ -1,0 +1,37 @@
+"""The errors that hotlap raises on purpose. Their messages stand alone, so the command line shows no traceback."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class HotlapError(Exception):
+    """Base of hotlap's own errors."""
+
+
+class ConfigError(HotlapError, ValueError):
+    """A mistake in the call or the config (exit status 2)."""
+
+
+class RunError(HotlapError, RuntimeError):
+    """A failure while running (exit status 1)."""
+
+
+class GuardError(RunError):
+    """A number that is not finite, stopped before it reached a simulator or the weights."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word or, if none is near, all of them."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ConfigError(
+                f"This needs {module}, from the '{extra}' extra (hotlap[{extra}]). "
+                f'In a clone of hotlap, run: pip install ".[{extra}]"'
+            )

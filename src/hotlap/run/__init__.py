@@ -1,0 +1,1 @@
+"""The training loop, and everything that reads or writes a run folder."""

@@ -1,0 +1,126 @@
+"""Checkpoints: one folder each, named after its step, that appears whole or not at all."""
+
+import hashlib
+import json
+import logging
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from hotlap.envs.protocol import Spec
+from hotlap.errors import ConfigError, RunError
+from hotlap.nn.policy import ModelConfig, Policy
+from hotlap.run.files import SCRATCH_PREFIX, written_atomically
+from hotlap.run.state import join_state, split_state
+
+logger = logging.getLogger(__name__)
+
+KEEP_LATEST = 3
+MANIFEST, POLICY, TRAINING = "checkpoint.json", "policy.safetensors", "training.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    spec: Spec
+    model: ModelConfig
+    weights: dict[str, Tensor]
+    training: dict[str, Any]
+
+    def policy(self) -> Policy:
+        policy = Policy.seeded(self.spec, self.model, seed=0)
+        policy.load_state_dict(self.weights)
+        return policy
+
+
+class Checkpoints:
+    """Keeps the latest few, and the one with the best score."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        return sorted((path for path in self.folder.glob("*") if path.name.isdecimal()), reverse=True)
+
+    def save(self, step: int, score: float | None, policy: Policy, training: dict[str, Any]) -> None:
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in policy.state_dict().items()}
+        for name, tensor in weights.items():
+            if not tensor.isfinite().all():
+                raise RunError(f"Non-finite weights in '{name}' at step {step} were not saved.")
+        tensors: dict[str, Tensor] = {}
+        manifest = {
+            "step": step,
+            "score": score,
+            "spec": policy.spec.model_dump(mode="json"),
+            "model": policy.config.model_dump(mode="json"),
+            "training": split_state(training, tensors),
+        }
+        files = {POLICY: safetensors.torch.save(weights), TRAINING: safetensors.torch.save(tensors)}
+        manifest["sha256"] = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+        files[MANIFEST] = json.dumps(manifest).encode()
+
+        self.folder.mkdir(exist_ok=True)
+        with written_atomically(self.folder / f"{step:015d}") as draft:
+            draft.mkdir()
+            for name, content in files.items():
+                (draft / name).write_bytes(content)
+        self._prune()  # only now, so that a full disk costs nothing that was already saved
+
+    def load(self, which: str = "last") -> Checkpoint:
+        """The last or the best checkpoint that is whole."""
+        if which not in ("last", "best"):
+            raise ConfigError(f"The checkpoint is 'last' or 'best', not '{which}'.")
+        paths = self.paths()
+        for path in paths if which == "last" else sorted(paths, key=_score, reverse=True):
+            try:
+                return _read(path)
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                logger.warning("Checkpoint %s is damaged (%s), so hotlap falls back to the one before.", path, error)
+        raise RunError(f"There is no whole checkpoint in {self.folder}.")
+
+    def rewind_to(self, checkpoint: Checkpoint) -> None:
+        """Clear the way for training on from here: set damaged newer ones aside, and drop unfinished writes."""
+        for path in self.paths():
+            if path.name > checkpoint.path.name:
+                shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
+                path.rename(path.with_suffix(".damaged"))
+        for path in self.folder.glob(f"{SCRATCH_PREFIX}*"):
+            shutil.rmtree(path)
+
+    def _prune(self) -> None:
+        paths = self.paths()
+        best = max(paths, key=_score)
+        for path in paths[KEEP_LATEST:]:
+            if path != best:
+                # Renamed first, so that a kill midway leaves no half of a checkpoint.
+                shutil.rmtree(path.rename(path.with_name(SCRATCH_PREFIX + path.name)))
+
+
+def _score(path: Path) -> float:
+    try:
+        return float(json.loads((path / MANIFEST).read_bytes())["score"])
+    except (OSError, ValueError, KeyError, TypeError):  # damaged, or saved before any episode ended
+        return -math.inf
+
+
+def _read(path: Path) -> Checkpoint:
+    manifest = json.loads((path / MANIFEST).read_bytes())
+    tensors = {}
+    for name in (POLICY, TRAINING):
+        content = (path / name).read_bytes()
+        if hashlib.sha256(content).hexdigest() != manifest["sha256"][name]:
+            raise ValueError(f"{name} doesn't match its checksum")
+        tensors[name] = safetensors.torch.load(content)
+    return Checkpoint(
+        path=path,
+        spec=Spec.model_validate(manifest["spec"]),
+        model=ModelConfig.model_validate(manifest["model"]),
+        weights=tensors[POLICY],
+        training=join_state(manifest["training"], tensors[TRAINING]),
+    )

@@ -1,0 +1,49 @@
+"""The settings of a run."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, field_validator
+
+from hotlap.algos.ppo import PPOConfig
+from hotlap.nn.policy import ModelConfig
+from hotlap.settings import Count, Integer, NonNegative, Settings
+
+CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+
+class RunConfig(Settings):
+    """What config.yaml holds. The run folder is not among it, so that the file can start another run."""
+
+    target: str | None = None
+    steps: Count = 300_000
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    num_envs: Annotated[Count, Field(le=2**20)] | Literal["auto"] = "auto"
+    algo: PPOConfig = Field(default_factory=PPOConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    env: dict[str, JsonValue] = Field(default_factory=dict)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: Literal["auto", "off", "default", "max-autotune-no-cudagraphs"] = "auto"
+    threads: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
+    workers: Integer = 0
+    learners: Integer = 1
+    cluster: str | None = None
+    checkpoint_seconds: NonNegative = 60.0
+
+    @field_validator("compile", mode="before")
+    @classmethod
+    def _compile_mode(cls, mode: Any) -> Any:
+        if mode in CUDA_GRAPH_MODES:
+            raise ValueError(
+                "this mode needs CUDA graphs, which hotlap does not capture yet; "
+                "use default or max-autotune-no-cudagraphs"
+            )
+        # YAML reads a bare `off` as false and `on` as true.
+        return "off" if mode is None or mode is False else "default" if mode is True else mode
+
+    @field_validator("workers", "learners", "cluster")
+    @classmethod
+    def _inline_only(cls, value: Any, info: Any) -> Any:
+        if value != cls.model_fields[info.field_name].default:
+            raise ValueError("this version collects and learns in one process")
+        return value

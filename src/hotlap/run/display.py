@@ -1,0 +1,78 @@
+"""Progress for people: a live panel on a terminal, and plain lines anywhere else."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TextIO
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from hotlap.run.metrics import Metrics
+
+LINE_SECONDS = 5.0
+NOT_IN_PANEL = ("step", "seconds", "steps_per_second", "compile_seconds", "episodes", "updates", "skipped_updates")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # the reader went away, which is no reason to stop training
+
+
+class Display:
+    def __init__(self, stream: TextIO | None) -> None:
+        """With no stream it shows nothing."""
+        self._console = _Console(file=stream, quiet=stream is None, markup=False, highlight=False, emoji=False)
+        self._metrics: Metrics = {}
+        self._total = 0
+        self._next_line = 0.0
+
+    def say(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    @contextmanager
+    def showing(self, step: int, total: int) -> Iterator[None]:
+        self._metrics, self._total = {"step": step}, total
+        if not self._console.is_interactive:
+            yield
+            return
+        with Live(console=self._console, get_renderable=self._panel, refresh_per_second=2):
+            yield
+
+    def update(self, metrics: Metrics, last: bool) -> None:
+        self._metrics = metrics
+        if not self._console.is_interactive and (last or time.monotonic() >= self._next_line):
+            self._next_line = time.monotonic() + LINE_SECONDS
+            self.say(f"{self._pace()}  return {_number(metrics['return_mean'])}")
+
+    def _pace(self) -> str:
+        step, seconds, rate = (self._metrics.get(name) or 0 for name in ("step", "seconds", "steps_per_second"))
+        text = f"step {step:,}/{self._total:,}"
+        if rate:
+            left = max(self._total - step, 0) * seconds / step
+            text += f"  {rate:,.0f} steps/s  {_clock(seconds)} elapsed  {_clock(left)} left"
+        return text
+
+    def _panel(self) -> Group:
+        metrics = self._metrics
+        cells = [(name, _number(value)) for name, value in metrics.items() if name not in NOT_IN_PANEL and "/" not in name]
+        table = Table.grid(padding=(0, 2))
+        for _ in range(2):
+            table.add_column(style="dim")
+            table.add_column(justify="right", min_width=10)
+        half = (len(cells) + 1) // 2
+        for left, right in zip(cells[:half], [*cells[half:], ("", "")], strict=False):
+            table.add_row(*left, *right)
+        bar = ProgressBar(total=self._total, completed=metrics["step"] or 0, width=64)
+        return Group(Group(bar, ""), self._pace(), table)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")

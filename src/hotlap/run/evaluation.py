@@ -1,0 +1,125 @@
+"""Scoring an agent over whole episodes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from hotlap.accel.hardware import using_threads
+from hotlap.data.randomness import derive_seed
+from hotlap.envs import guard
+from hotlap.envs.protocol import Env, Step, require_same_spaces
+from hotlap.errors import RunError
+from hotlap.nn.policy import Policy
+from hotlap.run.agent import Agent, guarded_control, load
+from hotlap.run.folder import PathLike, RunFolder
+from hotlap.run.overrides import as_tree, merge
+from hotlap.run.targets import target_of
+from hotlap.settings import Count, Integer, Settings, validate
+
+MAX_SLOTS = 50
+MAX_EPISODE_STEPS = 100_000
+
+
+class Trial(Settings):
+    """The settings that evaluation and play take."""
+
+    episodes: Count
+    seed: Integer = Field(default=0, ge=0)
+    env: dict[str, Any] = Field(default_factory=dict)
+
+
+def evaluate(
+    agent: Agent | PathLike,
+    make_env: str | Callable[..., object] | None = None,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    env: Any = None,
+) -> dict[str, float]:
+    """Mean results of the deterministic policy: `episodes`, `return_mean`, `return_sem`, `length_mean`, and the task's.
+
+    `make_env` is any target but a YAML file, and defaults to the run's own. `env` overrides its `env.*` settings.
+    """
+    trial = validate(Trial, as_tree({"episodes": episodes, "seed": seed, "env": env}))
+    return run_trial(agent if isinstance(agent, Agent) else load(agent), make_env, trial)
+
+
+def run_trial(agent: Agent, make_env: object, trial: Trial) -> dict[str, float]:
+    with trial_env(agent, make_env, trial, min(trial.episodes, MAX_SLOTS)) as env:
+        return _score(transitions(agent._policy, env, first_step(env, trial)), env.spec.slots, trial.episodes)
+
+
+@contextmanager
+def trial_env(agent: Agent, make_env: object, trial: Trial, slots: int, render_mode: str | None = None) -> Iterator[Env]:
+    config = RunFolder(agent.folder).read_config()
+    target = target_of(config, make_env)
+    settings = merge(
+        config.env if target.name == config.target and target.name else target.settings.get("env", {}),
+        target.evaluation,
+        target.rendering(render_mode) if render_mode else {},
+        trial.env,
+    )
+    # One thread is plenty for a few rows, and leaves the cores to the simulator.
+    with closing(target.make(settings, slots)) as env, using_threads(1):
+        require_same_spaces(agent._policy.spec, env.spec, agent._policy.actor_groups)
+        yield env
+
+
+def first_step(env: Env, trial: Trial) -> Step:
+    return env.reset(derive_seed(trial.seed, "evaluation"))  # a stream apart from training's
+
+
+def transitions(policy: Policy, env: Env, step: Step) -> Iterator[tuple[np.ndarray, Step]]:
+    """Act on from `step` without end, behind the guard. Yields which slots took a real step, and what came of it."""
+    count = 0
+    while True:
+        valid = step.valid.to("cpu", copy=True)
+        obs = {name: guard.blank_invalid(step.obs[name].cpu(), valid) for name in policy.actor_groups}
+        step = env.step(guarded_control(policy, obs, step=count))
+        count += 1
+        reward = {"reward": guard.blank_invalid(step.reward.cpu(), valid)}
+        if not guard.verdict(reward):
+            guard.explain(reward, count)
+        yield valid.numpy(), step
+
+
+def _score(steps: Iterator[tuple[np.ndarray, Step]], slots: int, episodes: int) -> dict[str, float]:
+    # Each slot owes a fixed share. Taking whichever episodes end first would favour short ones.
+    owed = episodes // slots + (np.arange(slots) < episodes % slots)
+    running, ages = np.zeros(slots), np.zeros(slots, int)
+    returns: list[float] = []
+    total_length = 0
+    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # total, count
+    while owed.any():
+        valid, step = next(steps)
+        counted = valid & (owed > 0)
+        running[counted] += step.reward.numpy(force=True)[counted]
+        total_length += int(counted.sum())
+        _add_metrics(sums, step.metrics, counted)
+        done = counted & (step.terminated | step.truncated).numpy(force=True)
+        returns += running[done].tolist()
+        ages += owed > 0
+        running[done], ages[done] = 0, 0
+        owed -= done
+        if ages.max() > MAX_EPISODE_STEPS:
+            raise RunError(f"An episode has not ended after {MAX_EPISODE_STEPS:,} steps. Give the environment a time limit.")
+    own = {
+        "episodes": episodes,
+        "return_mean": float(np.mean(returns)),
+        "return_sem": float(np.std(returns, ddof=1)) / math.sqrt(episodes) if episodes > 1 else 0.0,
+        "length_mean": total_length / episodes,
+    }
+    return own | {name: float(total / count) for name, (total, count) in sums.items() if count and name not in own}
+
+
+def _add_metrics(sums: dict[str, np.ndarray], metrics: Mapping[str, torch.Tensor], counted: np.ndarray) -> None:
+    for name, values in metrics.items():
+        if "/" not in name:  # those are curves for training, such as the terms of a reward
+            chosen = values.numpy(force=True)[counted].astype(float)
+            sums[name] += np.nansum(chosen), np.count_nonzero(~np.isnan(chosen))

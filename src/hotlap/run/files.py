@@ -1,0 +1,47 @@
+"""Writes that either happen whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hotlap.errors import ConfigError
+
+SCRATCH_PREFIX = ".writing-"
+
+
+@contextmanager
+def written_atomically(path: Path) -> Iterator[Path]:
+    """Yields a scratch path for a file or flat folder, which takes the place of `path` once it is safely on disk."""
+    scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=path.parent))
+    try:
+        draft = scratch / path.name
+        yield draft
+        for written in (*(draft.iterdir() if draft.is_dir() else ()), draft):
+            _flush(written)
+        draft.replace(path)
+        _flush(path.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def prepare_output(path: Path) -> None:
+    """Fail now, before any work, if a file can't be written there."""
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder. Give a file name.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ConfigError(f"Can't write {path}: {error.strerror}.") from None

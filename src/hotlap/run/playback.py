@@ -1,0 +1,59 @@
+"""Watching an agent, in a window or as a video."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from hotlap.envs.protocol import Env
+from hotlap.errors import ConfigError, require_extra
+from hotlap.run.agent import Agent
+from hotlap.run.evaluation import Trial, first_step, transitions, trial_env
+from hotlap.run.files import prepare_output, written_atomically
+
+MAX_VIDEO_SECONDS = 300
+
+
+def record(agent: Agent, trial: Trial, path: Path) -> None:
+    """Film `trial.episodes` episodes, or MAX_VIDEO_SECONDS of them."""
+    require_extra("video", "imageio", "imageio_ffmpeg")
+    import imageio.v2 as imageio
+
+    if path.suffix.lower() not in (".mp4", ".gif"):
+        raise ConfigError(f"A video's name ends in .mp4 or .gif, unlike '{path}'.")
+    if not _has_screen():
+        os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
+    with trial_env(agent, None, trial, 1, "rgb_array") as env:
+        prepare_output(path)
+        fps = env.frames_per_second
+        options = {"duration": 1000 / fps, "loop": 0} if path.suffix.lower() == ".gif" else {"fps": fps, "macro_block_size": 2}
+        with written_atomically(path) as draft, imageio.get_writer(draft, **options) as writer:
+            for _ in zip(range(round(MAX_VIDEO_SECONDS * fps)), _frames(agent, env, trial), strict=False):
+                writer.append_data(env.render())
+
+
+def watch(agent: Agent, trial: Trial) -> None:
+    """Play in real time until the window is closed or `trial.episodes` have ended."""
+    if not _has_screen():
+        raise ConfigError("There is no display to open a window on. Write a video instead, with --video FILE.mp4.")
+    with trial_env(agent, None, trial, 1, "human") as env:
+        due = time.monotonic()
+        for _ in _frames(agent, env, trial):
+            if not env.show():
+                return
+            due = max(due + 1 / env.frames_per_second, time.monotonic())
+            time.sleep(max(due - time.monotonic(), 0))
+
+
+def _frames(agent: Agent, env: Env, trial: Trial) -> Iterator[None]:
+    """Pauses before each step of the first slot's episodes. After one's last step, it already shows the next."""
+    steps, ended = transitions(agent._policy, env, first_step(env, trial)), 0
+    while ended < trial.episodes:
+        yield
+        valid, step = next(steps)
+        ended += bool(valid[0] and (step.terminated[0] or step.truncated[0]))
+
+
+def _has_screen() -> bool:
+    return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))

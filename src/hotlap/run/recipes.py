@@ -1,0 +1,38 @@
+"""Recipes: an environment with the settings that train it, found through the `hotlap.recipes` entry points."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from typing import Any
+
+from pydantic import BaseModel
+
+from hotlap.envs.protocol import Env
+from hotlap.errors import ConfigError, suggest
+
+ENTRY_POINT_GROUP = "hotlap.recipes"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A named target. Keep its module light and import the simulator inside `make_env`, as `hotlap list` loads it."""
+
+    description: str
+    make_env: Callable[[Any, int], Env]  # (an env_config instance, num_envs)
+    env_config: type[BaseModel]  # checks the `env.*` settings
+    settings: Mapping[str, Any] = field(default_factory=dict)  # defaults for any key of a run
+    evaluation: Mapping[str, Any] = field(default_factory=dict)  # the `env.*` settings that eval and play change
+
+
+def recipe_names() -> list[str]:
+    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+
+
+def load_recipe(name: str) -> Recipe:
+    found = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in found.names:
+        raise ConfigError(
+            f"Unknown recipe '{name}'. {suggest(name, found.names)} "
+            "A target may also be gym:ID, package.module:factory or FILE.yaml."
+        )
+    return found[name].load()

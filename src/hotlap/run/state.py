@@ -1,0 +1,49 @@
+"""Nested state as JSON plus a flat table of tensors, so that reading it back runs no code."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotlap.errors import RunError
+
+
+def split_state(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
+    """Returns the JSON, and adds a copy of each tensor and array to `tensors`."""
+    if isinstance(state, Tensor | np.ndarray | np.generic):
+        name = path if path not in tensors else f"{path}#{len(tensors)}"
+        tensor = state.detach() if isinstance(state, Tensor) else torch.from_numpy(np.array(state, order="C"))
+        tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return {"$tensor" if isinstance(state, Tensor) else "$array" if isinstance(state, np.ndarray) else "$scalar": name}
+    if isinstance(state, Mapping):
+        items = {key: split_state(value, tensors, f"{path}/{key}") for key, value in state.items()}
+        if all(isinstance(key, str) and not key.startswith("$") for key in items):
+            return items
+        return {"$items": [[split_state(key, tensors, path), value] for key, value in items.items()]}
+    if isinstance(state, list | tuple):
+        values = [split_state(value, tensors, f"{path}/{index}") for index, value in enumerate(state)]
+        return values if isinstance(state, list) else {"$tuple": values}
+    if state is None or isinstance(state, bool | int | float | str):
+        return state
+    raise RunError(f"Can't save the {type(state).__name__} at {path}. State holds tensors, arrays and JSON values.")
+
+
+def join_state(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match tree:
+        case {"$tensor": name}:
+            return tensors[name].clone()
+        case {"$array": name}:
+            return tensors[name].numpy().copy()
+        case {"$scalar": name}:
+            return tensors[name].numpy()[()]
+        case {"$tuple": values}:
+            return tuple(join_state(values, tensors))
+        case {"$items": items}:
+            return dict(join_state(items, tensors))
+        case dict():
+            return {key: join_state(value, tensors) for key, value in tree.items()}
+        case list():
+            return [join_state(value, tensors) for value in tree]
+    return tree

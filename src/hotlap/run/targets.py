@@ -1,0 +1,171 @@
+"""Targets: the ways to say which environment to train on."""
+
+import importlib
+import inspect
+import pkgutil
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from hotlap.envs.adapt import adapt
+from hotlap.envs.protocol import Env
+from hotlap.errors import ConfigError, suggest
+from hotlap.run.config import RunConfig
+from hotlap.run.overrides import as_tree
+from hotlap.run.recipes import load_recipe
+from hotlap.settings import validate
+
+
+class Target(ABC):
+    """`name` finds the target again in another process; a lambda has none."""
+
+    name: str | None
+    settings: Mapping[str, Any] = {}
+    evaluation: Mapping[str, Any] = {}
+
+    @abstractmethod
+    def make(self, env: Mapping[str, Any], num_envs: int) -> Env:
+        """`num_envs` is a wish: an environment that is already batched keeps its own size."""
+
+    def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
+        """The `env.*` settings with their defaults filled in, where those are known."""
+        return dict(env)
+
+    def rendering(self, mode: str) -> dict[str, Any]:
+        """The `env.*` settings that make it draw, in one of Gymnasium's render modes."""
+        return {}
+
+
+class RecipeTarget(Target):
+    def __init__(self, name: str) -> None:
+        self.name, self._recipe = name, load_recipe(name)
+        self.settings, self.evaluation = as_tree(self._recipe.settings), as_tree(self._recipe.evaluation)
+
+    def make(self, env: Mapping[str, Any], num_envs: int) -> Env:
+        return self._recipe.make_env(validate(self._recipe.env_config, env, "env."), num_envs)
+
+    def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
+        return validate(self._recipe.env_config, env, "env.").model_dump(mode="json")
+
+
+class GymTarget(Target):
+    def __init__(self, name: str) -> None:
+        self.name, self._id = name, name.removeprefix("gym:")
+
+    def make(self, env: Mapping[str, Any], num_envs: int) -> Env:
+        return adapt(partial(self._make_one, env), num_envs)
+
+    def rendering(self, mode: str) -> dict[str, Any]:
+        return {"render_mode": mode}
+
+    def _make_one(self, env: Mapping[str, Any]) -> gymnasium.Env:
+        try:
+            return gymnasium.make(self._id, **{"disable_env_checker": True, **env})
+        except gymnasium.error.UnregisteredEnv as error:
+            raise ConfigError(f"Unknown Gymnasium id '{self._id}'. {self._nearest_id() or error}") from None
+        except (gymnasium.error.Error, ImportError) as error:
+            raise ConfigError(f"Can't make '{self._id}': {error}") from None
+        except (TypeError, ValueError, AssertionError, OSError) as error:
+            if not env:
+                raise
+            spec = gymnasium.registry.get(self._id.rpartition(":")[2])
+            if spec is not None and spec.entry_point is not None:
+                creator = pkgutil.resolve_name(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+                _check_keywords(env, self._id, creator, gymnasium.make)
+            raise ConfigError(f"Can't make '{self._id}' with env.{', env.'.join(env)}: {error}") from None
+
+    def _nearest_id(self) -> str | None:
+        hint = suggest(self._id, gymnasium.registry)
+        return hint if hint.startswith("Did you mean") else None
+
+
+class FactoryTarget(Target):
+    def __init__(self, factory: Callable[..., object], name: str | None) -> None:
+        self.name, self._factory = name, factory
+
+    def make(self, env: Mapping[str, Any], num_envs: int) -> Env:
+        try:
+            inspect.signature(self._factory).bind(**env)
+        except TypeError as error:
+            _check_keywords(env, self.name or "the factory", self._factory)
+            raise ConfigError(f"Can't call {self.name or 'the factory'}: {error}. Give it as env.KEY=VALUE.") from None
+        return adapt(partial(self._factory, **env), num_envs)
+
+    def rendering(self, mode: str) -> dict[str, Any]:
+        return {"render_mode": mode} if "render_mode" in inspect.signature(self._factory).parameters else {}
+
+
+def resolve_target(target: object) -> Target:
+    if isinstance(target, Env | gymnasium.Env | gymnasium.vector.VectorEnv):
+        raise ConfigError("Pass a function that makes the environment, such as `lambda: gym.make(...)`, not one itself.")
+    if callable(target):
+        return FactoryTarget(target, _importable_name(target))
+    if not isinstance(target, str):
+        raise ConfigError(f"A target is a name or a function that makes an environment, not {target!r}.")
+    if target.startswith("gym:"):
+        _search_working_folder()  # for gym:module:ID
+        return GymTarget(target)
+    if target.startswith("envpool:"):
+        raise ConfigError("This version has no EnvPool adapter. Use gym:ID.")
+    if ":" in target:
+        return FactoryTarget(_import_factory(target), target)
+    if target in gymnasium.registry:
+        raise ConfigError(f"Unknown recipe '{target}'. Did you mean 'gym:{target}'?")
+    return RecipeTarget(target)
+
+
+def target_of(config: RunConfig, given: object = None) -> Target:
+    """The target that a saved run names, unless the caller gives one."""
+    if given is None and config.target is None:
+        raise ConfigError(
+            "This run was trained on a function that can't be imported by name. Pass it again from Python: "
+            "hotlap.resume(run, make_env) or hotlap.evaluate(agent, make_env)."
+        )
+    return resolve_target(config.target if given is None else given)
+
+
+def _check_keywords(env: Mapping[str, Any], owner: str, *functions: Callable[..., Any]) -> None:
+    parameters = [parameter for function in functions for parameter in inspect.signature(function).parameters.values()]
+    known = {f"env.{each.name}" for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    for key in (f"env.{name}" for name in env):
+        if key not in known:
+            hint = suggest(key, known - {"env.id"}) if known else "It takes no arguments."
+            raise ConfigError(f"Unknown key '{key}' for {owner}. {hint}") from None
+
+
+def _search_working_folder() -> None:
+    """An installed command, unlike `python -m`, doesn't look for modules where it was started."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
+def _import_factory(name: str) -> Callable[..., object]:
+    module_name, _, attributes = name.partition(":")
+    if module_name.endswith(".py") or not all(
+        part.isidentifier() for part in (*module_name.split("."), *attributes.split("."))
+    ):
+        raise ConfigError(f"'{name}' is not of the form package.module:factory, which has no '.py' and no slashes.")
+    _search_working_folder()
+    try:
+        found: Any = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"Can't import '{name}': no module named '{error.name}'.") from None
+    for attribute in attributes.split("."):
+        if not hasattr(found, attribute):
+            public = [other for other in dir(found) if not other.startswith("_")]
+            raise ConfigError(f"Can't import '{name}': there is no '{attribute}'. {suggest(attribute, public)}")
+        found = getattr(found, attribute)
+    if not callable(found):
+        raise ConfigError(f"'{name}' must be a function or class that makes an environment.")
+    return found
+
+
+def _importable_name(factory: Any) -> str | None:
+    module, name = getattr(factory, "__module__", "__main__"), getattr(factory, "__qualname__", "")
+    reachable = module != "__main__" and getattr(sys.modules.get(module), name, None) is factory
+    return f"{module}:{name}" if reachable else None

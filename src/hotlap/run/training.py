@@ -1,0 +1,117 @@
+"""Starting a run, and continuing one."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hotlap.errors import ConfigError, RunError, suggest
+from hotlap.run.agent import Agent, load
+from hotlap.run.assembly import assemble
+from hotlap.run.config import RunConfig
+from hotlap.run.display import Display
+from hotlap.run.folder import PathLike, RunFolder, default_path, require_unused
+from hotlap.run.loop import Loop, writing_to
+from hotlap.run.overrides import as_tree, merge, read_yaml
+from hotlap.run.targets import resolve_target, target_of
+from hotlap.settings import validate
+
+# Any other key would make the saved state mean something else.
+RESUME_KEYS = ("steps", "checkpoint_seconds", "compile", "device", "precision", "threads")
+
+
+def train(target: PathLike | Callable[..., object], *, quiet: bool = False, **settings: Any) -> Agent:
+    """Train on a recipe, `gym:ID`, `package.module:factory`, a YAML file, or a function that makes an environment.
+
+    Settings are those of the command line, with dicts or typed configs for `algo`, `model` and `env`. Progress goes
+    to standard error unless `quiet`. Returns the trained agent, whose `folder` is the run's.
+    """
+    return load(start_run(target, settings, Display(None if quiet else sys.stderr)))
+
+
+def resume(
+    run: PathLike, make_env: Callable[..., object] | None = None, *, quiet: bool = False, **settings: Any
+) -> Agent:
+    """Continue a run from its last checkpoint. `steps` sets a new total.
+
+    Without `make_env`, this imports the target that the run's config.yaml names.
+    """
+    return load(continue_run(run, make_env, settings, Display(None if quiet else sys.stderr)))
+
+
+def start_run(target: object, settings: Mapping[str, Any], display: Display) -> Path:
+    values = as_tree(settings)
+    if "target" in values:
+        raise ConfigError("The target is the first argument, not a key.")
+    if isinstance(target, os.PathLike) or (isinstance(target, str) and target.lower().endswith((".yaml", ".yml"))):
+        file, values = target, merge(read_yaml(Path(target).expanduser()), values)
+        target = values.pop("target", None)
+        if target is None:
+            raise ConfigError(f"{file} names no target. Add a line such as 'target: gym:CartPole-v1'.")
+    source = resolve_target(target)
+    out = values.pop("out", None)
+    if not isinstance(out, str | None):
+        raise ConfigError(f"Bad value {out!r} for 'out': expected a path, in quotes if it looks like a number.")
+    config = validate(RunConfig, merge(source.settings, values))
+    if out is not None:
+        require_unused(Path(out).expanduser())  # before the environment is made, which can be slow
+
+    with assemble(config, source) as loop:
+        folder = _create_folder(default_path(source.name) if out is None else Path(out).expanduser(), loop)
+        with folder.locked():
+            _train(loop, folder, display)
+    return folder.path
+
+
+def continue_run(run: PathLike, make_env: object, settings: Mapping[str, Any], display: Display) -> Path:
+    folder, changes = RunFolder.open(run), as_tree(settings)
+    for key in changes:
+        if key not in RESUME_KEYS:
+            raise ConfigError(f"A resumed run can't change '{key}'. {suggest(key, RESUME_KEYS)}")
+    with folder.locked():
+        saved = folder.read_config()
+        config = validate(RunConfig, saved.model_dump() | changes)
+        checkpoint = folder.checkpoints.load()
+        step = checkpoint.training["progress"]["step"]
+        if config.steps < min(step, saved.steps):
+            raise ConfigError(f"steps={config.steps} is the run's total, and it has already taken {step:,}.")
+        if config.steps <= step:
+            display.say(f"{folder.path} has finished its {step:,} steps. Give a larger total as steps=N to go on.")
+            return folder.path
+
+        with assemble(config, target_of(saved, make_env)) as loop:
+            loop.restore(checkpoint)
+            with writing_to(folder):
+                folder.checkpoints.rewind_to(checkpoint)
+                folder.write_config(loop.config.model_copy(update={"target": saved.target}))
+            _train(loop, folder, display)
+    return folder.path
+
+
+def _create_folder(path: Path, loop: Loop) -> RunFolder:
+    """A run exists from its first checkpoint on; before that, a failure leaves nothing."""
+    existed = path.exists()
+    try:
+        with writing_to(RunFolder(path)):
+            folder = RunFolder.create(path, loop.config)
+        loop.save(folder)
+    except (RunError, KeyboardInterrupt):
+        shutil.rmtree(path, ignore_errors=True)
+        if existed:
+            path.mkdir(exist_ok=True)
+        raise
+    return folder
+
+
+def _train(loop: Loop, folder: RunFolder, display: Display) -> None:
+    config = loop.config
+    display.say(
+        f"Training {config.target or 'your environment'} with {config.algo.name} in {folder.path} "
+        f"(device={config.device} threads={config.threads} precision={config.precision} compile={config.compile})"
+    )
+    if config.compile != "off":
+        display.say("The first iteration includes compiling, which is cached for next time and left out of the rates.")
+    loop.run(folder, display)
+    display.say(f"Finished {loop.progress.step:,} steps in {loop.progress.seconds:,.1f} s. Saved in {folder.path}")

@@ -1,0 +1,1 @@
+"""Where experience is collected."""

@@ -1,0 +1,49 @@
+"""Episode returns and lengths, kept across rollouts."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotlap.ops.returns import episode_sums
+
+WINDOW = 100
+
+
+class EpisodeTracker:
+    """Means over the latest rollouts that together finished WINDOW episodes or more."""
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        self._unfinished = torch.zeros(2, slots, dtype=torch.float64, device=device)  # return, length
+        self._recent: deque[list[float]] = deque()  # per rollout: episodes, summed return, summed length
+        self._episodes = 0
+
+    def totals(self, reward: Tensor, done: Tensor, valid: Tensor) -> Tensor:
+        """Advance by a rollout [T, slots]. Returns the count, summed return and summed length of what ended in it."""
+        terms, done = torch.stack([reward.double(), valid.double()], dim=1), done.unsqueeze(1)  # [T, 2, slots]
+        sums, self._unfinished = episode_sums(terms, done, self._unfinished)
+        return torch.cat([done.sum()[None], (sums * done).sum((0, 2))])
+
+    def report(self, totals: list[float]) -> dict[str, float | None]:
+        """Take `totals` once they are on the host."""
+        if totals[0]:
+            self._episodes += int(totals[0])
+            self._recent.append(totals)
+            while sum(rollout[0] for rollout in self._recent) - self._recent[0][0] >= WINDOW:
+                self._recent.popleft()
+        if not self._recent:
+            return {"return_mean": None, "length_mean": None, "episodes": 0}
+        count, returns, lengths = map(sum, zip(*self._recent, strict=True))
+        return {"return_mean": returns / count, "length_mean": lengths / count, "episodes": self._episodes}
+
+    def restart(self) -> None:
+        """Forget the episodes in progress."""
+        self._unfinished.zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"unfinished": self._unfinished, "recent": list(self._recent), "episodes": self._episodes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._unfinished.copy_(state["unfinished"])
+        self._recent, self._episodes = deque(state["recent"]), state["episodes"]

@@ -1,0 +1,78 @@
+"""The base class of every config, its field types, and validation with readable errors."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from hotlap.errors import ConfigError, suggest
+
+
+class Settings(BaseModel):
+    """Immutable settings that refuse unknown keys and non-finite numbers."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _sequence(value: Any) -> Any:
+    """Lists as people type them: `64,64`, or one item without brackets."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+Listed = BeforeValidator(_sequence)
+Integer = Annotated[int, BeforeValidator(_number)]
+Real = Annotated[float, BeforeValidator(_number)]
+Count = Annotated[Integer, Field(ge=1)]
+Positive = Annotated[Real, Field(gt=0)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Fraction = Annotated[Real, Field(ge=0, le=1)]
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def validate(cls: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    """Build `cls`, or raise one `ConfigError` that names each bad key as the user would type it."""
+    try:
+        return cls.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for details in error.errors():
+            problems.setdefault(*_describe(cls, details, prefix))  # a union reports once per member
+        raise ConfigError("\n".join(problems.values())) from None
+
+
+def _dotted_keys(cls: type[BaseModel], prefix: str) -> list[str]:
+    keys = []
+    for name, field in cls.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys += _dotted_keys(field.annotation, f"{prefix}{name}.")
+    return keys
+
+
+def _describe(cls: type[BaseModel], details: ErrorDetails, prefix: str) -> tuple[str, str]:
+    known = _dotted_keys(cls, prefix)
+    path = [str(part) for part in details["loc"]]
+    key = prefix + ".".join(path)
+    if details["type"] == "extra_forbidden":
+        misplaced = [other for other in known if other.endswith(f".{path[-1]}")]
+        siblings = [other for other in known if other.rpartition(".")[0] == key.rpartition(".")[0]]
+        hint = f"Did you mean '{misplaced[0]}'?" if misplaced else suggest(key, siblings)
+        return key, f"Unknown key '{key}'. {hint}"
+    reason = details["msg"].removeprefix("Value error, ")
+    while key and key not in known:
+        key = key.rpartition(".")[0]
+    if not key or isinstance(details["input"], Mapping):
+        return reason, f"{key}: {reason}." if key else f"{reason}."
+    if details["type"] == "model_type":
+        reason = f"expected a group of settings, such as {key}.KEY=VALUE"
+    return key, f"Bad value {details['input']!r} for '{key}': {reason[0].lower()}{reason[1:]}."

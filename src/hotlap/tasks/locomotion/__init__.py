@@ -1,0 +1,1 @@
+"""Legged robots that follow velocity commands, in MuJoCo."""
