@@ -1,0 +1,66 @@
+"""The `env.*` settings of a walking task."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from hotlap.settings import Fraction, Listed, NonNegative, Positive, Real, Settings
+
+
+def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("a range is [low, high]")
+    return bounds
+
+
+Range = Annotated[tuple[Real, Real], Listed, AfterValidator(_ordered)]
+PositiveRange = Annotated[tuple[Positive, Positive], Listed, AfterValidator(_ordered)]
+
+
+class Commands(Settings):
+    """Velocities to follow, each uniform in its range."""
+
+    forward: Range = (-1.0, 1.0)  # m/s
+    sideways: Range = (-0.5, 0.5)  # m/s
+    yaw: Range = (-1.0, 1.0)  # rad/s
+    seconds: Positive | None = 4.0  # mean time between new commands; None keeps one for the episode
+    standing: Fraction = 0.05  # the share of commands that are zero
+
+
+class Randomization(Settings):
+    """Each slot gets its own robot, uniform in these ranges, and is shoved now and then."""
+
+    enabled: bool = True
+    friction: PositiveRange = (0.5, 1.2)
+    base_mass: PositiveRange = (0.8, 1.3)  # a factor, like the gains
+    kp: PositiveRange = (0.85, 1.15)
+    kd: PositiveRange = (0.5, 1.5)
+    push_speed: NonNegative = 0.5  # m/s, at most, along each horizontal axis
+    push_seconds: Positive = 5.0  # mean time between pushes
+
+
+class RewardWeights(Settings):
+    """One weight for each function in rewards.py."""
+
+    track_velocity: Real = 2.0
+    track_yaw: Real = 1.0
+    gait: Real = 1.0
+    pose: Real = -0.3
+    height: Real = -30.0
+    tilt: Real = -5.0
+    bounce: Real = -0.5
+    wobble: Real = -0.05
+    slip: Real = -0.1
+    action_rate: Real = -0.01
+
+
+class WalkConfig(Settings):
+    physics: Literal["fast", "reference"] = "fast"
+    episode_seconds: Annotated[Real, Field(ge=0.02, le=1e6)] = 10.0
+    stagger: bool = True  # cut each slot's first episode short at random, so that slots don't all end together
+    action_scale: Positive = 0.4  # rad of joint target per unit of action
+    gait_hz: Positive = 2.5
+    step_height: Positive = 0.06  # m
+    commands: Commands = Commands()
+    randomize: Randomization = Randomization()
+    rewards: RewardWeights = RewardWeights()

@@ -1,0 +1,185 @@
+"""The task: walk at a commanded velocity on flat ground."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotlap.envs.protocol import ContinuousAction, Env, Group, Spec, Step
+from hotlap.tasks.locomotion.camera import Camera
+from hotlap.tasks.locomotion.config import WalkConfig
+from hotlap.tasks.locomotion.motion import Motion, into_frame
+from hotlap.tasks.locomotion.observations import layout, observe
+from hotlap.tasks.locomotion.rewards import weighted_terms
+from hotlap.tasks.locomotion.robot import Robot
+from hotlap.tasks.locomotion.simulator import CONTROL_SECONDS, Simulator
+
+MAX_TILT = np.radians(60)
+DOWN = np.array([0.0, 0.0, -1.0])
+
+
+class WalkEnv(Env):
+    """Actions are joint targets in radians."""
+
+    frames_per_second = 1 / CONTROL_SECONDS
+
+    def __init__(self, robot: Robot, config: WalkConfig, slots: int) -> None:
+        self.robot, self.config = robot, config
+        self.simulator = Simulator(robot, config.physics, slots)
+        self._home = np.array([joint.home for joint in robot.joints])
+        self._episode_steps = round(config.episode_seconds / CONTROL_SECONDS)
+        self._rng = np.random.default_rng(0)
+        # With the simulator's state and the generator, this is everything that a step depends on.
+        self._memory = {
+            "age": np.zeros(slots, np.int64),
+            "clock": np.zeros(slots),
+            "command": np.zeros((slots, 3)),
+            "action": np.zeros((slots, len(self._home))),
+            "soles": np.zeros((slots, len(robot.feet), 3)),
+            "variation": np.tile([robot.feet[0].friction[0], 1.0, 1.0, 1.0], (slots, 1)),
+        }
+
+        self.layout = layout(self._motion())
+        low, high = zip(*(joint.limits for joint in robot.joints), strict=True)
+        self.spec = Spec(
+            slots=slots,
+            observations={name: Group(shape=values.shape[1:]) for name, values in observe(self._motion()).items()},
+            action=ContinuousAction(
+                shape=self._home.shape,
+                low=low,
+                high=high,
+                offset=tuple(self._home),
+                scale=(config.action_scale,) * len(self._home),
+            ),
+        )
+
+    def reset(self, seed: int) -> Step:
+        self._rng, slots, ranges = np.random.default_rng(seed), self.spec.slots, self.config.randomize
+        if ranges.enabled:
+            low, high = zip(ranges.friction, ranges.base_mass, ranges.kp, ranges.kd, strict=True)
+            self._memory["variation"] = self._rng.uniform(low, high, (slots, 4))
+            self.simulator.vary(*self._memory["variation"].T)
+        self._restart(np.arange(slots))
+        if self.config.stagger:
+            self._memory["age"][:] = self._rng.integers(self._episode_steps, size=slots)
+        return Step.first(_tensors(observe(self._motion())))
+
+    def step(self, action: Tensor) -> Step:
+        memory, targets = self._memory, action.numpy(force=True)
+        self._push()
+        self.simulator.step(targets)
+        before = dict(memory)
+        memory["action"] = (targets - self._home) / self.config.action_scale
+        memory["soles"] = self.simulator.soles()
+        memory["clock"] = (memory["clock"] + self.config.gait_hz * CONTROL_SECONDS) % 1
+        memory["age"] += 1
+
+        motion = self._motion(before)
+        fallen = (motion.gravity[:, 2] > -np.cos(MAX_TILT)) | (motion.height < self.robot.fallen_height)
+        timed_out = memory["age"] >= self._episode_steps
+        done = fallen | timed_out
+        terms = weighted_terms(motion)
+        metrics = {
+            "velocity_error": np.sqrt(motion.squared_velocity_error),
+            "yaw_error": motion.yaw_error,
+            "fall_rate": np.where(done, fallen, np.nan),
+            **{f"reward/{name}": values for name, values in terms.items()},
+        }
+        final_obs = _tensors(observe(motion)) if timed_out.any() else None
+
+        if self.config.commands.seconds is not None:
+            self._draw_commands(self._now_and_then(self.config.commands.seconds))
+        if done.any():
+            self._restart(np.flatnonzero(done))
+        return Step(
+            obs=_tensors(observe(self._motion())),
+            # Never negative, or falling over would be a way to stop losing.
+            reward=torch.from_numpy(CONTROL_SECONDS * np.maximum(sum(terms.values()), 0)).float(),
+            terminated=torch.from_numpy(fallen),
+            truncated=torch.from_numpy(timed_out),
+            valid=torch.ones(len(done), dtype=torch.bool),
+            final_obs=final_obs,
+            metrics=_tensors(metrics),
+        )
+
+    def _motion(self, before: dict[str, np.ndarray] | None = None) -> Motion:
+        """`before` is the memory of one step ago, for the rates that rewards use."""
+        qpos, qvel, now = self.simulator.qpos.copy(), self.simulator.qvel.copy(), self._memory
+        before = before or now
+        return Motion(
+            robot=self.robot,
+            config=self.config,
+            height=qpos[:, 2],
+            velocity=into_frame(qpos[:, 3:7], qvel[:, :3]),
+            angular_velocity=qvel[:, 3:6],  # MuJoCo keeps this one in the base's frame already
+            gravity=into_frame(qpos[:, 3:7], DOWN),
+            joint_offsets=qpos[:, 7:] - self._home,
+            joint_speeds=qvel[:, 6:],
+            action=now["action"],
+            previous_action=before["action"],
+            command=now["command"],
+            clock=now["clock"],
+            foot_heights=now["soles"][..., 2],
+            foot_velocities=(now["soles"] - before["soles"]) / CONTROL_SECONDS,
+            variation=now["variation"],
+        )
+
+    def _restart(self, slots: np.ndarray) -> None:
+        """Near the home pose, facing any way."""
+        count, rng, memory = len(slots), self._rng, self._memory
+        qpos = np.zeros((count, self.simulator.model.nq))
+        half_yaw = rng.uniform(-np.pi, np.pi, count) / 2
+        qpos[:, 2], qpos[:, 3], qpos[:, 6] = self.robot.standing_height, np.cos(half_yaw), np.sin(half_yaw)
+        qpos[:, 7:] = self._home + rng.uniform(-0.1, 0.1, (count, len(self._home)))
+        self.simulator.place(slots, qpos, rng.uniform(-0.2, 0.2, (count, self.simulator.model.nv)))
+        memory["age"][slots], memory["action"][slots] = 0, 0
+        memory["clock"][slots] = rng.random(count)
+        memory["soles"][slots] = self.simulator.soles()[slots]
+        self._draw_commands(slots)
+
+    def _draw_commands(self, slots: np.ndarray) -> None:
+        commands = self.config.commands
+        low, high = zip(commands.forward, commands.sideways, commands.yaw, strict=True)
+        moving = self._rng.random((len(slots), 1)) >= commands.standing
+        self._memory["command"][slots] = self._rng.uniform(low, high, (len(slots), 3)) * moving
+
+    def _push(self) -> None:
+        ranges = self.config.randomize
+        if ranges.enabled:
+            slots = self._now_and_then(ranges.push_seconds)
+            self.simulator.qvel[slots, :2] += self._rng.uniform(-ranges.push_speed, ranges.push_speed, (len(slots), 2))
+
+    def _now_and_then(self, mean_seconds: float) -> np.ndarray:
+        """The slots in which something that happens every `mean_seconds` happens now."""
+        return np.flatnonzero(self._rng.random(self.spec.slots) < CONTROL_SECONDS / mean_seconds)
+
+    def state_dict(self) -> dict[str, Any]:
+        arrays = {"physics": self.simulator.state, **self._memory}
+        return {"rng": self._rng.bit_generator.state, **{name: values.copy() for name, values in arrays.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rng.bit_generator.state = state["rng"]
+        self._memory = {name: state[name].copy() for name in self._memory}
+        if self.config.randomize.enabled:
+            self.simulator.vary(*self._memory["variation"].T)
+        self.simulator.state[:] = state["physics"]
+
+    @cached_property
+    def _camera(self) -> Camera:
+        return Camera(self.robot)
+
+    def render(self) -> np.ndarray:
+        return self._camera.render(self.simulator.qpos[0], self._memory["command"][0])
+
+    def show(self) -> bool:
+        return self._camera.show(self.simulator.qpos[0], self._memory["command"][0])
+
+    def close(self) -> None:
+        if "_camera" in vars(self):
+            self._camera.close()
+
+
+def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(values) for name, values in arrays.items()}
