@@ -33,7 +33,7 @@ def shared_library(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -
     if not path.exists():
         _build(graph, inputs, mode, path)
     try:
-        return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run  # type: ignore[attr-defined]
+        return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run
     except RuntimeError:
         path.unlink(missing_ok=True)  # damaged, so let the next run rebuild it
         raise

@@ -28,7 +28,7 @@ class PPOConfig(Settings):
 
     name: Literal["ppo"] = "ppo"
     lr: Fraction = 1e-3
-    schedule: Literal["constant", "linear", "cosine", "adaptive"] = "constant"
+    schedule: Literal["constant", "linear", "cosine", "adaptive"] = "linear"
     target_kl: Positive = 0.01
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
@@ -37,12 +37,13 @@ class PPOConfig(Settings):
     minibatches: Count = 4
     granularity: Literal["auto", "transition"] = "auto"
     clip: Positive = 0.2
-    value_clip: Positive | None = 0.2
+    value_clip: Positive | None = None
     value_coef: NonNegative = 0.5
     entropy_coef: NonNegative = 0.0
     max_grad_norm: Positive = 1.0
     normalize_reward: bool = True
-    normalize_advantage: bool = True
+    # Off, because once a task is nearly solved it blows noise up to the size of the rare failures that matter.
+    normalize_advantage: bool = False
 
 
 class PPO:
@@ -96,7 +97,13 @@ class PPO:
         }
 
     def _estimate(
-        self, obs: Observations, reward: Tensor, final_value: Tensor, terminated: Tensor, truncated: Tensor, valid: Tensor
+        self,
+        obs: Observations,
+        reward: Tensor,
+        final_value: Tensor,
+        terminated: Tensor,
+        truncated: Tensor,
+        valid: Tensor,
     ) -> tuple[Tensor, ...]:
         """Values, value targets and advantages, each [T, slots], and the variance that the values explain."""
         config, scale = self.config, self.policy.return_scale

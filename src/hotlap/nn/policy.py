@@ -59,6 +59,7 @@ class Policy(nn.Module):
             if isinstance(spec.action, ContinuousAction)
             else CategoricalHead(actor_features, spec.action)
         )
+        self.critic: nn.Sequential | None
         self.critic, critic_features = (None, actor_features) if config.shared else self._trunk(self.critic_groups)
         self.value_head = linear(critic_features, 1, gain=1.0)
         self.return_scale = ReturnScale()

@@ -54,7 +54,9 @@ class Agent:
             group, values = self._policy.spec.observations[name], _tensor(obs[name])
             if values.ndim == 0 or values.shape[1:] != group.shape:
                 wanted = ", ".join(map(str, ("n", *group.shape)))
-                raise ConfigError(f"Observation '{name}' must be a batch of shape ({wanted}), not {tuple(values.shape)}.")
+                raise ConfigError(
+                    f"Observation '{name}' must be a batch of shape ({wanted}), not {tuple(values.shape)}."
+                )
             tensors[name] = values if group.classes else values.float()
         return tensors
 

@@ -58,7 +58,9 @@ class Display:
 
     def _panel(self) -> Group:
         metrics = self._metrics
-        cells = [(name, _number(value)) for name, value in metrics.items() if name not in NOT_IN_PANEL and "/" not in name]
+        cells = [
+            (name, _number(value)) for name, value in metrics.items() if name not in NOT_IN_PANEL and "/" not in name
+        ]
         table = Table.grid(padding=(0, 2))
         for _ in range(2):
             table.add_column(style="dim")

@@ -56,7 +56,9 @@ def run_trial(agent: Agent, make_env: object, trial: Trial) -> dict[str, float]:
 
 
 @contextmanager
-def trial_env(agent: Agent, make_env: object, trial: Trial, slots: int, render_mode: str | None = None) -> Iterator[Env]:
+def trial_env(
+    agent: Agent, make_env: object, trial: Trial, slots: int, render_mode: str | None = None
+) -> Iterator[Env]:
     config = RunFolder(agent.folder).read_config()
     target = target_of(config, make_env)
     settings = merge(
@@ -108,7 +110,9 @@ def _score(steps: Iterator[tuple[np.ndarray, Step]], slots: int, episodes: int) 
         running[done], ages[done] = 0, 0
         owed -= done
         if ages.max() > MAX_EPISODE_STEPS:
-            raise RunError(f"An episode has not ended after {MAX_EPISODE_STEPS:,} steps. Give the environment a time limit.")
+            raise RunError(
+                f"An episode has not ended after {MAX_EPISODE_STEPS:,} steps. Give the environment a time limit."
+            )
     own = {
         "episodes": episodes,
         "return_mean": float(np.mean(returns)),

@@ -121,7 +121,9 @@ def _require_match(policy: Policy, inputs: Inputs, exported: Tensor) -> None:
     obs = dict(zip(policy.actor_groups, inputs, strict=True))
     expected = guarded_control(policy, obs)
     if exported.shape != expected.shape:
-        raise RunError(f"The export returns shape {tuple(exported.shape)}, not {tuple(expected.shape)}; it was not kept.")
+        raise RunError(
+            f"The export returns shape {tuple(exported.shape)}, not {tuple(expected.shape)}; it was not kept."
+        )
     if isinstance(policy.head, GaussianHead):
         size = (expected.abs() + policy.head.scale.abs().view(policy.head.shape)).clamp(min=1e-12)
         error = float(((exported - expected).abs() / size).max())

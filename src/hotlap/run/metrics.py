@@ -29,7 +29,9 @@ class MetricsLog:
         self._next_event = 0.0
 
     def append(self, metrics: Metrics) -> None:
-        finite = {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
+        finite = {
+            name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()
+        }
         line = json.dumps(finite).encode() + b"\n"
         self.size += len(line)
         while line:  # a nearly full disk takes part of a write, and reports the error at the next

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError, require_extra
@@ -27,7 +28,11 @@ def record(agent: Agent, trial: Trial, path: Path) -> None:
     with trial_env(agent, None, trial, 1, "rgb_array") as env:
         prepare_output(path)
         fps = env.frames_per_second
-        options = {"duration": 1000 / fps, "loop": 0} if path.suffix.lower() == ".gif" else {"fps": fps, "macro_block_size": 2}
+        options: dict[str, Any] = (
+            {"duration": 1000 / fps, "loop": 0}
+            if path.suffix.lower() == ".gif"
+            else {"fps": fps, "macro_block_size": 2}
+        )
         with written_atomically(path) as draft, imageio.get_writer(draft, **options) as writer:
             for _ in zip(range(round(MAX_VIDEO_SECONDS * fps)), _frames(agent, env, trial), strict=False):
                 writer.append_data(env.render())

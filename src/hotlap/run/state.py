@@ -16,7 +16,9 @@ def split_state(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
         name = path if path not in tensors else f"{path}#{len(tensors)}"
         tensor = state.detach() if isinstance(state, Tensor) else torch.from_numpy(np.array(state, order="C"))
         tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        return {"$tensor" if isinstance(state, Tensor) else "$array" if isinstance(state, np.ndarray) else "$scalar": name}
+        return {
+            "$tensor" if isinstance(state, Tensor) else "$array" if isinstance(state, np.ndarray) else "$scalar": name
+        }
     if isinstance(state, Mapping):
         items = {key: split_state(value, tensors, f"{path}/{key}") for key, value in state.items()}
         if all(isinstance(key, str) and not key.startswith("$") for key in items):

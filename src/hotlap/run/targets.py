@@ -75,7 +75,9 @@ class GymTarget(Target):
                 raise
             spec = gymnasium.registry.get(self._id.rpartition(":")[2])
             if spec is not None and spec.entry_point is not None:
-                creator = pkgutil.resolve_name(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+                creator = (
+                    pkgutil.resolve_name(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+                )
                 _check_keywords(env, self._id, creator, gymnasium.make)
             raise ConfigError(f"Can't make '{self._id}' with env.{', env.'.join(env)}: {error}") from None
 
@@ -102,7 +104,9 @@ class FactoryTarget(Target):
 
 def resolve_target(target: object) -> Target:
     if isinstance(target, Env | gymnasium.Env | gymnasium.vector.VectorEnv):
-        raise ConfigError("Pass a function that makes the environment, such as `lambda: gym.make(...)`, not one itself.")
+        raise ConfigError(
+            "Pass a function that makes the environment, such as `lambda: gym.make(...)`, not one itself."
+        )
     if callable(target):
         return FactoryTarget(target, _importable_name(target))
     if not isinstance(target, str):

@@ -1,5 +1,7 @@
 """Pictures of one robot: off screen, or in MuJoCo's viewer."""
 
+from typing import Any
+
 import mujoco
 import numpy as np
 
@@ -20,7 +22,7 @@ class Camera:
         self._base = self._data.body(robot.links[0].name)
         self._distance = 5 * robot.standing_height
         self._renderer: mujoco.Renderer | None = None
-        self._viewer = None
+        self._viewer: Any = None
 
     def render(self, qpos: np.ndarray, command: np.ndarray) -> np.ndarray:
         if self._renderer is None:

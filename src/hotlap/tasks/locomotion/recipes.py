@@ -24,7 +24,15 @@ GO1_WALK = Recipe(
     settings={
         "steps": 2_500_000,
         "num_envs": 512,
-        "algo": {"horizon": 24, "epochs": 5, "minibatches": 4, "gamma": 0.97, "schedule": "adaptive", "target_kl": 0.02},
+        "algo": {
+            "horizon": 24,
+            "epochs": 5,
+            "minibatches": 4,
+            "gamma": 0.97,
+            "schedule": "adaptive",
+            "target_kl": 0.02,
+            "normalize_advantage": True,
+        },
         "model": {"hidden": (128, 128), "actor_groups": ("actor",), "initial_std": 0.5},
     },
     # The same test whatever the training was: the published robot, and one command for each whole episode.

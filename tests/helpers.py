@@ -1,0 +1,82 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from hotlap import ModelConfig, PPOConfig
+from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.ppo import PPO
+from hotlap.envs.adapt import adapt
+from hotlap.nn.policy import Policy
+from hotlap.runtime.collector import Collector
+
+# One iteration is 32 steps.
+TINY = {
+    "num_envs": 4,
+    "algo": {"horizon": 8, "epochs": 2, "minibatches": 2, "schedule": "constant"},
+    "model": {"hidden": [16]},
+    "quiet": True,
+}
+TINY_ARGUMENTS = [
+    "num_envs=4",
+    "algo.horizon=8",
+    "algo.epochs=2",
+    "algo.minibatches=2",
+    "algo.schedule=constant",
+    "model.hidden=16",
+]
+
+
+def engine(make_env, copies=4, accel=None, model=None, **algo):
+    """A collector and a PPO that share a policy, without a run around them."""
+    env, accel = adapt(make_env, copies), accel or Accelerator()
+    config = PPOConfig(**{"horizon": 8, "epochs": 2, "minibatches": 2, "schedule": "constant", **algo})
+    policy = Policy.seeded(env.spec, ModelConfig(**{"hidden": (16,), **(model or {})}), seed=0).to(accel.device)
+    return Collector(env, policy, config.horizon, accel, seed=0), PPO(policy, config, accel, seed=0)
+
+
+def iterate(collector, ppo, progress=0.0):
+    ppo.observe(collector.next())
+    return {name: value.item() for name, value in ppo.update(progress).items()}
+
+
+def weights(module):
+    return torch.nn.utils.parameters_to_vector(module.parameters()).detach().clone()
+
+
+def assert_same_state(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def start(*arguments, **environment):
+    """The real command, in its own process."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "hotlap", *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    try:
+        stdout, stderr = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def wait_for_iterations(process, run, count):
+    deadline, log = time.monotonic() + 300, Path(run) / "metrics.jsonl"
+    while not log.exists() or log.read_bytes().count(b"\n") < count:
+        assert process.poll() is None and time.monotonic() < deadline, finish(process).stderr
+        time.sleep(0.005)

@@ -1,0 +1,220 @@
+"""The tests here share a few shapes, since each new one takes seconds to build."""
+
+import logging
+import signal
+
+import pytest
+import torch
+from helpers import (
+    TINY,
+    TINY_ARGUMENTS,
+    assert_same_state,
+    engine,
+    finish,
+    iterate,
+    read_metrics,
+    start,
+    wait_for_iterations,
+    weights,
+)
+from torch.testing import assert_close
+from toys import Aim, Echo, Scripted
+
+import hotlap
+from hotlap.accel import hardware, inductor
+from hotlap.accel.accelerator import Accelerator
+from hotlap.accel.compiler import Compiler
+from hotlap.accel.rewrites import CPU_REWRITES, elu
+from hotlap.accel.trace import trace
+
+
+def compiled_engine(make_env=Aim, **settings):
+    accel = Accelerator(compile_mode="default")
+    return (*engine(make_env, accel=accel, **settings), accel.compile)
+
+
+@pytest.mark.parametrize(
+    ("make_env", "settings"),
+    [
+        (Aim, {"schedule": "linear"}),
+        # Wide enough for every rewrite, with padded minibatches.
+        (
+            Echo,
+            {
+                "schedule": "adaptive",
+                "horizon": 130,
+                "minibatches": 3,
+                "entropy_coef": 0.01,
+                "value_clip": 0.2,
+                "normalize_advantage": True,
+                "model": {"hidden": (32, 32)},
+            },
+        ),
+    ],
+)
+def test_compiled_steps_match_eager_ones_and_compile_once(make_env, settings):
+    *fast, compiler = compiled_engine(make_env, **settings)
+    slow = engine(make_env, **settings)
+    for progress in (0, 0.3, 0.6):
+        assert iterate(*fast, progress) == pytest.approx(iterate(*slow, progress), rel=1e-3, abs=1e-5)
+        assert (compiler.mode, compiler.graphs) == ("default", 3)  # act, estimate, learn
+    assert_close(fast[1].policy.state_dict(), slow[1].policy.state_dict(), rtol=1e-3, atol=1e-4)
+    assert_close(fast[1].state_dict(), slow[1].state_dict(), rtol=1e-3, atol=1e-5)
+
+
+def test_a_rate_of_zero_freezes_compiled_weights():
+    collector, ppo, _ = compiled_engine(schedule="linear")
+    iterate(collector, ppo, progress=0)
+    before = weights(ppo.policy)
+    iterate(collector, ppo, progress=1)
+    assert torch.equal(weights(ppo.policy), before)
+
+
+def test_pushed_weights_reach_the_compiled_actor_and_its_guard():
+    collector, ppo, compiler = compiled_engine()
+    assert collector.next().action.mean() < 1
+    for bias in (50.0, torch.inf, torch.nan):
+        ppo.policy.load_state_dict(ppo.policy.state_dict() | {"head.output.bias": torch.tensor([50.0, bias])})
+        if bias == 50:
+            assert collector.next().action.min() > 40
+        else:
+            with pytest.raises(hotlap.GuardError, match="Non-finite action at step 16, slot 0, element 1"):
+                collector.next()
+    assert (compiler.mode, compiler.graphs) == ("default", 1)
+
+
+@pytest.mark.parametrize(("first", "second"), [("default", "off"), ("off", "default")])
+def test_a_run_moves_between_compiled_and_eager(first, second):
+    eager = hotlap.train(Aim, **TINY, steps=128, compile="off")
+    hotlap.train(Aim, **TINY, steps=64, compile=first, out="mixed")
+    mixed = hotlap.resume("mixed", steps=128, compile=second, quiet=True)
+    assert_close(mixed.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+def test_a_second_start_builds_nothing_and_compile_time_is_kept_apart(monkeypatch, capsys):
+    hotlap.train(Aim, **TINY, steps=32, compile="default")
+    for builder in ("_build", "torch_compile"):
+        monkeypatch.setattr(inductor, builder, lambda *_: pytest.fail("the cache was missed"))
+    hotlap.train(Aim, **TINY | {"quiet": False}, steps=96, compile="default", seed=5, out="run")
+    assert capsys.readouterr().err.count("includes compiling") == 1
+    first, *later = read_metrics("run")
+    assert first["compile_seconds"] > 0 and {line["compile_seconds"] for line in later} == {first["compile_seconds"]}
+    assert first["steps_per_second"] == pytest.approx(32 / first["seconds"])
+
+
+def test_a_compiled_run_resumes_bit_for_bit_after_kill():
+    whole = hotlap.train(Aim, **TINY, steps=6400, compile="default")
+    process = start(
+        "train", "toys:Aim", *TINY_ARGUMENTS, "steps=6400", "compile=default", "checkpoint_seconds=0", "out=cut"
+    )
+    wait_for_iterations(process, "cut", 10)
+    process.kill()
+    assert finish(process).returncode == -signal.SIGKILL
+    assert_same_state(hotlap.resume("cut", checkpoint_seconds=60, quiet=True), whole)
+
+
+def test_without_a_compiler_there_is_one_warning_and_an_unharmed_eager_run(tmp_path):
+    arguments = ["train", "toys:Aim", *TINY_ARGUMENTS, "steps=96", "compile=default", "out=run"]
+    result = finish(start(*arguments, CXX="/no/such/compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")))
+    assert result.returncode == 0
+    (warning,) = result.stderr.splitlines()
+    assert "continues eagerly" in warning and "C++ compiler" in warning
+    assert_same_state(hotlap.load("run"), hotlap.train(Aim, **TINY, steps=96, compile="off"))
+
+
+def test_code_that_fails_halfway_is_undone_and_torch_compile_takes_over(monkeypatch):
+    def broken(graph, inputs, mode):
+        def code(tensors):
+            tensors[-1].fill_(torch.nan)
+            raise RuntimeError("an interface changed")
+
+        return code
+
+    monkeypatch.setattr(inductor, "shared_library", broken)
+    total, compiler = torch.zeros(3), Compiler("default")
+    step = compiler(lambda values: (total.add_(values).sum(),))
+    assert [step(torch.ones(3))[0].item() for _ in range(2)] == [3, 6]
+    assert (compiler.mode, compiler.graphs) == ("default", 1)
+    with pytest.raises(ValueError, match="was compiled for"):
+        step(torch.ones(4))
+
+
+def test_a_step_that_reads_the_host_runs_eagerly(caplog):
+    total, compiler = torch.zeros(()), Compiler("default")
+    step = compiler(lambda value: (total.add_(1 if value > 0 else -1).clone(),))
+    with caplog.at_level(logging.WARNING):
+        assert [step(torch.tensor(value))[0].item() for value in (1.0, 1.0, -1.0)] == [1, 2, 1]
+    assert len(caplog.records) == 1
+
+
+def test_tracing_changes_nothing_and_keeps_views_tied_to_their_base():
+    flat = torch.arange(4.0)
+    tail = flat[2:]
+
+    def step(amount):
+        before = tail.sum()
+        flat.add_(amount)
+        return before, tail.sum()
+
+    graph, state = trace(step, [torch.tensor(1.0)], {})
+    assert flat.tolist() == [0, 1, 2, 3] and len(state) == 1
+    assert [value.item() for value in graph(torch.tensor(10.0), *state)] == [5, 25]
+    assert flat.tolist() == [10, 11, 12, 13]
+
+
+def test_the_polynomial_elu_is_accurate_and_passes_non_finite_values_on():
+    x = torch.linspace(-40, 5, 200_001)
+    assert_close(elu(x).double(), torch.nn.functional.elu(x.double()), rtol=0, atol=3e-7)
+    odd = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    assert_close(elu(odd), torch.tensor([torch.nan, torch.inf, -1]), equal_nan=True)
+
+
+@pytest.mark.parametrize("widths", [(5, 64, 1), (101, 128, 29), (8, 32, 2)])
+def test_rewritten_gradients_match(widths):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(*widths[:2]), torch.nn.ELU(inplace=True), torch.nn.Linear(*widths[1:]))
+
+    def step(inputs):
+        return torch.autograd.grad(layers(inputs).square().mean(), list(layers.parameters()))
+
+    inputs = torch.randn(512, widths[0])
+    graph, state = trace(step, [inputs], CPU_REWRITES)
+    assert_close(graph(inputs, *state), step(inputs))
+
+
+def test_bf16_is_scoped_to_the_forward_passes():
+    collector, ppo = engine(Scripted, accel=Accelerator(precision="bf16"))
+    seen = set()
+    ppo.policy.actor.register_forward_hook(lambda *call: seen.add(call[-1].dtype))
+    metrics = iterate(collector, ppo)
+    assert seen == {torch.bfloat16} and not torch.is_autocast_enabled("cpu")
+    assert weights(ppo.policy).dtype == torch.float32
+    assert metrics == pytest.approx(iterate(*engine(Scripted)), rel=0.05, abs=0.02)
+
+
+def test_auto_follows_from_shapes_and_hardware(monkeypatch):
+    small = hardware.Workload(acts=6_400, updates=2_000, rows=256, weights=9_000, activations=256)
+    large = hardware.Workload(acts=24_000, updates=20_000, rows=6_144, weights=47_000, activations=512)
+    assert [hardware.choose_compile_mode("auto", work) for work in (small, large)] == ["off", "default"]
+    assert hardware.choose_threads("auto", small) == 1
+    for capable, expected in ((True, ["fp32", "bf16"]), (False, ["fp32", "fp32"])):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda capable=capable: {"avx512_bf16": capable})
+        assert [hardware.choose_precision("auto", "cpu", work) for work in (small, large)] == expected
+
+
+@pytest.mark.parametrize("make_env", [Aim, Echo])
+def test_every_tensor_is_made_on_the_runs_device(make_env):
+    """With another default device, a tensor made without naming one breaks here as it would on a GPU."""
+    collector, ppo = engine(make_env, schedule="adaptive")
+    expected = iterate(*engine(make_env, schedule="adaptive"))
+    with torch.device("meta"):
+        assert iterate(collector, ppo) == expected
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("mode", ["off", "default"])
+def test_cuda_learns_and_resumes(mode, precision, caplog):
+    hotlap.train(Echo, algo={"horizon": 16}, steps=1500, device="cuda", compile=mode, precision=precision, out="run")
+    assert hotlap.resume("run", steps=3000).act([-1, 0, 1]).tolist() == [-1, 0, 1]
+    assert "eagerly" not in caplog.text

@@ -1,0 +1,215 @@
+import json
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import imageio.v3 as imageio
+import mujoco
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_state, engine, finish, read_metrics, start, wait_for_iterations
+from numpy.testing import assert_allclose
+
+import hotlap
+from hotlap.tasks.locomotion import rewards
+from hotlap.tasks.locomotion.config import RewardWeights, WalkConfig
+from hotlap.tasks.locomotion.go1 import GO1
+from hotlap.tasks.locomotion.model import build_model
+from hotlap.tasks.locomotion.walk import WalkEnv
+
+PUBLISHED = Path(__file__).parents[2] / "shared/robots/go1.xml"
+SMALL = {"num_envs": 8, "model.hidden": [16], "env.episode_seconds": 1, "compile": "off"}
+
+
+@pytest.fixture
+def published():
+    if not PUBLISHED.exists():
+        pytest.skip("needs MuJoCo Menagerie's Go1 model")
+    return mujoco.MjModel.from_xml_path(str(PUBLISHED))
+
+
+def walker(slots=4, **settings):
+    env = WalkEnv(GO1, WalkConfig(**{"stagger": False, **settings}), slots)
+    env.reset(0)
+    return env
+
+
+def home(env):
+    return torch.tensor(env.spec.action.offset).repeat(env.spec.slots, 1)
+
+
+@pytest.mark.parametrize("physics", ["fast", "reference"])
+def test_masses_and_kinematics_match_the_published_model(published, physics):
+    ours, rng = build_model(GO1, physics), np.random.default_rng(0)
+    assert ours.body_mass.sum() == pytest.approx(12.743, abs=1e-3)
+    for field in ("body_mass", "body_ipos", "jnt_range", "dof_damping", "dof_armature", "actuator_forcerange"):
+        assert_allclose(getattr(ours, field), getattr(published, field), err_msg=field)
+    for _ in range(20):
+        angles, attitude = rng.uniform(*published.jnt_range[1:].T), rng.normal(size=4)
+        poses = []
+        for model, foot in ((ours, "{}_calf_foot"), (published, "{}")):
+            data = mujoco.MjData(model)
+            data.qpos = [0, 0, 2, *attitude / np.linalg.norm(attitude), *angles]
+            mujoco.mj_forward(model, data)
+            feet = [data.geom(foot.format(leg)).xpos for leg in ("FR", "FL", "RR", "RL")]
+            poses.append((data.xpos, data.xipos, feet, data.cinert))  # cinert: each body's inertia, in the world
+        for mine, theirs in zip(*poses, strict=True):
+            assert_allclose(mine, theirs, atol=1e-6)
+
+
+@pytest.mark.parametrize("attitude", [(1, 0, 0, 0), (0.6, 0.8, 0, 0), (0, 1, 0, 0), (0.8, 0, 0.6, 0)])
+def test_reference_physics_moves_like_the_published_model(published, attitude):
+    """Dropped on its feet, side, back or nose, so that body contacts count too."""
+    ours = build_model(GO1, "reference")
+    for option in ("timestep", "solver", "iterations", "integrator", "cone", "impratio"):
+        assert getattr(ours.opt, option) == getattr(published.opt, option)
+    published.actuator_gainprm, published.actuator_biasprm = ours.actuator_gainprm, ours.actuator_biasprm
+    ends = []
+    for model in (ours, published):
+        data = mujoco.MjData(model)
+        data.qpos = [0, 0, 0.4, *attitude, *published.key_ctrl[0]]
+        for step in range(250):
+            data.ctrl = published.key_ctrl[0] + 0.3 * np.sin(step / 20 + np.arange(12))
+            mujoco.mj_step(model, data)
+        ends.append(data.qpos)
+    assert ours.ngeom == published.ngeom
+    assert_allclose(*ends, atol=2e-3)
+
+
+@pytest.mark.parametrize("physics", ["fast", "reference"])
+def test_it_stands_until_the_time_limit(physics):
+    env = walker(physics=physics, episode_seconds=1, randomize={"enabled": False})
+    steps = [env.step(home(env)) for _ in range(50)]
+    assert not any(step.terminated.any() or step.truncated.any() for step in steps[:-1])
+    assert steps[-1].truncated.all() and steps[-1].metrics["fall_rate"].tolist() == [0] * 4
+    final = steps[-1].final_obs
+    assert_allclose(final["privileged"][:, env.layout["privileged"]["height"]], 0.25, atol=0.02)
+    assert final["privileged"][:, env.layout["privileged"]["contacts"]].all()
+    assert_allclose(final["actor"][:, env.layout["actor"]["gravity"]], [[0, 0, -1]] * 4, atol=0.08)
+
+
+def test_velocities_are_in_the_robots_frame_and_errors_follow_from_them():
+    env = walker(
+        slots=1,
+        randomize={"enabled": False},
+        commands={"forward": (0.3, 0.3), "sideways": (0.4, 0.4), "yaw": (1, 1), "standing": 0},
+    )
+    # In mid-air, facing along world y, and moving along world x and y.
+    env.simulator.qpos[0] = [0, 0, 5, 0.5**0.5, 0, 0, 0.5**0.5, *env.spec.action.offset]
+    env.simulator.qvel[0] = [2, 1, *[0] * 16]
+    step = env.step(home(env))
+    assert_allclose(step.obs["actor"][0, env.layout["actor"]["velocity"]], [1, -2, -0.196], atol=1e-3)
+    assert step.metrics["velocity_error"].item() == pytest.approx(2.5, abs=1e-3)
+    assert step.metrics["yaw_error"].item() == pytest.approx(1, abs=1e-3)
+
+
+def test_a_fall_terminates_only_its_own_slot():
+    env = walker()
+    env.simulator.qpos[1, 2:7] = [1, 0, 1, 0, 0]
+    step = env.step(home(env) + 0.1)
+    assert step.terminated.tolist() == [False, True, False, False]
+    assert_allclose(step.metrics["fall_rate"], [np.nan, 1, np.nan, np.nan])
+    last_action = step.obs["actor"][:, env.layout["actor"]["last_action"]]
+    assert_allclose(last_action[:, 0] * env.config.action_scale, [0.1, 0, 0.1, 0.1], atol=1e-6)
+
+
+def test_reward_terms_by_hand():
+    given = {
+        "velocity": [[0.5, 0.2, 0.3]],
+        "angular_velocity": [[1, 2, 0.5]],
+        "command": [[0.5, 0, 0.5]],
+        "gravity": [[0.6, 0, -0.8]],
+        "height": [0.37],
+        "joint_offsets": [[1, 1, 1, *[0] * 9]],
+        "action": [[0.5] * 12],
+        "previous_action": [[0] * 12],
+        "clock": [0.25],  # the front right and rear left feet are at the top of their swing
+        "foot_heights": [[0.06, 0, 0.02, 0.03]],
+        "foot_velocities": [[[9, 9, 9], [3, 4, 9], [9, 9, 9], [9, 9, 9]]],
+    }
+    motion = replace(
+        walker(slots=1, step_height=0.06)._motion(), **{name: np.array(value) for name, value in given.items()}
+    )
+    expected = {
+        "track_velocity": (np.exp(-0.1) + np.exp(-0.8)) / 2,
+        "track_yaw": 1,
+        "gait": (1 + 1 + 0 + np.exp(-1)) / 4,
+        "pose": 1.4,
+        "height": 0.01,
+        "tilt": 0.36,
+        "bounce": 0.09,
+        "wobble": 5,
+        "slip": 25,
+        "action_rate": 3,
+    }
+    assert list(rewards.TERMS) == list(RewardWeights.model_fields)
+    assert {name: term(motion).item() for name, term in rewards.TERMS.items()} == pytest.approx(expected)
+
+
+def test_the_reward_is_the_sum_of_the_logged_terms():
+    env = walker(rewards={"gait": 7, "tilt": 0})
+    step = env.step(home(env))
+    terms = [step.metrics[f"reward/{name}"] for name in rewards.TERMS]
+    assert_allclose(step.reward, 0.02 * sum(terms), rtol=1e-6)
+    assert step.metrics["reward/gait"].max() > 1 and not step.metrics["reward/tilt"].any()
+
+
+@pytest.mark.parametrize("varied", [None, "friction", "base_mass", "kp", "kd", "push_speed"])
+def test_each_randomisation_reaches_the_physics(varied):
+    fixed = {
+        "friction": (0.8, 0.8),
+        "base_mass": (1, 1),
+        "kp": (1, 1),
+        "kd": (1, 1),
+        "push_speed": 0,
+        "push_seconds": 0.1,
+    }
+    changed = {varied: 0.5 if varied == "push_speed" else (0.3, 2)} if varied else {}
+    env = walker(slots=2, randomize=fixed | changed)
+    env.simulator.state[1] = env.simulator.state[0]
+    for step in range(20):
+        env.step(home(env) + 0.3 * np.sin(step))
+    assert (np.ptp(env.simulator.qpos, axis=0).max() > 1e-3) == bool(varied)
+
+
+def test_a_bad_action_changes_neither_physics_nor_action_history():
+    env = walker()
+    collector, ppo = engine(lambda: env)
+    collector.next()
+    before = env.state_dict()
+    ppo.policy.head.output.bias.data[4] = torch.inf
+    with pytest.raises(hotlap.GuardError, match="action at step 8, slot 0, element 4"):
+        collector.next()
+    np.testing.assert_equal(env.state_dict(), before)
+
+
+def test_it_resumes_bit_for_bit_after_kill():
+    arguments = [f"{key}={value}" for key, value in SMALL.items()]
+    process = start("train", "go1-walk", *arguments, "steps=4800", "checkpoint_seconds=0", "out=cut")
+    wait_for_iterations(process, "cut", 5)
+    process.kill()
+    assert finish(process).returncode == -signal.SIGKILL
+    assert_same_state(hotlap.resume("cut", quiet=True), hotlap.train("go1-walk", **SMALL, steps=4800, quiet=True))
+    assert {f"reward/{name}" for name in rewards.TERMS} <= set(read_metrics("cut")[-1])
+
+
+def test_eval_reports_a_standing_robots_errors(command):
+    hotlap.train("go1-walk", **SMALL, **{"algo.lr": 0}, steps=1, out="run", quiet=True)
+    fixed = ["env.commands.forward=[0.6,0.6]", "env.commands.sideways=[0.8,0.8]", "env.commands.yaw=[0.5,0.5]"]
+    results = json.loads(command("eval", "run", "--json", "--episodes", 2, "env.physics=reference", *fixed).stdout)
+    expected = {"episodes": 2, "length_mean": 500, "velocity_error": 1, "yaw_error": 0.5, "fall_rate": 0}
+    assert set(results) == {*expected, "return_mean", "return_sem"}
+    assert {name: results[name] for name in expected} == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["walk.mp4", "walk.gif"])
+def test_play_writes_a_video_of_the_robot(name):
+    hotlap.train("go1-walk", **SMALL, steps=1, out="run", quiet=True)
+    result = finish(start("play", "run", "--video", name, "env.episode_seconds=0.2"))
+    if "can't draw here" in result.stderr:
+        pytest.skip("needs OpenGL")
+    assert (result.returncode, result.stderr) == (0, "")
+    frames = imageio.imread(name).astype(int)
+    assert frames.shape == (10, 480, 640, 3)
+    assert (frames[5, ..., 0] - frames[5, ..., 2] > 80).mean() > 0.005  # the orange trunk
