@@ -116,7 +116,7 @@ def test_the_host_reads_once_per_step_and_never_in_an_update(horizon):
     with HostReads() as learning:
         ppo.observe(batch)
         ppo.update(0.0)
-    assert collecting.count == horizon + 1  # the last is the rollout's statistics
+    assert collecting.count == horizon + 2  # per rollout: its statistics, and on the CPU a look at `valid`
     assert learning.count == 0
 
 

@@ -25,7 +25,7 @@ def test_normalizer_matches_numpy_over_the_valid_rows(sizes, center):
     for size in [*sizes, 2]:
         rows = rng.normal(center, 3, (size + 3, 2)).astype(np.float32)
         rows[size:] = np.nan
-        normalizer.update(torch.from_numpy(rows), torch.arange(size + 3) < size)
+        normalizer.moments.update(torch.from_numpy(rows), torch.arange(size + 3) < size)
         seen.append(rows[:size].astype(float))
     everything = np.concatenate(seen)
     assert normalizer.moments.count == len(everything)
@@ -35,7 +35,9 @@ def test_normalizer_matches_numpy_over_the_valid_rows(sizes, center):
 
 def test_normalizer_standardises_and_clips():
     normalizer = Normalizer(1)
-    normalizer.update(torch.tensor([[8.0], [12.0]]), torch.ones(2, dtype=torch.bool))
+    normalizer.moments.update(torch.tensor([[8.0], [12.0]]), torch.ones(2, dtype=torch.bool))
+    assert normalizer(torch.tensor([[3.0]])).item() == 3
+    normalizer.refresh()
     assert_close(normalizer(torch.tensor([[10.0], [13.0], [1e9]])), torch.tensor([[0.0], [1.5], [10.0]]))
 
 

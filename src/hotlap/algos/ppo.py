@@ -83,7 +83,7 @@ class PPO:
             for index in shuffled_minibatches(len(rows["valid"]), config.minibatches, generator)
         ]
         # Only now, so that the epochs saw observations exactly as the acting policy did.
-        self.policy.update_normalizers(self._obs, rows["valid"])
+        self.policy.refresh_normalizers()
 
         totals = torch.stack(reports).sum(0)
         taken, skipped = totals[-2], totals[-1]
@@ -107,6 +107,7 @@ class PPO:
     ) -> tuple[Tensor, ...]:
         """Values, value targets and advantages, each [T, slots], and the variance that the values explain."""
         config, scale = self.config, self.policy.return_scale
+        self.policy.observe({name: values[:-1] for name, values in obs.items()}, valid)
         if config.normalize_reward:
             returns, carry = episode_sums(reward, terminated | truncated, self._running_return, config.gamma)
             self._running_return.copy_(carry)

@@ -29,26 +29,28 @@ class Rollout:
         # Indexing costs as much as a small copy, so each step's views are made once.
         self.obs_at = [{name: values[t] for name, values in self.obs.items()} for t in range(horizon + 1)]
         self.valid_at = self.valid.unbind()
-        self._decisions = list(zip(self.action, self.log_prob, strict=True))
-        self._outcomes = list(zip(self.reward, self.terminated, self.truncated, strict=True))
+        outcomes = zip(self.action, self.log_prob, self.reward, self.terminated, self.truncated, strict=True)
+        self._rows_at = [
+            [*outcome, self.valid_at[t + 1], *self.obs_at[t + 1].values()] for t, outcome in enumerate(outcomes)
+        ]
+        self._row_names = ("action", "log_prob", "reward", "terminated", "truncated", "valid", *self.obs)
+        self._row_shapes = [row.shape for row in self._rows_at[0]]
 
     def write_observation(self, t: int, obs: Observations, valid: Tensor) -> None:
         for name, row in self.obs_at[t].items():
-            _copy(row, obs[name], name)
-        _copy(self.valid_at[t], valid, "valid")
+            _require_shape(name, obs[name], row.shape)
+            row.copy_(obs[name])
+        _require_shape("valid", valid, self.valid_at[t].shape)
+        self.valid_at[t].copy_(valid)
 
-    def write_decision(self, t: int, action: Tensor, log_prob: Tensor) -> None:
-        action_row, log_prob_row = self._decisions[t]
-        action_row.copy_(action)
-        log_prob_row.copy_(log_prob)
-
-    def write_step(self, t: int, step: Step) -> None:
-        """Store the outcome of action t, and observation t + 1."""
-        reward, terminated, truncated = self._outcomes[t]
-        _copy(reward, step.reward, "reward")
-        _copy(terminated, step.terminated, "terminated")
-        _copy(truncated, step.truncated, "truncated")
-        self.write_observation(t + 1, step.obs, step.valid)
+    def write_step(self, t: int, action: Tensor, log_prob: Tensor, step: Step) -> None:
+        """Store action t, its outcome, and observation t + 1."""
+        given = [action, log_prob, step.reward, step.terminated, step.truncated, step.valid]
+        given += [step.obs[name] for name in self.obs]
+        if [values.shape for values in given] != self._row_shapes:
+            for field in zip(self._row_names, given, self._row_shapes, strict=True):
+                _require_shape(*field)
+        torch._foreach_copy_(self._rows_at[t], given)
         if step.final_obs is not None:
             # On an accelerator, finding the truncated rows would make the host wait, so all are kept.
             keep = step.truncated
@@ -68,10 +70,11 @@ class Rollout:
 
     def finish(self) -> tuple[Tensor, Observations]:
         """Blank every invalid row. Returns the rows that have a final observation, and those observations."""
-        for values in self.obs.values():
-            values.masked_fill_(~self.valid.view(self.valid.shape + (1,) * (values.ndim - 2)), 0)
-        for values in (self.reward, self.terminated, self.truncated):
-            values.masked_fill_(~self.valid[:-1], 0)
+        if not (self.valid.is_cpu and self.valid.numpy().all()):  # looking costs nothing on the CPU
+            for values in self.obs.values():
+                values.masked_fill_(~self.valid.view(self.valid.shape + (1,) * (values.ndim - 2)), 0)
+            for values in (self.reward, self.terminated, self.truncated):
+                values.masked_fill_(~self.valid[:-1], 0)
         if not self._finals:
             return self.valid.new_zeros(0, dtype=torch.int64), {name: obs[0, :0] for name, obs in self.obs.items()}
         rows = torch.cat([rows for rows, _ in self._finals]).to(self.valid.device)
@@ -82,7 +85,6 @@ class Rollout:
         }
 
 
-def _copy(row: Tensor, values: Tensor, name: str) -> None:
-    if row.shape != values.shape:  # copy_ would broadcast
-        raise RunError(f"The environment's '{name}' has shape {tuple(values.shape)}, not {tuple(row.shape)}.")
-    row.copy_(values)
+def _require_shape(name: str, values: Tensor, shape: torch.Size) -> None:
+    if values.shape != shape:  # a copy would broadcast
+        raise RunError(f"The environment's '{name}' has shape {tuple(values.shape)}, not {tuple(shape)}.")

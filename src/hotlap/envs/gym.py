@@ -131,7 +131,7 @@ class GymVectorEnv(_Adapter):
         done = self._terminated | self._truncated
         if self._mode is AutoresetMode.NEXT_STEP:
             self._valid[:] = ~done  # the slot's next step only resets it
-        self._step.final_obs = self._finish_episodes(obs, info, done) if done.any() else None
+        self._step.final_obs = self._finish_episodes(obs, info, done) if np.count_nonzero(done) else None
         return self._step
 
     def _finish_episodes(self, obs: Any, info: Mapping[str, Any], done: np.ndarray) -> Observations:

@@ -52,6 +52,6 @@ class GroupInput(nn.Module):
         rows = values.reshape(-1, self.width).float()
         return rows if self.normalizer is None else self.normalizer(rows)
 
-    def update(self, values: Tensor, valid: Tensor) -> None:
+    def observe(self, values: Tensor, valid: Tensor) -> None:
         if self.normalizer is not None:
-            self.normalizer.update(values.reshape(-1, self.width).float(), valid.flatten())
+            self.normalizer.moments.update(values.reshape(-1, self.width).float(), valid.flatten())

@@ -34,7 +34,7 @@ class Moments(nn.Module):
 
 
 class Normalizer(nn.Module):
-    """Standardises and clips. Calling it changes nothing; only `update` moves the statistics."""
+    """Standardises and clips. New rows go into `moments`, and take effect only at `refresh`."""
 
     center: Tensor
     gain: Tensor
@@ -48,8 +48,7 @@ class Normalizer(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         return ((rows - self.center) * self.gain).clamp(-CLIP, CLIP)
 
-    def update(self, rows: Tensor, valid: Tensor) -> None:
-        self.moments.update(rows, valid)
+    def refresh(self) -> None:
         self.center.copy_(self.moments.mean)
         self.gain.copy_((self.moments.variance + MIN_VARIANCE).rsqrt())
 

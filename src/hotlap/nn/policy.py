@@ -90,9 +90,15 @@ class Policy(nn.Module):
             features = self.critic(inputs if same_inputs else self._encode(obs, self.critic_groups))
         return parameters, self._value_of(features)
 
-    def update_normalizers(self, obs: Observations, valid: Tensor) -> None:
+    def observe(self, obs: Observations, valid: Tensor) -> None:
+        """Count these observations in the normalisers' statistics. Outputs stay as they are until they are refreshed."""
         for name, group_input in self.input_of.items():
-            group_input.update(obs[name], valid)
+            group_input.observe(obs[name], valid)
+
+    def refresh_normalizers(self) -> None:
+        for group_input in self.input_of.values():
+            if group_input.normalizer is not None:
+                group_input.normalizer.refresh()
 
     def _trunk(self, groups: Sequence[str]) -> tuple[nn.Sequential, int]:
         width = sum(self.input_of[name].width for name in groups)

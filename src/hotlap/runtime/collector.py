@@ -45,8 +45,7 @@ class Collector:
             control, action, log_prob, safe = self._act_step(obs, valid, noise)
             if not safe.item():  # the step's only host read
                 guard.explain(self._decide(obs, valid, noise)[-1], self._env_steps + t)
-            rollout.write_decision(t, action, log_prob)
-            rollout.write_step(t, self._env.step(control))
+            rollout.write_step(t, action, log_prob, self._env.step(control))
         batch = self._checked_batch()
         self._env_steps += len(self._noise_at)
         return batch

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotlap.ops.returns import episode_sums
-
 WINDOW = 100
 
 
@@ -21,9 +19,11 @@ class EpisodeTracker:
 
     def totals(self, reward: Tensor, done: Tensor, valid: Tensor) -> Tensor:
         """Advance by a rollout [T, slots]. Returns the count, summed return and summed length of what ended in it."""
-        terms, done = torch.stack([reward.double(), valid.double()], dim=1), done.unsqueeze(1)  # [T, 2, slots]
-        sums, self._unfinished = episode_sums(terms, done, self._unfinished)
-        return torch.cat([done.sum()[None], (sums * done).sum((0, 2))])
+        terms = torch.stack([reward, valid]).double()  # [2, T, slots]
+        terms[:, 0].add_(self._unfinished)
+        finished = done.flip(0).cumsum(0).flip(0) > 0  # the rows up to a slot's last end
+        self._unfinished = (terms * ~finished).sum(1)
+        return torch.cat([done.sum()[None], (terms * finished).sum((1, 2))])
 
     def report(self, totals: list[float]) -> dict[str, float | None]:
         """Take `totals` once they are on the host."""

@@ -1,0 +1,90 @@
+"""PPO's steps per second on three shapes, against Stable-Baselines3 and rsl_rl.
+
+Each peer first tries its settings, and the fastest then takes turns with hotlap.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+import tempfile
+from functools import partial
+
+import peers
+import torch
+from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics
+from free_env import MINIBATCHES, SHAPES, FreeEnv, Shape
+
+import hotlap
+from hotlap.accel.hardware import has_fast_bf16, keep_freed_memory
+
+ITERATIONS = {"small": 40, "medium": 10, "large": 5}
+
+
+def hotlap_rate(shape: Shape, iterations: int) -> float:
+    """With the guard, both normalisers and logging, and with every option that rsl_rl's loss has."""
+    algo = {"horizon": shape.horizon, "epochs": shape.epochs, "minibatches": MINIBATCHES}
+    algo |= {"value_clip": 0.2, "entropy_coef": 0.01, "normalize_advantage": True}
+    with tempfile.TemporaryDirectory() as out:
+        agent = hotlap.train(
+            partial(FreeEnv, shape),
+            steps=iterations * shape.envs * shape.horizon,
+            algo=algo,
+            model={"hidden": shape.hidden},
+            device="cpu",
+            compile="default",
+            out=out,
+            quiet=True,
+        )
+        lines = read_metrics(agent.folder)
+    assert lines[-1]["updates"] == iterations * shape.epochs * MINIBATCHES
+    return peers.median_rate(shape, [line["seconds"] for line in lines])
+
+
+def peer_rate(peer, shape: Shape, iterations: int, threads: int, stock_malloc: bool = False, **settings) -> float:
+    torch.set_num_threads(threads)
+    if not stock_malloc:
+        keep_freed_memory()  # not a setting that the peers have, but hotlap's own trick would help them too
+    return peer(shape, iterations, **settings)
+
+
+def best_settings(peer, name: str) -> dict:
+    most = torch.get_num_threads()
+    options = {"threads": sorted({1, most}) if name == "small" else [most], "compile": [False, True]}
+    if peer is peers.rsl_rl and has_fast_bf16("cpu"):
+        options["bf16"] = [False, True]
+    rates = []
+    for values in itertools.product(*options.values()):
+        settings = dict(zip(options, values, strict=True))
+        rates.append((in_fresh_process(peer_rate, peer, SHAPES[name], ITERATIONS[name], **settings), settings))
+        print(f"  {name} {peer.__name__} {settings}: {rates[-1][0]:,.0f}", file=sys.stderr)
+    return max(rates, key=lambda tried: tried[0])[1]
+
+
+def compare(name: str, rounds: int) -> None:
+    shape, iterations = SHAPES[name], ITERATIONS[name]
+    best = {peer: best_settings(peer, name) for peer in (peers.stable_baselines3, peers.rsl_rl)}
+    in_fresh_process(hotlap_rate, shape, 3)  # fills the cache
+    rows = []
+    for _ in range(rounds):
+        ours = in_fresh_process(hotlap_rate, shape, 3 * iterations)
+        tuned = {peer: in_fresh_process(peer_rate, peer, shape, iterations, **best[peer]) for peer in best}
+        leader = max(tuned, key=tuned.get)
+        stock = in_fresh_process(peer_rate, leader, shape, iterations, stock_malloc=True, **best[leader])
+        rows.append((ours, *tuned.values(), ours / tuned[leader], ours / stock))
+        print(f"  {name} round: {[round(value, 2) for value in rows[-1]]}", file=sys.stderr)
+    columns = list(zip(*rows, strict=True))
+    rates = (f"{statistics.median(column) / 1000:.1f}k" for column in columns[:3])
+    ratios = (f"{statistics.median(column):.2f} ({min(column):.2f} to {max(column):.2f})" for column in columns[3:])
+    print_row(name, *rates, *ratios)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    describe_machine()
+    print_header("Shape", "hotlap", "Stable-Baselines3", "rsl_rl", "Ratio", "Ratio, peer on stock malloc")
+    for name in arguments.shapes:
+        compare(name, arguments.rounds)
