@@ -44,7 +44,7 @@ class RewardWeights(Settings):
 
     track_velocity: Real = 2.0
     track_yaw: Real = 1.0
-    gait: Real = 1.0
+    gait: Real = 3.0
     pose: Real = -0.3
     height: Real = -30.0
     tilt: Real = -5.0

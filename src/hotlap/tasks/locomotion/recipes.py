@@ -29,11 +29,12 @@ GO1_WALK = Recipe(
             "epochs": 5,
             "minibatches": 4,
             "gamma": 0.97,
-            "schedule": "adaptive",
-            "target_kl": 0.02,
+            "gae_lambda": 0.9,
+            "lr": 2e-3,
+            "schedule": "linear",
             "normalize_advantage": True,
         },
-        "model": {"hidden": (128, 128), "actor_groups": ("actor",), "initial_std": 0.5},
+        "model": {"hidden": (128, 128), "actor_groups": ("actor",), "initial_std": 0.7},
     },
     # The same test whatever the training was: the published robot, and one command for each whole episode.
     evaluation={

@@ -1,0 +1,37 @@
+# Each target makes its own virtual environment, and installs again only when pyproject.toml changes.
+PYTHON ?= python3
+# The release that the benchmarks were measured with. The README says how to choose a CPU or CUDA build.
+TORCH ?= torch==2.13.0
+RUN ?= runs/go1-demo-$(shell date +%Y%m%d-%H%M%S)
+RUN := $(RUN)
+
+EXTRAS_demo = robots,export
+EXTRAS_test = robots,export,dev
+EXTRAS_bench = robots,bench
+
+.PHONY: demo test bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/hotlap train go1-walk compile=default "out=$(RUN)"
+	.venv-demo/bin/hotlap eval "$(RUN)"
+	.venv-demo/bin/hotlap export "$(RUN)"
+	@echo 'To watch it: .venv-demo/bin/hotlap play "$(RUN)"   (add --video go1.mp4 for a file)'
+
+test: .venv-test/installed
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports
+	.venv-test/bin/pytest
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/shapes.py
+	.venv-bench/bin/python benchmarks/cartpole.py
+	.venv-bench/bin/python benchmarks/go1.py
+	.venv-bench/bin/python benchmarks/defaults.py
+
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install $(TORCH)
+	$(@D)/bin/python -m pip install --editable ".[$(EXTRAS_$*)]"
+	touch $@
