@@ -95,7 +95,7 @@ def test_actions_are_scaled_per_dimension_and_scored_unclipped():
     torch.testing.assert_close(batch.extras["log_prob"][0], log_prob)
 
 
-@pytest.mark.parametrize("far", [np.inf, np.finfo(np.float32).max])
+@pytest.mark.parametrize("far", [np.inf, np.finfo(np.float32).max, 1e20])
 def test_no_bounds_are_invented(far):
     head = GaussianHead(1, ContinuousAction.between([-far, 2], [far, far]), initial_std=1)
     raw = torch.tensor([[1e6, 1e6], [-1e6, -1.0]])
@@ -153,3 +153,20 @@ def test_truncating_without_a_final_observation_is_an_error():
     collector, _ = engine(lambda: Scripted(lambda _, step: setattr(step, "final_obs", None)))
     with pytest.raises(RunError, match="without giving final_obs"):
         collector.next()
+
+
+def test_an_environments_metrics_are_averaged_and_replace_none_of_hotlaps():
+    def report(number, step):
+        step.metrics = {"episodes": torch.full((4,), -7.0), "rare": torch.tensor([number, *[torch.nan] * 3])}
+
+    metrics = engine(lambda: Scripted(report))[0].next().metrics
+    assert (metrics["episodes"], metrics["rare"]) == (4, 4.5)
+
+
+def test_an_ignored_action_mask_gives_a_warning(caplog):
+    class Masked(Echo):
+        def reset(self, **options):
+            return super().reset(**options)[0], {"action_mask": np.ones(3, bool)}
+
+    engine(Masked)
+    assert caplog.text.count("illegal actions") == 1

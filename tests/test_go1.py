@@ -184,6 +184,13 @@ def test_a_bad_action_changes_neither_physics_nor_action_history():
     np.testing.assert_equal(env.state_dict(), before)
 
 
+def test_diverged_physics_is_an_error():
+    env = walker()
+    env.simulator.qvel[2, 0] = 1e20
+    with pytest.raises(hotlap.GuardError, match="diverged in slot 2"):
+        env.step(home(env))
+
+
 def test_it_resumes_bit_for_bit_after_kill():
     arguments = [f"{key}={value}" for key, value in SMALL.items()]
     process = start("train", "go1-walk", *arguments, "steps=4800", "checkpoint_seconds=0", "out=cut")

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 from helpers import TINY, engine, iterate, read_metrics, weights
 from torch.overrides import TorchFunctionMode
-from toys import Aim, Scripted
+from toys import Aim, Echo, Scripted
 
 import hotlap
 from hotlap import ContinuousAction, DiscreteAction, GuardError, RunError
@@ -138,3 +138,13 @@ def test_a_loaded_agent_is_guarded_too():
         agent.act([[0, 0], [np.inf, 0]])
     with pytest.raises(GuardError, match="observation 'obs' at step 0, slot 0"):
         hotlap.evaluate(agent, env={"center": np.nan})
+
+
+@pytest.mark.parametrize("bad", [math.nan, 7, -2])
+def test_a_discrete_observation_outside_its_space_is_caught(bad):
+    class Stray(Echo):
+        def step(self, action):
+            return bad, 0.0, False, False, {}
+
+    with pytest.raises(GuardError, match=f"At step 1: Observation 'obs' in slot 0 is {bad}, outside -1 to 1"):
+        engine(Stray)[0].next()

@@ -51,7 +51,11 @@ def test_minibatches_hold_every_row_once(rows, count):
 def test_awkward_minibatches_stay_finite(horizon, minibatches):
     collector, ppo = engine(Aim, copies=1, horizon=horizon, minibatches=minibatches)
     metrics = iterate(collector, ppo)
-    assert all(map(math.isfinite, metrics.values())) and metrics["skipped_updates"] == 0 and metrics["updates"] > 0
+    assert (
+        all(map(math.isfinite, metrics.values()))
+        and metrics["skipped_updates"] == 0
+        and metrics["updates"] == 2 * minibatches
+    )
 
 
 @pytest.mark.parametrize(

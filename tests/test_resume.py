@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import TINY, TINY_ARGUMENTS, assert_same_state, finish, read_metrics, start, wait_for_iterations
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from toys import Aim, Echo
+from toys import Aim, Constant, Echo
 
 import hotlap
 from hotlap import ConfigError, RunError
@@ -95,6 +95,14 @@ def test_a_torn_checkpoint_falls_back_to_the_one_before(name, damage, caplog):
     assert learning_curve("run") == curve
 
 
+def test_an_edited_manifest_counts_as_damage(caplog):
+    hotlap.train(Aim, **TINY, steps=32, out="run")
+    manifest = checkpoints("run")[0] / "checkpoint.json"
+    manifest.write_text(manifest.read_text().replace('"shuffles": 1', '"shuffles": 7'))
+    assert RunFolder.open("run").checkpoints.load().path == checkpoints("run")[1]
+    assert "checkpoint.json doesn't match" in caplog.text
+
+
 def test_with_no_whole_checkpoint_loading_fails():
     hotlap.train(Aim, **TINY, steps=32, out="run")
     for path in checkpoints("run"):
@@ -161,3 +169,50 @@ def test_a_run_opens_after_a_move_without_its_target_but_not_in_a_newer_format()
     Path("moved/run.json").write_text('{"format": 2}')
     with pytest.raises(ConfigError, match="Upgrade hotlap"):
         hotlap.load("moved")
+
+
+def test_a_signal_that_also_ends_the_environment_saves_the_last_iteration(caplog):
+    class Doomed(Aim):
+        def step(self, action):
+            self.actions.append(action)
+            if len(self.actions) == 20:  # in the third rollout
+                signal.raise_signal(signal.SIGTERM)
+                raise EOFError("a worker process is gone")
+            return super().step(action)
+
+        def close(self):
+            raise BrokenPipeError
+
+    with pytest.raises(SystemExit, match="143"):
+        hotlap.train(Doomed, **TINY, steps=128, out="run")
+    assert_same_state(hotlap.load("run"), hotlap.train(Aim, **TINY, steps=64))
+    hotlap.resume("run", Aim, quiet=True)
+    assert "episodes restart" in caplog.text
+
+
+def test_a_function_passed_again_gets_the_saved_settings_that_it_accepts():
+    def make_env(reward=1):
+        return Constant(reward)
+
+    agent = hotlap.train(make_env, **TINY, env={"reward": 7}, steps=32, out="run")
+    assert hotlap.evaluate(agent, make_env, episodes=1)["return_mean"] == 7
+    hotlap.resume("run", lambda: Constant(7), steps=64, quiet=True)
+    assert RunFolder.open("run").read_config().env == {"reward": 7}
+
+
+def test_a_state_of_none_restarts_episodes_and_one_that_cannot_be_saved_leaves_no_folder(monkeypatch, caplog):
+    monkeypatch.setattr(Aim, "state_dict", lambda self: {"names": np.array(["a"])})
+    with pytest.raises(RunError, match="Can't save the ndarray"):
+        hotlap.train(Aim, **TINY, steps=32, out="run")
+    monkeypatch.setattr(Aim, "state_dict", lambda self: None)
+    hotlap.train(Aim, **TINY, steps=32, out="run")
+    hotlap.resume("run", steps=64, quiet=True)
+    assert "episodes restart" in caplog.text
+
+
+def test_an_edited_config_is_refused():
+    hotlap.train(Aim, **TINY, steps=32, out="run")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("num_envs: 4", "num_envs: 8"))
+    with pytest.raises(ConfigError, match="differ from the checkpoint's"):
+        hotlap.resume("run", steps=64)

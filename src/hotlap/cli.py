@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to override.")]
 Checkpoint = Annotated[str, typer.Option(metavar="last|best", help="Which checkpoint to use.")]
 
 
@@ -39,7 +39,9 @@ def list_recipes() -> None:
 
 @app.command()
 def train(
-    target: Annotated[str, typer.Argument(help="A recipe, gym:ID, package.module:factory or FILE.yaml.")],
+    target: Annotated[
+        str, typer.Argument(metavar="TARGET", help="A recipe, gym:ID, package.module:factory or FILE.yaml.")
+    ],
     overrides: Overrides = None,
 ) -> None:
     """Train a policy, for example: hotlap train gym:CartPole-v1 steps=1e5 algo.lr=3e-4 out=runs/cartpole"""

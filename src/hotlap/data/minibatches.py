@@ -7,9 +7,11 @@ from torch import Tensor
 
 
 def shuffled_minibatches(rows: int, count: int, generator: torch.Generator) -> Tensor:
-    """Every row once, as indices [count, size]. Where `count` doesn't divide `rows`, indices >= rows are padding."""
+    """Every row once, as indices [count, size]. Where `count` doesn't divide `rows`, the index `rows` is padding."""
     size = math.ceil(rows / count)
-    return torch.randperm(count * size, generator=generator, device=generator.device).view(count, size)
+    order = torch.randperm(rows, generator=generator, device=generator.device)
+    # Dealt out like cards, so that no minibatch gets more than one piece of padding.
+    return torch.nn.functional.pad(order, (0, count * size - rows), value=rows).view(size, count).T.contiguous()
 
 
 def gather(columns: dict[str, Tensor], index: Tensor) -> dict[str, Tensor]:

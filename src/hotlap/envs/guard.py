@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from hotlap.envs.protocol import Observations
+from hotlap.envs.protocol import Env, Observations, Step
 from hotlap.errors import GuardError
 
 # Learning squares observations and returns, and float32 ends at 3e38.
@@ -30,6 +30,14 @@ def verdict(fields: Mapping[str, Tensor]) -> Tensor:
     """True if every value is finite and within LIMIT. Invalid rows must already be blank."""
     # amax propagates NaN, and NaN fails the comparison.
     return torch.stack([values.abs().amax() for values in fields.values()]).amax() <= LIMIT
+
+
+def step_env(env: Env, control: Tensor, step: int) -> Step:
+    """Step, adding the step's number to what an environment's own checks find."""
+    try:
+        return env.step(control)
+    except GuardError as error:
+        raise GuardError(f"At step {step}: {error}") from error
 
 
 def explain(fields: Mapping[str, Tensor], step: int | None = None) -> NoReturn:

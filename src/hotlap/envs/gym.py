@@ -1,5 +1,6 @@
 """Adapters from Gymnasium's `Env` and `VectorEnv`."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from hotlap.envs.protocol import ContinuousAction, Env, Observations, Spec, Step
 from hotlap.envs.spaces import spec_from_spaces
-from hotlap.errors import ConfigError, RunError
+from hotlap.errors import ConfigError, GuardError, RunError
+
+logger = logging.getLogger(__name__)
 
 
 class _ObservationBuffer:
@@ -19,6 +22,11 @@ class _ObservationBuffer:
 
     def __init__(self, spec: Spec, named: bool) -> None:
         self._named = named
+        self._integer_ranges = {
+            name: (group.start, group.start + (group.classes or 256) - 1)
+            for name, group in spec.observations.items()
+            if group.dtype != "float32"
+        }
         self._arrays = {
             name: np.zeros((spec.slots, *group.shape), group.dtype) for name, group in spec.observations.items()
         }
@@ -30,7 +38,17 @@ class _ObservationBuffer:
             expected = array.shape if isinstance(rows, slice) else array.shape[1:]
             if values.shape != expected:  # NumPy would broadcast some of these silently
                 raise RunError(f"Observation '{name}' has shape {values.shape}, but its space says {expected}.")
+            if name in self._integer_ranges and not values.dtype == array.dtype == np.uint8:
+                self._require_in_range(name, values, rows)
             array[rows] = values
+
+    def _require_in_range(self, name: str, values: np.ndarray, rows: int | slice) -> None:
+        """Once stored as an integer, NaN would pass the guard, and an unknown class would read as none."""
+        low, high = self._integer_ranges[name]
+        outside = ~((values >= low) & (values <= high))
+        if outside.any():
+            slot = np.argwhere(outside)[0, 0] if isinstance(rows, slice) else rows
+            raise GuardError(f"Observation '{name}' in slot {slot} is {values[outside][0]}, outside {low} to {high}.")
 
 
 class _Adapter(Env):
@@ -54,6 +72,11 @@ class _Adapter(Env):
             valid=torch.from_numpy(self._valid),
         )
 
+    def _first_step(self, info: Mapping[str, Any]) -> Step:
+        if "action_mask" in info or "action_mask" in self.spec.observations:
+            logger.warning("This version doesn't apply the environment's action_mask, so it may get illegal actions.")
+        return Step.first(self._obs.tensors)
+
     def _actions(self, action: Tensor) -> np.ndarray:
         return action.numpy(force=True).astype(self._action_dtype)  # a copy, which the environment may keep
 
@@ -61,7 +84,8 @@ class _Adapter(Env):
         # Only the outermost object counts: a wrapper such as TimeLimit has state that the inner one doesn't cover.
         if not all(hasattr(env, "state_dict") and hasattr(env, "load_state_dict") for env in self._envs):
             return None
-        return {"envs": [env.state_dict() for env in self._envs]}
+        states = [env.state_dict() for env in self._envs]
+        return None if any(state is None for state in states) else {"envs": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for env, saved in zip(self._envs, state["envs"], strict=True):
@@ -93,8 +117,9 @@ class GymEnvs(_Adapter):
 
     def reset(self, seed: int) -> Step:
         for slot, env in enumerate(self._envs):
-            self._obs.write(slot, env.reset(seed=seed + slot)[0])
-        return Step.first(self._obs.tensors)
+            obs, info = env.reset(seed=seed + slot)
+            self._obs.write(slot, obs)
+        return self._first_step(info)
 
     def step(self, action: Tensor) -> Step:
         self._step.final_obs = None
@@ -122,8 +147,9 @@ class GymVectorEnv(_Adapter):
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
 
     def reset(self, seed: int) -> Step:
-        self._obs.write(slice(None), self._env.reset(seed=seed)[0])
-        return Step.first(self._obs.tensors)
+        obs, info = self._env.reset(seed=seed)
+        self._obs.write(slice(None), obs)
+        return self._first_step(info)
 
     def step(self, action: Tensor) -> Step:
         obs, self._reward[:], self._terminated[:], self._truncated[:], info = self._env.step(self._actions(action))

@@ -17,8 +17,8 @@ from hotlap.settings import Count, Settings
 
 Observations = dict[str, Tensor]
 
-# Spaces write "unbounded" as infinity or as the largest float.
-UNBOUNDED = 1e30
+# Spaces write "unbounded" as infinity or as some huge number.
+UNBOUNDED = 1e12
 
 
 class Group(Settings):
@@ -146,14 +146,14 @@ class Env(ABC):
 
     @abstractmethod
     def step(self, action: Tensor) -> Step:
-        """Apply a finite action, already scaled and clipped: [slots, ...], on the policy's device."""
+        """Apply a finite action, already scaled and clipped: [slots, ...], on the policy's device (the CPU in eval)."""
 
     def state_dict(self) -> dict[str, Any] | None:
         """Everything needed to continue exactly, as tensors, arrays and JSON values; None if it can't be saved."""
         return None
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore `state_dict`. It is called after `reset`."""
+        """Restore `state_dict`. It is called after `reset`, and tensors come back on the CPU."""
         raise NotImplementedError(f"{type(self).__name__} has a state_dict but no load_state_dict")
 
     def render(self) -> np.ndarray:

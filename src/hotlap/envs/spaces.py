@@ -18,6 +18,8 @@ def spec_from_spaces(observation: spaces.Space, action: spaces.Space, slots: int
 
 def _group(name: str, space: spaces.Space) -> Group:
     if isinstance(space, spaces.Box):
+        if 0 in space.shape:
+            raise ConfigError(f"Observation '{name}' is empty: its shape is {space.shape}.")
         return Group(shape=space.shape, dtype="uint8" if space.dtype == np.uint8 else "float32")
     if isinstance(space, spaces.Discrete):
         return Group(dtype="int64", classes=int(space.n), start=int(space.start))
@@ -28,7 +30,7 @@ def _group(name: str, space: spaces.Space) -> Group:
 
 
 def _action(space: spaces.Space) -> ContinuousAction | DiscreteAction:
-    if isinstance(space, spaces.Box) and np.issubdtype(space.low.dtype, np.floating):
+    if isinstance(space, spaces.Box) and space.low.size and np.issubdtype(space.low.dtype, np.floating):
         return ContinuousAction.between(space.low, space.high, space.low.dtype.name)
     if isinstance(space, spaces.Discrete):
         return DiscreteAction(classes=int(space.n), start=int(space.start))

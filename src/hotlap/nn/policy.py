@@ -91,7 +91,7 @@ class Policy(nn.Module):
         return parameters, self._value_of(features)
 
     def observe(self, obs: Observations, valid: Tensor) -> None:
-        """Count these observations in the normalisers' statistics. Outputs stay as they are until they are refreshed."""
+        """Count these observations in the normalisers' statistics. Outputs change only when they are refreshed."""
         for name, group_input in self.input_of.items():
             group_input.observe(obs[name], valid)
 

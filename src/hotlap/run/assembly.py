@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -27,7 +27,7 @@ def assemble(config: RunConfig, target: Target) -> Iterator[Loop]:
     """Writes nothing, so that a mistake found here leaves no folder behind."""
     device = hardware.choose_device(config.device)
     num_envs = DEFAULT_NUM_ENVS if config.num_envs == "auto" else config.num_envs
-    with closing(target.make(config.env, num_envs)) as env:
+    with target.opened(config.env, num_envs) as env:
         if config.num_envs not in ("auto", env.spec.slots):
             raise ConfigError(
                 f"num_envs={config.num_envs}, but the environment is already a batch of {env.spec.slots}."

@@ -62,7 +62,7 @@ class Checkpoints:
             "training": split_state(training, tensors),
         }
         files = {POLICY: safetensors.torch.save(weights), TRAINING: safetensors.torch.save(tensors)}
-        manifest["sha256"] = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+        manifest["sha256"] = _checksums(manifest, files)
         files[MANIFEST] = json.dumps(manifest).encode()
 
         self.folder.mkdir(exist_ok=True)
@@ -109,14 +109,19 @@ def _score(path: Path) -> float:
         return -math.inf
 
 
+def _checksums(manifest: dict[str, Any], files: dict[str, bytes]) -> dict[str, str]:
+    contents = {**files, MANIFEST: json.dumps(manifest, sort_keys=True).encode()}
+    return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+
+
 def _read(path: Path) -> Checkpoint:
-    manifest = json.loads((path / MANIFEST).read_bytes())
-    tensors = {}
-    for name in (POLICY, TRAINING):
-        content = (path / name).read_bytes()
-        if hashlib.sha256(content).hexdigest() != manifest["sha256"][name]:
+    manifest = dict(json.loads((path / MANIFEST).read_bytes()))
+    files = {name: (path / name).read_bytes() for name in (POLICY, TRAINING)}
+    saved = manifest.pop("sha256")
+    for name, checksum in _checksums(manifest, files).items():
+        if checksum != saved[name]:
             raise ValueError(f"{name} doesn't match its checksum")
-        tensors[name] = safetensors.torch.load(content)
+    tensors = {name: safetensors.torch.load(content) for name, content in files.items()}
     return Checkpoint(
         path=path,
         spec=Spec.model_validate(manifest["spec"]),

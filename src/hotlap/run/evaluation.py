@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -62,13 +62,13 @@ def trial_env(
     config = RunFolder(agent.folder).read_config()
     target = target_of(config, make_env)
     settings = merge(
-        config.env if target.name == config.target and target.name else target.settings.get("env", {}),
+        target.inherited(config),
         target.evaluation,
         target.rendering(render_mode) if render_mode else {},
         trial.env,
     )
     # One thread is plenty for a few rows, and leaves the cores to the simulator.
-    with closing(target.make(settings, slots)) as env, using_threads(1):
+    with target.opened(settings, slots) as env, using_threads(1):
         require_same_spaces(agent._policy.spec, env.spec, agent._policy.actor_groups)
         yield env
 
@@ -83,7 +83,7 @@ def transitions(policy: Policy, env: Env, step: Step) -> Iterator[tuple[np.ndarr
     while True:
         valid = step.valid.to("cpu", copy=True)
         obs = {name: guard.blank_invalid(step.obs[name].cpu(), valid) for name in policy.actor_groups}
-        step = env.step(guarded_control(policy, obs, step=count))
+        step = guard.step_env(env, guarded_control(policy, obs, step=count), count + 1)
         count += 1
         reward = {"reward": guard.blank_invalid(step.reward.cpu(), valid)}
         if not guard.verdict(reward):

@@ -16,7 +16,7 @@ from hotlap.nn.heads import GaussianHead
 from hotlap.nn.policy import Policy
 from hotlap.run.agent import guarded_control, load
 from hotlap.run.files import prepare_output, written_atomically
-from hotlap.run.folder import PathLike
+from hotlap.run.folder import PathLike, RunFolder
 
 CHECKED_BATCH_SIZES = (1, 3, 64)
 TOLERANCE = 1e-4  # relative to the action's size
@@ -49,6 +49,8 @@ def export(run: PathLike, format: str = "onnx", output: PathLike | None = None, 
     suffix, write = FORMATS[format]
     agent = load(run, checkpoint=checkpoint)
     path = agent.folder / f"policy{suffix}" if output is None else Path(output).expanduser()
+    if RunFolder(agent.folder).owns(path):
+        raise ConfigError(f"{path} is part of the run. Export to another file.")
     prepare_output(path)
     policy, generator = agent._policy, torch.Generator().manual_seed(0)
     with written_atomically(path) as draft, _without_exporter_chatter():

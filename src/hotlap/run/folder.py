@@ -22,7 +22,7 @@ from hotlap.settings import validate
 
 # Raise this only together with a migration: every released format must keep opening.
 FORMAT = 1
-MARKER, CONFIG = "run.json", "config.yaml"
+MARKER, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
 
 PathLike = str | os.PathLike[str]
 
@@ -65,6 +65,11 @@ class RunFolder:
     def write_config(self, config: RunConfig) -> None:
         with written_atomically(self.path / CONFIG) as draft:
             draft.write_text(dump_yaml(config.model_dump(mode="json")), encoding="utf-8")
+
+    def owns(self, path: Path) -> bool:
+        """Whether writing there would harm the run."""
+        own = (self.path / name for name in (MARKER, CONFIG, METRICS, self.checkpoints.folder.name))
+        return any(path.resolve().is_relative_to(each.resolve()) for each in own)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -2,9 +2,10 @@
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from hotlap.accel.compiler import Compiler
 from hotlap.data.batch import Batch
 from hotlap.envs.protocol import require_same_spaces
-from hotlap.errors import RunError
+from hotlap.errors import ConfigError, RunError
 from hotlap.nn.policy import Policy
 from hotlap.run.checkpoints import Checkpoint
 from hotlap.run.config import RunConfig
@@ -57,8 +58,11 @@ class Loop:
         self._saved_step: int | None = None
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        require_same_spaces(checkpoint.spec, self._algorithm.policy.spec, self._algorithm.policy.groups)
-        self._algorithm.policy.load_state_dict(checkpoint.weights)
+        policy = self._algorithm.policy
+        require_same_spaces(checkpoint.spec, policy.spec, policy.groups)
+        if (checkpoint.spec.slots, checkpoint.model) != (policy.spec.slots, policy.config):
+            raise ConfigError("num_envs or model.* in config.yaml differ from the checkpoint's. Change them back.")
+        policy.load_state_dict(checkpoint.weights)
         self._algorithm.load_state_dict(checkpoint.training["algorithm"])
         self._source.load_state_dict(checkpoint.training["source"])
         self.progress = Progress(**checkpoint.training["progress"])
@@ -84,7 +88,7 @@ class Loop:
         try:
             with closing(log), stop.listening(), display.showing(progress.step, total):
                 last_save = time.monotonic()
-                for metrics in self._iterations():
+                for metrics in self._iterations(partial(self._collect, folder, stop)):
                     stop.deferring = True
                     last = progress.step >= total or stop.signal is not None
                     with writing_to(folder):
@@ -104,11 +108,21 @@ class Loop:
             display.say(f"Stopped. Step {self._saved_step:,} is saved; continue with: {how}")
             raise
 
-    def _iterations(self) -> Iterator[Metrics]:
+    def _collect(self, folder: RunFolder, stop: StopRequest) -> Batch:
+        try:
+            return self._source.next()
+        except BaseException:
+            if stop.signal is None:
+                raise
+        # The signal ended the environment's own processes too. Collecting leaves the learner whole, so save it.
+        self.save(folder)
+        stop.stop()
+
+    def _iterations(self, collect: Callable[[], Batch]) -> Iterator[Metrics]:
         progress, compiler, empty_batches = self.progress, self._compiler, 0
         clock = time.perf_counter() - compiler.seconds
         while True:
-            batch = self._source.next()
+            batch = collect()
             self._algorithm.observe(batch)
             learned = _to_host(self._algorithm.update(progress.step / self.config.steps))
 

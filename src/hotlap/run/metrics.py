@@ -9,6 +9,8 @@ from pathlib import Path
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from hotlap.run.folder import METRICS
+
 # TensorBoard's checksum is pure Python, and would take a tenth of a fast iteration.
 EVENT_SECONDS = 0.25
 
@@ -20,7 +22,7 @@ class MetricsLog:
 
     def __init__(self, folder: Path, step: int, size: int) -> None:
         """Continue from a checkpoint taken at `step`, when the file had `size` bytes, dropping what came after it."""
-        self._lines = (folder / "metrics.jsonl").open("ab", buffering=0)
+        self._lines = (folder / METRICS).open("ab", buffering=0)
         self.size = self._lines.truncate(min(size, self._lines.tell()))
         self._events = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}.hotlap").open("wb", buffering=0))
         self._write(Event(file_version="brain.Event:2"))

@@ -12,7 +12,7 @@ from hotlap.errors import RunError
 
 def split_state(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     """Returns the JSON, and adds a copy of each tensor and array to `tensors`."""
-    if isinstance(state, Tensor | np.ndarray | np.generic):
+    if isinstance(state, Tensor) or (isinstance(state, np.ndarray | np.generic) and state.dtype.kind in "biuf"):
         name = path if path not in tensors else f"{path}#{len(tensors)}"
         tensor = state.detach() if isinstance(state, Tensor) else torch.from_numpy(np.array(state, order="C"))
         tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -29,7 +29,9 @@ def split_state(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
         return values if isinstance(state, list) else {"$tuple": values}
     if state is None or isinstance(state, bool | int | float | str):
         return state
-    raise RunError(f"Can't save the {type(state).__name__} at {path}. State holds tensors, arrays and JSON values.")
+    raise RunError(
+        f"Can't save the {type(state).__name__} at {path}. State holds tensors, numeric arrays and JSON values."
+    )
 
 
 def join_state(tree: Any, tensors: Mapping[str, Tensor]) -> Any:

@@ -5,7 +5,8 @@ import inspect
 import pkgutil
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,21 @@ class Target(ABC):
     @abstractmethod
     def make(self, env: Mapping[str, Any], num_envs: int) -> Env:
         """`num_envs` is a wish: an environment that is already batched keeps its own size."""
+
+    @contextmanager
+    def opened(self, env: Mapping[str, Any], num_envs: int) -> Iterator[Env]:
+        made = self.make(env, num_envs)
+        try:
+            yield made
+        except BaseException:
+            with suppress(Exception):  # a broken environment often fails to close too, which would hide the cause
+                made.close()
+            raise
+        made.close()
+
+    def inherited(self, saved: RunConfig) -> Mapping[str, Any]:
+        """The `env.*` settings for resuming or evaluating a run on this target."""
+        return saved.env if self.name == saved.target else self.settings.get("env", {})
 
     def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
         """The `env.*` settings with their defaults filled in, where those are known."""
@@ -58,7 +74,21 @@ class GymTarget(Target):
         self.name, self._id = name, name.removeprefix("gym:")
 
     def make(self, env: Mapping[str, Any], num_envs: int) -> Env:
+        if self._id.count(":") > 1 or self._id.startswith(":"):
+            raise ConfigError(f"'{self.name}' is not of the form gym:ID or gym:module:ID.")
+        if set(env) - {"render_mode"}:
+            self._try_settings({key: value for key, value in env.items() if key != "render_mode"})
         return adapt(partial(self._make_one, env), num_envs)
+
+    def _try_settings(self, env: Mapping[str, Any]) -> None:
+        """Environments mostly store their arguments unchecked, so a bad one shows only at the first step."""
+        with closing(self._make_one(env)) as trial:
+            try:
+                trial.reset(seed=0)
+                trial.action_space.seed(0)
+                trial.step(trial.action_space.sample())
+            except (TypeError, ValueError) as error:
+                raise ConfigError(f"'{self._id}' can't step with env.{', env.'.join(env)}: {error}") from None
 
     def rendering(self, mode: str) -> dict[str, Any]:
         return {"render_mode": mode}
@@ -97,6 +127,12 @@ class FactoryTarget(Target):
             _check_keywords(env, self.name or "the factory", self._factory)
             raise ConfigError(f"Can't call {self.name or 'the factory'}: {error}. Give it as env.KEY=VALUE.") from None
         return adapt(partial(self._factory, **env), num_envs)
+
+    def inherited(self, saved: RunConfig) -> Mapping[str, Any]:
+        """A function may have no name to recognise it by, so it gets the saved settings that it accepts."""
+        parameters = inspect.signature(self._factory).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        return {key: value for key, value in saved.env.items() if takes_any or key in parameters}
 
     def rendering(self, mode: str) -> dict[str, Any]:
         return {"render_mode": mode} if "render_mode" in inspect.signature(self._factory).parameters else {}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hotlap.errors import ConfigError, RunError, suggest
+from hotlap.errors import ConfigError, suggest
 from hotlap.run.agent import Agent, load
 from hotlap.run.assembly import assemble
 from hotlap.run.config import RunConfig
@@ -81,11 +81,12 @@ def continue_run(run: PathLike, make_env: object, settings: Mapping[str, Any], d
             display.say(f"{folder.path} has finished its {step:,} steps. Give a larger total as steps=N to go on.")
             return folder.path
 
-        with assemble(config, target_of(saved, make_env)) as loop:
+        target = target_of(saved, make_env)
+        with assemble(config.model_copy(update={"env": target.inherited(saved)}), target) as loop:
             loop.restore(checkpoint)
             with writing_to(folder):
                 folder.checkpoints.rewind_to(checkpoint)
-                folder.write_config(loop.config.model_copy(update={"target": saved.target}))
+                folder.write_config(loop.config.model_copy(update={"target": saved.target, "env": saved.env}))
             _train(loop, folder, display)
     return folder.path
 
@@ -97,7 +98,9 @@ def _create_folder(path: Path, loop: Loop) -> RunFolder:
         with writing_to(RunFolder(path)):
             folder = RunFolder.create(path, loop.config)
         loop.save(folder)
-    except (RunError, KeyboardInterrupt):
+    except ConfigError:  # the folder is not ours
+        raise
+    except BaseException:
         shutil.rmtree(path, ignore_errors=True)
         if existed:
             path.mkdir(exist_ok=True)

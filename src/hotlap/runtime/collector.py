@@ -32,12 +32,13 @@ class Collector:
         self._noise = torch.zeros(horizon, slots, policy.head.width, device=accel.device)
         self._noise_at = self._noise.unbind()
         self._env_steps = 0
+        self._between_rollouts = True
         self._act_step = accel.compile(self._act)
         self._reset()
 
     @torch.no_grad()
     def next(self) -> Batch:
-        rollout = self._rollout
+        rollout, self._between_rollouts = self._rollout, False
         rollout.begin()
         self._policy.head.fill_noise(self._noise, self._noise_stream.next())
         for t, noise in enumerate(self._noise_at):
@@ -45,9 +46,10 @@ class Collector:
             control, action, log_prob, safe = self._act_step(obs, valid, noise)
             if not safe.item():  # the step's only host read
                 guard.explain(self._decide(obs, valid, noise)[-1], self._env_steps + t)
-            rollout.write_step(t, action, log_prob, self._env.step(control))
+            rollout.write_step(t, action, log_prob, guard.step_env(self._env, control, self._env_steps + t + 1))
         batch = self._checked_batch()
         self._env_steps += len(self._noise_at)
+        self._between_rollouts = True
         return batch
 
     def _act(self, obs: Observations, valid: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
@@ -86,6 +88,7 @@ class Collector:
         if lacks_final_obs:
             raise RunError("The environment truncated an episode without giving final_obs.")
         metrics = {name: mean for name, mean in zip(rollout.metrics, means, strict=True) if math.isfinite(mean)}
+        episodes = self._episodes.report(numbers[: len(totals)])
         return Batch(
             obs=rollout.obs,
             action=rollout.action,
@@ -97,7 +100,7 @@ class Collector:
             final_rows=final_rows,
             final_obs=final_obs,
             steps=int(steps),
-            metrics=self._episodes.report(numbers[: len(totals)]) | metrics,
+            metrics=episodes | {name: mean for name, mean in metrics.items() if name not in episodes},
         )
 
     def _explain(self, final_rows: Tensor, final_obs: Observations) -> NoReturn:
@@ -121,7 +124,7 @@ class Collector:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "env": self._env.state_dict(),
+            "env": self._env.state_dict() if self._between_rollouts else None,
             "env_steps": self._env_steps,
             "obs": self._rollout.obs_at[-1],
             "valid": self._rollout.valid_at[-1],
@@ -136,5 +139,7 @@ class Collector:
             self._env.load_state_dict(state["env"])
             self._rollout.write_observation(-1, state["obs"], state["valid"])
         elif self._env_steps:
-            logger.warning("This environment can't save its state, so its episodes restart. All else is restored.")
+            logger.warning(
+                "The checkpoint has no state of the environment, so its episodes restart. All else is restored."
+            )
             self._reset()

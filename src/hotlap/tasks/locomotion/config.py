@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from hotlap.settings import Fraction, Listed, NonNegative, Positive, Real, Settings
+from hotlap.settings import Fraction, Listed, Positive, Real, Settings
 
 
 def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -13,7 +13,8 @@ def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
-Range = Annotated[tuple[Real, Real], Listed, AfterValidator(_ordered)]
+Speed = Annotated[Real, Field(ge=-100, le=100)]
+Range = Annotated[tuple[Speed, Speed], Listed, AfterValidator(_ordered)]
 PositiveRange = Annotated[tuple[Positive, Positive], Listed, AfterValidator(_ordered)]
 
 
@@ -35,7 +36,7 @@ class Randomization(Settings):
     base_mass: PositiveRange = (0.8, 1.3)  # a factor, like the gains
     kp: PositiveRange = (0.85, 1.15)
     kd: PositiveRange = (0.5, 1.5)
-    push_speed: NonNegative = 0.5  # m/s, at most, along each horizontal axis
+    push_speed: Annotated[Speed, Field(ge=0)] = 0.5  # m/s, at most, along each horizontal axis
     push_seconds: Positive = 5.0  # mean time between pushes
 
 

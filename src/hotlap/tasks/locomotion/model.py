@@ -100,7 +100,7 @@ def _add_scenery(spec: mujoco.MjSpec, floor: mujoco.MjsGeom) -> None:
     material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "tiles"
     floor.material = "tiles"
     spec.worldbody.first_body().add_light(
-        mode=mujoco.mjtCamLight.mjCAMLIGHT_TRACKCOM, pos=(0, -1, 3), dir=(0, 0.3, -1), cutoff=70
+        mode=mujoco.mjtCamLight.mjCAMLIGHT_TRACKCOM, pos=(0, -1, 3), dir=(0, 0.3, -1), cutoff=45
     )
     spec.visual.headlight.ambient = (0.4, 0.4, 0.4)
-    spec.visual.quality.shadowsize, spec.visual.quality.offsamples = 1024, 2
+    spec.visual.quality.shadowsize, spec.visual.quality.offsamples = 2048, 2

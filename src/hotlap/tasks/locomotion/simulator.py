@@ -1,12 +1,15 @@
 """Many copies of one robot, stepped in parallel by mjbatch."""
 
 import mjbatch
+import mujoco
 import numpy as np
 
+from hotlap.errors import GuardError
 from hotlap.tasks.locomotion.model import build_model
 from hotlap.tasks.locomotion.robot import Robot
 
 CONTROL_SECONDS = 0.02
+DIVERGENCE_WARNINGS = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{field}")) for field in ("QPOS", "QVEL", "QACC")]
 
 
 class Simulator:
@@ -21,12 +24,17 @@ class Simulator:
         self._foot_radius = np.array([foot.radius for foot in robot.feet])
         self.qpos, self.qvel = self._batch.bind("qpos"), self._batch.bind("qvel")
         self.state = self._batch.bind("state")  # all that the next step depends on
+        self._warnings = self._batch.bind("warning")  # [slots, kinds, (last info, count)]
         self._targets, self._geom_positions = self._batch.bind("ctrl"), self._batch.bind("geom_xpos")
 
     def step(self, targets: np.ndarray) -> None:
         """Hold the joint targets for one control period, with the PD loop running at every substep."""
         self._targets[:] = targets
         self._batch.step(nstep=self._substeps)
+        # MuJoCo answers a non-finite or huge state by restarting the simulation, with only a warning.
+        diverged = np.flatnonzero(self._warnings[:, DIVERGENCE_WARNINGS, 1].any(axis=1))
+        if len(diverged):
+            raise GuardError(f"The physics diverged in slot {diverged[0]}. Try milder env.randomize settings.")
 
     def place(self, slots: np.ndarray, qpos: np.ndarray, qvel: np.ndarray) -> None:
         """Start these slots afresh, with the lowest foot just touching the floor."""

@@ -127,11 +127,10 @@ class WalkEnv(Env):
         )
 
     def _restart(self, slots: np.ndarray) -> None:
-        """Near the home pose, facing any way."""
+        """Near the home pose. All face the same way, since nothing that they observe depends on it."""
         count, rng, memory = len(slots), self._rng, self._memory
         qpos = np.zeros((count, self.simulator.model.nq))
-        half_yaw = rng.uniform(-np.pi, np.pi, count) / 2
-        qpos[:, 2], qpos[:, 3], qpos[:, 6] = self.robot.standing_height, np.cos(half_yaw), np.sin(half_yaw)
+        qpos[:, 2], qpos[:, 3] = self.robot.standing_height, 1
         qpos[:, 7:] = self._home + rng.uniform(-0.1, 0.1, (count, len(self._home)))
         self.simulator.place(slots, qpos, rng.uniform(-0.2, 0.2, (count, self.simulator.model.nv)))
         memory["age"][slots], memory["action"][slots] = 0, 0
