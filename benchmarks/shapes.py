@@ -18,7 +18,7 @@ from free_env import MINIBATCHES, SHAPES, FreeEnv, Shape
 import hotlap
 from hotlap.accel.hardware import has_fast_bf16, keep_freed_memory
 
-ITERATIONS = {"small": 40, "medium": 10, "large": 5}
+ITERATIONS = {"small": 30, "medium": 8, "large": 4}
 
 
 def hotlap_rate(shape: Shape, iterations: int) -> float:
@@ -30,7 +30,7 @@ def hotlap_rate(shape: Shape, iterations: int) -> float:
             partial(FreeEnv, shape),
             steps=iterations * shape.envs * shape.horizon,
             algo=algo,
-            model={"hidden": shape.hidden},
+            model={"hidden": shape.hidden, "activation": "elu"},
             device="cpu",
             compile="default",
             out=out,
@@ -54,7 +54,7 @@ def best_settings(peer, name: str) -> dict:
     if peer is peers.rsl_rl and has_fast_bf16("cpu"):
         options["bf16"] = [False, True]
     rates = []
-    for values in itertools.product(*options.values()):
+    for values in 2 * list(itertools.product(*options.values())):  # twice, so that one slow moment doesn't choose
         settings = dict(zip(options, values, strict=True))
         rates.append((in_fresh_process(peer_rate, peer, SHAPES[name], ITERATIONS[name], **settings), settings))
         print(f"  {name} {peer.__name__} {settings}: {rates[-1][0]:,.0f}", file=sys.stderr)

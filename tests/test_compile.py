@@ -47,7 +47,7 @@ def compiled_engine(make_env=Aim, **settings):
                 "entropy_coef": 0.01,
                 "value_clip": 0.2,
                 "normalize_advantage": True,
-                "model": {"hidden": (32, 32)},
+                "model": {"hidden": (32, 32), "activation": "elu"},
             },
         ),
     ],

@@ -21,7 +21,7 @@ class ModelConfig(Settings):
     """The `model.*` settings."""
 
     hidden: Annotated[tuple[Annotated[Count, Field(le=16384)], ...], Listed, Field(max_length=32)] = (64, 64)
-    activation: Literal["elu", "relu", "leaky_relu", "tanh", "silu", "gelu"] = "elu"
+    activation: Literal["elu", "relu", "leaky_relu", "tanh", "silu", "gelu"] = "tanh"
     memory: Literal["none"] = "none"
     shared: bool = False
     actor_groups: GroupNames | None = None

@@ -34,7 +34,7 @@ GO1_WALK = Recipe(
             "schedule": "linear",
             "normalize_advantage": True,
         },
-        "model": {"hidden": (128, 128), "actor_groups": ("actor",), "initial_std": 0.7},
+        "model": {"hidden": (128, 128), "activation": "elu", "actor_groups": ("actor",), "initial_std": 0.7},
     },
     # The same test whatever the training was: the published robot, and one command for each whole episode.
     evaluation={
