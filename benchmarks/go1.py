@@ -1,7 +1,9 @@
 """go1-walk with its defaults: scores on reference physics, time, memory, and the share of the physics' own rate."""
 
 import argparse
+import itertools
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -9,31 +11,31 @@ import time
 from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics
 
 import hotlap
+from hotlap.tasks.locomotion.simulator import Simulator
+
+SAMPLE_EVERY = 25
 
 
 def train(seed: int, out: str) -> dict:
+    """Bare physics takes turns with training: every SAMPLE_EVERY steps, the same step is first run on its own."""
+    step, calls, alone, pauses = Simulator.step, itertools.count(1), [], []
+
+    def sampling_step(simulator, targets):
+        if next(calls) % SAMPLE_EVERY == 0:
+            paused, state = time.perf_counter(), simulator.state.copy()
+            for _ in range(3):  # the first two warm the caches, and outlast PyTorch's spinning threads
+                started = time.perf_counter()
+                step(simulator, targets)
+                seconds = time.perf_counter() - started
+                simulator.state[:] = state
+            alone.append(seconds / len(targets))
+            pauses.append(time.perf_counter() - paused)
+        step(simulator, targets)
+
+    Simulator.step = sampling_step
     last = read_metrics(hotlap.train("go1-walk", seed=seed, out=out, quiet=True).folder)[-1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return last | {"peak": peak}
-
-
-def physics_alone(run: str) -> float:
-    """Steps per second of bare physics, replaying the joint targets that a run's policy chose."""
-    import torch
-
-    from hotlap.tasks.locomotion.recipes import GO1_WALK
-
-    agent, env = hotlap.load(run), GO1_WALK.make_env(GO1_WALK.env_config(), GO1_WALK.settings["num_envs"])
-    step, recording = env.reset(0), []
-    for _ in range(200):
-        recording.append((env.simulator.state.copy(), agent.act(step.obs)))
-        step = env.step(torch.from_numpy(recording[-1][1]))
-    seconds = 0.0
-    for env.simulator.state[:], targets in recording:
-        started = time.perf_counter()
-        env.simulator.step(targets)
-        seconds += time.perf_counter() - started
-    return len(recording) * env.spec.slots / seconds
+    return last | {"seconds": last["seconds"] - sum(pauses), "physics": 1 / statistics.mean(alone), "peak": peak}
 
 
 def errors(run: str, **env) -> str:
@@ -52,7 +54,7 @@ if __name__ == "__main__":
     for seed in range(1, arguments.seeds + 1):
         with tempfile.TemporaryDirectory() as out:
             run = in_fresh_process(train, seed, out)
-            rate, physics = run["step"] / run["seconds"], in_fresh_process(physics_alone, out)
+            rate, physics = run["step"] / run["seconds"], run["physics"]
             print_row(
                 seed,
                 errors(out),

@@ -14,7 +14,7 @@ from hotlap.errors import ConfigError
 # What compiling saves, in seconds, as measured on a 2.6 GHz Xeon.
 SAVED_PER_ACT = 2e-4
 SAVED_PER_UPDATE = 2e-3
-SAVED_PER_ACTIVATION = 2.5e-9
+SAVED_PER_ACTIVATION = 7e-9
 COMPILE_SECONDS = 25.0
 
 MULTIPLIES_PER_THREAD = 4e6  # in one forward pass over a minibatch; with less, threads mostly wait for each other

@@ -139,6 +139,8 @@ class Env(ABC):
 
     spec: Spec
     frames_per_second: float = 30.0
+    # True if `step` uses every core. The policy then acts on one thread, as PyTorch's others would spin in its way.
+    multithreaded: bool = False
 
     @abstractmethod
     def reset(self, seed: int) -> Step:

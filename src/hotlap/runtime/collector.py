@@ -2,12 +2,14 @@
 
 import logging
 import math
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
+from hotlap.accel.hardware import using_threads
 from hotlap.data.batch import Batch
 from hotlap.data.randomness import RandomStream, derive_seed
 from hotlap.data.rollout import Rollout
@@ -38,6 +40,10 @@ class Collector:
 
     @torch.no_grad()
     def next(self) -> Batch:
+        with using_threads(1) if self._env.multithreaded else nullcontext():
+            return self._collect()
+
+    def _collect(self) -> Batch:
         rollout, self._between_rollouts = self._rollout, False
         rollout.begin()
         self._policy.head.fill_noise(self._noise, self._noise_stream.next())

@@ -1,6 +1,7 @@
 """What the robots are doing at one instant: all that observations and rewards are computed from."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from hotlap.tasks.locomotion.config import WalkConfig
 from hotlap.tasks.locomotion.robot import Robot
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Motion:
     """Arrays are [slots, ...]. Vectors are in the base's frame (x forward, y left, z up) unless they say otherwise."""
 
@@ -28,20 +29,20 @@ class Motion:
     foot_velocities: np.ndarray  # [feet, 3], in the world
     variation: np.ndarray  # [4]: friction, and the factors on mass, kp and kd
 
-    @property
+    @cached_property
     def contacts(self) -> np.ndarray:
         return self.foot_heights < 0.001
 
-    @property
+    @cached_property
     def walking(self) -> np.ndarray:
         """False where the command is to stand still."""
         return squared_norm(self.command) > 0.05**2
 
-    @property
+    @cached_property
     def squared_velocity_error(self) -> np.ndarray:
         return squared_norm(self.command[:, :2] - self.velocity[:, :2])
 
-    @property
+    @cached_property
     def yaw_error(self) -> np.ndarray:
         return np.abs(self.command[:, 2] - self.angular_velocity[:, 2])
 
@@ -50,8 +51,12 @@ def squared_norm(vectors: np.ndarray) -> np.ndarray:
     return np.einsum("...i,...i->...", vectors, vectors)
 
 
-def into_frame(quaternions: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    """World vectors [n, 3] as seen from frames with orientations [n, 4] (w, x, y, z)."""
-    axis = quaternions[:, 1:]
-    twist = 2 * np.cross(axis, vectors)
-    return vectors - quaternions[:, :1] * twist + np.cross(axis, twist)
+def base_axes(quaternions: np.ndarray) -> np.ndarray:
+    """Orientations [n, 4] (w, x, y, z) as matrices [n, 3, 3] whose rows are the base's axes in the world."""
+    w, x, y, z = np.ascontiguousarray(quaternions.T)
+    half = [
+        [0.5 - y * y - z * z, x * y + w * z, x * z - w * y],
+        [x * y - w * z, 0.5 - x * x - z * z, y * z + w * x],
+        [x * z + w * y, y * z - w * x, 0.5 - x * x - y * y],
+    ]
+    return 2 * np.array(half).transpose(2, 0, 1)

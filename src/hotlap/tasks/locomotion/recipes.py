@@ -22,19 +22,19 @@ GO1_WALK = Recipe(
     make_env=partial(make_walk_env, GO1),
     env_config=WalkConfig,
     settings={
-        "steps": 2_500_000,
-        "num_envs": 512,
+        "steps": 2_900_000,
+        "num_envs": 768,
         "algo": {
-            "horizon": 24,
-            "epochs": 5,
-            "minibatches": 4,
+            "horizon": 16,
+            "epochs": 3,
+            "minibatches": 8,
             "gamma": 0.97,
             "gae_lambda": 0.9,
-            "lr": 2e-3,
+            "lr": 3e-3,
             "schedule": "linear",
             "normalize_advantage": True,
         },
-        "model": {"hidden": (128, 128), "activation": "elu", "actor_groups": ("actor",), "initial_std": 0.7},
+        "model": {"hidden": (128, 64), "activation": "elu", "actor_groups": ("actor",), "initial_std": 0.7},
     },
     # The same test whatever the training was: the published robot, and one command for each whole episode.
     evaluation={

@@ -36,17 +36,20 @@ class Simulator:
         if len(diverged):
             raise GuardError(f"The physics diverged in slot {diverged[0]}. Try milder env.randomize settings.")
 
-    def place(self, slots: np.ndarray, qpos: np.ndarray, qvel: np.ndarray) -> None:
-        """Start these slots afresh, with the lowest foot just touching the floor."""
+    def place(self, slots: np.ndarray, qpos: np.ndarray, qvel: np.ndarray) -> np.ndarray:
+        """Start these slots afresh, with the lowest foot just touching the floor. Returns their soles."""
         self._batch.reset(slots)
         self.qpos[slots], self.qvel[slots] = qpos, qvel
         self._batch.forward(slots)
-        self.qpos[slots, 2] -= self.soles()[slots, :, 2].min(axis=1)
-        self._batch.forward(slots)
+        soles = self.soles(slots)
+        clearance = soles[..., 2].min(axis=1)
+        self.qpos[slots, 2] -= clearance
+        soles[..., 2] -= clearance[:, None]
+        return soles
 
-    def soles(self) -> np.ndarray:
+    def soles(self, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The lowest point of each foot, in the world: [slots, feet, 3]. After a step it lags by one substep."""
-        points = self._geom_positions[:, self._feet]
+        points = self._geom_positions[slots].take(self._feet, axis=1)
         points[..., 2] -= self._foot_radius
         return points
 

@@ -10,20 +10,20 @@ from torch import Tensor
 from hotlap.envs.protocol import ContinuousAction, Env, Group, Spec, Step
 from hotlap.tasks.locomotion.camera import Camera
 from hotlap.tasks.locomotion.config import WalkConfig
-from hotlap.tasks.locomotion.motion import Motion, into_frame
+from hotlap.tasks.locomotion.motion import Motion, base_axes
 from hotlap.tasks.locomotion.observations import layout, observe
 from hotlap.tasks.locomotion.rewards import weighted_terms
 from hotlap.tasks.locomotion.robot import Robot
 from hotlap.tasks.locomotion.simulator import CONTROL_SECONDS, Simulator
 
 MAX_TILT = np.radians(60)
-DOWN = np.array([0.0, 0.0, -1.0])
 
 
 class WalkEnv(Env):
     """Actions are joint targets in radians."""
 
     frames_per_second = 1 / CONTROL_SECONDS
+    multithreaded = True
 
     def __init__(self, robot: Robot, config: WalkConfig, slots: int) -> None:
         self.robot, self.config = robot, config
@@ -107,14 +107,14 @@ class WalkEnv(Env):
     def _motion(self, before: dict[str, np.ndarray] | None = None) -> Motion:
         """`before` is the memory of one step ago, for the rates that rewards use."""
         qpos, qvel, now = self.simulator.qpos.copy(), self.simulator.qvel.copy(), self._memory
-        before = before or now
+        before, axes = before or now, base_axes(qpos[:, 3:7])
         return Motion(
             robot=self.robot,
             config=self.config,
             height=qpos[:, 2],
-            velocity=into_frame(qpos[:, 3:7], qvel[:, :3]),
+            velocity=np.einsum("sij,sj->si", axes, qvel[:, :3]),
             angular_velocity=qvel[:, 3:6],  # MuJoCo keeps this one in the base's frame already
-            gravity=into_frame(qpos[:, 3:7], DOWN),
+            gravity=-axes[:, :, 2],
             joint_offsets=qpos[:, 7:] - self._home,
             joint_speeds=qvel[:, 6:],
             action=now["action"],
@@ -132,10 +132,10 @@ class WalkEnv(Env):
         qpos = np.zeros((count, self.simulator.model.nq))
         qpos[:, 2], qpos[:, 3] = self.robot.standing_height, 1
         qpos[:, 7:] = self._home + rng.uniform(-0.1, 0.1, (count, len(self._home)))
-        self.simulator.place(slots, qpos, rng.uniform(-0.2, 0.2, (count, self.simulator.model.nv)))
+        qvel = rng.uniform(-0.2, 0.2, (count, self.simulator.model.nv))
+        memory["soles"][slots] = self.simulator.place(slots, qpos, qvel)
         memory["age"][slots], memory["action"][slots] = 0, 0
         memory["clock"][slots] = rng.random(count)
-        memory["soles"][slots] = self.simulator.soles()[slots]
         self._draw_commands(slots)
 
     def _draw_commands(self, slots: np.ndarray) -> None:
