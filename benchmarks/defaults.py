@@ -10,7 +10,7 @@ import hotlap
 
 TASKS = {
     "Acrobot-v1": 300_000,
-    "Pendulum-v1": 300_000,
+    "Pendulum-v1": 500_000,
     "InvertedPendulum-v5": 300_000,
     "InvertedDoublePendulum-v5": 500_000,
 }
