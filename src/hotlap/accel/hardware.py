@@ -11,7 +11,8 @@ import torch
 
 from hotlap.errors import ConfigError
 
-# What compiling saves, in seconds, as measured on a 2.6 GHz Xeon.
+# Rough seconds that compiling saves on a 2.6 GHz Xeon. The first two are from timings. The third is generous:
+# it is set so that go1-walk compiles and a default Gymnasium run does not.
 SAVED_PER_ACT = 2e-4
 SAVED_PER_UPDATE = 2e-3
 SAVED_PER_ACTIVATION = 7e-9
