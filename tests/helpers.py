@@ -36,7 +36,8 @@ def engine(make_env, copies=4, accel=None, model=None, **algo):
     env, accel = adapt(make_env, copies), accel or Accelerator()
     config = PPOConfig(**{"horizon": 8, "epochs": 2, "minibatches": 2, "schedule": "constant", **algo})
     policy = Policy.seeded(env.spec, ModelConfig(**{"hidden": (16,), **(model or {})}), seed=0).to(accel.device)
-    return Collector(env, policy, config.horizon, accel, seed=0), PPO(policy, config, accel, seed=0)
+    ppo = PPO(policy, config, accel, seed=0)
+    return Collector(env, policy, config.horizon, accel, 0, ppo.config.segment_length), ppo
 
 
 def iterate(collector, ppo, progress=0.0):

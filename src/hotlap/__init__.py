@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 from hotlap.errors import ConfigError, GuardError, HotlapError, RunError
 
 if TYPE_CHECKING:
-    from hotlap.algos.ppo import PPOConfig
-    from hotlap.envs.protocol import ContinuousAction, DiscreteAction, Env, Group, Spec, Step
-    from hotlap.nn.policy import ModelConfig
+    from hotlap.algos.ppo import PPO, Minibatch
+    from hotlap.algos.ppo_config import PPOConfig
+    from hotlap.envs.protocol import Env, Step
+    from hotlap.envs.spec import ContinuousAction, DiscreteAction, Group, MultiDiscreteAction, Spec
+    from hotlap.nn.config import ModelConfig
     from hotlap.run.agent import Agent, load
     from hotlap.run.evaluation import evaluate
     from hotlap.run.exporting import export
@@ -20,9 +22,11 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `hotlap --help` doesn't wait for PyTorch.
 _LAZY = {
-    "algos.ppo": ("PPOConfig",),
-    "envs.protocol": ("ContinuousAction", "DiscreteAction", "Env", "Group", "Spec", "Step"),
-    "nn.policy": ("ModelConfig",),
+    "algos.ppo": ("PPO", "Minibatch"),
+    "algos.ppo_config": ("PPOConfig",),
+    "envs.protocol": ("Env", "Step"),
+    "envs.spec": ("ContinuousAction", "DiscreteAction", "Group", "MultiDiscreteAction", "Spec"),
+    "nn.config": ("ModelConfig",),
     "run.agent": ("Agent", "load"),
     "run.evaluation": ("evaluate",),
     "run.exporting": ("export",),
@@ -31,6 +35,7 @@ _LAZY = {
 }
 
 __all__ = [
+    "PPO",
     "Agent",
     "ConfigError",
     "ContinuousAction",
@@ -39,7 +44,9 @@ __all__ = [
     "Group",
     "GuardError",
     "HotlapError",
+    "Minibatch",
     "ModelConfig",
+    "MultiDiscreteAction",
     "PPOConfig",
     "Recipe",
     "RunError",

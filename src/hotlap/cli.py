@@ -13,6 +13,7 @@ import typer
 from hotlap.errors import ConfigError, HotlapError
 
 if TYPE_CHECKING:
+    from hotlap.run.agent import Agent
     from hotlap.run.evaluation import Trial
 
 app = typer.Typer(
@@ -25,6 +26,9 @@ app = typer.Typer(
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to override.")]
+Target = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A recipe, gym:ID, envpool:ID, package.module:factory or FILE.yaml.")
+]
 Checkpoint = Annotated[str, typer.Option(metavar="last|best", help="Which checkpoint to use.")]
 
 
@@ -38,12 +42,7 @@ def list_recipes() -> None:
 
 
 @app.command()
-def train(
-    target: Annotated[
-        str, typer.Argument(metavar="TARGET", help="A recipe, gym:ID, package.module:factory or FILE.yaml.")
-    ],
-    overrides: Overrides = None,
-) -> None:
+def train(target: Target, overrides: Overrides = None) -> None:
     """Train a policy, for example: hotlap train gym:CartPole-v1 steps=1e5 algo.lr=3e-4 out=runs/cartpole"""
     from hotlap.run.display import Display
     from hotlap.run.overrides import parse_overrides
@@ -71,11 +70,11 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Score a run's deterministic policy. It takes seed=N and env.KEY=VALUE."""
-    from hotlap.run.agent import load
     from hotlap.run.evaluation import run_trial
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever an environment prints stays out of the result
-        results = run_trial(load(run, checkpoint=checkpoint), None, _trial(episodes, overrides))
+        agent, trial = _agent_and_trial(run, checkpoint, episodes, overrides)
+        results = run_trial(agent, None, trial)
     print(json.dumps(results) if as_json else "\n".join(f"{name:<16}{value:.5g}" for name, value in results.items()))
 
 
@@ -90,11 +89,10 @@ def play(
     """Watch a run's policy in a window. It takes seed=N and env.KEY=VALUE."""
     from gymnasium.error import DependencyNotInstalled
 
-    from hotlap.run.agent import load
     from hotlap.run.playback import record, watch
 
-    trial = _trial(episodes if episodes is not None else 1 if video else sys.maxsize, overrides)
-    agent = load(run, checkpoint=checkpoint)
+    episodes = episodes if episodes is not None else 1 if video else sys.maxsize
+    agent, trial = _agent_and_trial(run, checkpoint, episodes, overrides)
     try:
         if video is None:
             watch(agent, trial)
@@ -108,22 +106,45 @@ def play(
 @app.command()
 def export(
     run: Run,
+    encoder: Annotated[str | None, typer.Argument(metavar="model.encoder=MODULE:CLASS", help="A run's own.")] = None,
     format: Annotated[str, typer.Option(metavar="onnx|pt2|torchscript", help="The kind of file.")] = "onnx",
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: in the run folder.")] = None,
     checkpoint: Checkpoint = "last",
 ) -> None:
     """Write the policy as a file that runs without hotlap, after checking it."""
     from hotlap.run import exporting
+    from hotlap.run.modules import take_modules
+    from hotlap.run.overrides import parse_overrides
 
-    print(exporting.export(run, format, output, checkpoint=checkpoint))
+    values = parse_overrides([encoder] if encoder else [])
+    modules = take_modules(values)
+    if values:
+        raise ConfigError(f"export takes no setting but model.encoder=package.module:Class, unlike '{encoder}'.")
+    print(exporting.export(run, format, output, checkpoint=checkpoint, modules=modules))
 
 
-def _trial(episodes: int, overrides: list[str] | None) -> "Trial":
+@app.command()
+def check(target: Target, overrides: Overrides = None) -> None:
+    """Try an environment with random actions, and say what would spoil training. Exits with 1 if anything would."""
+    from hotlap.run.checking import check_target
+    from hotlap.run.overrides import parse_overrides
+
+    report = check_target(target, parse_overrides(overrides or ()))
+    print(report)
+    raise typer.Exit(1 if report.findings else 0)
+
+
+def _agent_and_trial(run: str, checkpoint: str, episodes: int, overrides: list[str] | None) -> tuple["Agent", "Trial"]:
+    from hotlap.run.agent import load_trusting_config
     from hotlap.run.evaluation import Trial
+    from hotlap.run.modules import take_modules
     from hotlap.run.overrides import parse_overrides
     from hotlap.settings import validate
 
-    return validate(Trial, {"episodes": episodes} | parse_overrides(overrides or ()))
+    values = parse_overrides(overrides or ())
+    modules = take_modules(values)
+    trial = validate(Trial, {"episodes": episodes} | values)
+    return load_trusting_config(run, checkpoint, modules), trial
 
 
 class _WarningPrinter(logging.Handler):

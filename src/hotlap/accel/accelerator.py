@@ -15,6 +15,8 @@ class Accelerator:
         self.device = torch.device(device)
         self.compile = Compiler(compile_mode)
         self._bf16 = precision == "bf16"
+        # Observed numbers per backward pass. On the CPU, as floats, they stay under glibc's limit for reusing memory.
+        self.max_inputs = 8_000_000 if self.device.type == "cpu" else 256_000_000
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The scope for forward passes. Weights, losses and the optimiser stay in float32."""

@@ -11,13 +11,13 @@ from torch import Tensor
 logger = logging.getLogger(__name__)
 
 Argument = Tensor | dict[str, Tensor]
-StepFunction = TypeVar("StepFunction", bound=Callable[..., tuple[Tensor, ...]])
+StepFunction = TypeVar("StepFunction", bound=Callable[..., tuple[Any, ...]])
 
 
 class Compiler:
     """Compiles each step at its first call. After one failure, the steps still to come run eagerly.
 
-    A step takes tensors or dicts of tensors, always of the same shapes, and returns a tuple of tensors. It may use
+    A step takes tensors or dicts of tensors, always of the same shapes, and returns a tuple of those. It may use
     autograd and any tensor that it can reach, provided those are only ever changed in place. Python values are
     fixed at the first call, so whatever varies must be a tensor, random numbers included.
     """
@@ -32,21 +32,22 @@ class Compiler:
 
 
 class _CompiledStep:
-    def __init__(self, step: Callable[..., tuple[Tensor, ...]], compiler: Compiler) -> None:
+    def __init__(self, step: Callable[..., tuple[Argument, ...]], compiler: Compiler) -> None:
         self._step, self._compiler = step, compiler
         self._code: Callable[..., Any] | None = None
         self._state: list[Tensor] = []
         self._layout: list[tuple] = []
+        self._outputs: list[Any] = []  # the keys of those that are dicts
 
-    def __call__(self, *arguments: Argument) -> tuple[Tensor, ...]:
+    def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
         if self._code is None:
             return self._step(*arguments) if self._compiler.mode == "off" else self._first_call(arguments)
         tensors = _flatten(arguments)
         if _layout(tensors) != self._layout:  # the generated code trusts its inputs
             raise ValueError(f"{self._step.__qualname__} was compiled for {self._layout}, not {_layout(tensors)}")
-        return tuple(self._code(tensors + self._state))
+        return _unflatten(self._code(tensors + self._state), self._outputs)
 
-    def _first_call(self, arguments: tuple[Argument, ...]) -> tuple[Tensor, ...]:
+    def _first_call(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
         started = time.perf_counter()
         try:
             outputs = self._compile_and_run(arguments)
@@ -61,23 +62,25 @@ class _CompiledStep:
         self._compiler.graphs += 1
         return outputs
 
-    def _compile_and_run(self, arguments: tuple[Argument, ...]) -> tuple[Tensor, ...]:
+    def _compile_and_run(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
         # These take seconds to import, which an eager run shouldn't pay.
         from hotlap.accel.inductor import shared_library, torch_compile
         from hotlap.accel.rewrites import CPU_REWRITES
         from hotlap.accel.trace import trace
 
         def flat_step(*tensors: Tensor) -> tuple[Tensor, ...]:
-            return self._step(*_unflatten(tensors, arguments))
+            outputs = self._step(*_unflatten(tensors, arguments))
+            self._outputs = [dict.fromkeys(each) if isinstance(each, dict) else None for each in outputs]
+            return tuple(_flatten(outputs))
 
         tensors = _flatten(arguments)
         on_cpu = tensors[0].is_cpu
         graph, state = trace(flat_step, tensors, CPU_REWRITES if on_cpu else {})
 
-        def attempt(lower: Callable[..., Any]) -> tuple[Tensor, ...]:
+        def attempt(lower: Callable[..., Any]) -> tuple[Argument, ...]:
             code = lower(graph, tensors + state, self._compiler.mode)
             with _restored_on_failure(state):
-                outputs = tuple(code(tensors + state))
+                outputs = _unflatten(code(tensors + state), self._outputs)
             self._code, self._state, self._layout = code, state, _layout(tensors)
             return outputs
 
@@ -107,9 +110,9 @@ def _flatten(arguments: Iterable[Argument]) -> list[Tensor]:
     return tensors
 
 
-def _unflatten(tensors: Iterable[Tensor], like: Iterable[Argument]) -> list[Argument]:
+def _unflatten(tensors: Iterable[Tensor], like: Iterable[Any]) -> tuple[Argument, ...]:
     rest = iter(tensors)
-    return [{key: next(rest) for key in each} if isinstance(each, dict) else next(rest) for each in like]
+    return tuple([{key: next(rest) for key in each} if isinstance(each, dict) else next(rest) for each in like])
 
 
 def _layout(tensors: Iterable[Tensor]) -> list[tuple]:

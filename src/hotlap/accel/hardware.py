@@ -11,10 +11,11 @@ import torch
 
 from hotlap.errors import ConfigError
 
-# Rough seconds that compiling saves on a 2.6 GHz Xeon. The first two are from timings. The third is generous:
+# Rough seconds that compiling saves on a 2.6 GHz Xeon. The first three are from timings. The last is generous:
 # it is set so that go1-walk compiles and a default Gymnasium run does not.
 SAVED_PER_ACT = 2e-4
 SAVED_PER_UPDATE = 2e-3
+SAVED_PER_UNROLLED_STEP = 5e-4
 SAVED_PER_ACTIVATION = 7e-9
 COMPILE_SECONDS = 25.0
 
@@ -28,8 +29,9 @@ class Workload:
     acts: int  # calls of the acting step
     updates: int  # optimiser steps
     rows: int  # per update
-    weights: int
+    multiplies: int  # per row, in a forward pass
     activations: int  # per row
+    unrolled: int = 0  # steps of recurrent cells per update
 
 
 def choose_device(setting: str) -> str:
@@ -50,13 +52,14 @@ def choose_precision(setting: str, device: str, work: Workload) -> str:
     if setting != "auto":
         return setting
     smallest = 1e9 if device == "cuda" else 5e7
-    return "bf16" if work.rows * work.weights >= smallest and has_fast_bf16(device) else "fp32"
+    return "bf16" if work.rows * work.multiplies >= smallest and has_fast_bf16(device) else "fp32"
 
 
 def choose_compile_mode(setting: str, work: Workload) -> str:
     if setting != "auto":
         return setting
     per_update = SAVED_PER_UPDATE + SAVED_PER_ACTIVATION * work.rows * work.activations
+    per_update += SAVED_PER_UNROLLED_STEP * work.unrolled
     return "default" if work.acts * SAVED_PER_ACT + work.updates * per_update > COMPILE_SECONDS else "off"
 
 
@@ -64,7 +67,7 @@ def choose_threads(setting: int | str, work: Workload) -> int:
     if isinstance(setting, int):
         return setting
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else torch.get_num_threads()
-    return max(1, min(torch.get_num_threads(), usable, int(work.rows * work.weights / MULTIPLIES_PER_THREAD)))
+    return max(1, min(torch.get_num_threads(), usable, int(work.rows * work.multiplies / MULTIPLIES_PER_THREAD)))
 
 
 @contextmanager

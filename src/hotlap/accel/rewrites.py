@@ -3,6 +3,8 @@
 Each returns NotImplemented for the cases that it leaves alone.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -39,6 +41,31 @@ def _sum(x: Tensor, dim: list[int] | None, keepdim: bool = False, *, dtype: torc
     return NotImplemented
 
 
+def _convolution_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, bias: Any, stride: list[int], padding: list[int], *rest: Any
+) -> Any:
+    """With channels last, a stride's worth of neighbouring pixels is one pixel with more channels, at no cost.
+
+    oneDNN's backward passes are a third faster with many channels and no stride.
+    """
+    dilation, transposed, _, groups, _ = rest
+    if x.ndim != 4 or transposed or groups != 1 or set(dilation) != {1} or x.stride(1) != 1:
+        return NotImplemented
+    fold = stride[-1]
+    if fold == 1 or x.shape[3] % fold or weight.shape[3] % fold or padding[-1] % fold:
+        return NotImplemented
+
+    def with_width(images: Tensor, width: int) -> Tensor:
+        return images.permute(0, 2, 3, 1).reshape(len(images), images.shape[2], width, -1).permute(0, 3, 1, 2)
+
+    folded = [with_width(each, each.shape[3] // fold) for each in (x, weight)]
+    *gradients, of_bias = aten.convolution_backward(
+        gradient, *folded, bias, [stride[0], 1], [padding[0], padding[-1] // fold], *rest
+    )
+    unfolded = zip(gradients, (x, weight), strict=True)
+    return *(None if each is None else with_width(each, like.shape[3]) for each, like in unfolded), of_bias
+
+
 def elu(x: Tensor) -> Tensor:
     """ELU to within 3e-7 from multiplies and adds, where Inductor would call a library exponential per vector.
 
@@ -59,5 +86,6 @@ CPU_REWRITES = {
     aten.mm.default: _mm,
     aten.addmm.default: _addmm,
     aten.sum.dim_IntList: _sum,
+    aten.convolution_backward.default: _convolution_backward,
     aten.elu_.default: _elu_in_place,
 }

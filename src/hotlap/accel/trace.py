@@ -20,9 +20,15 @@ def trace(
     """
     graph = make_fx(step, dict(rewrites), tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
     state = _lift_state(graph)
-    for node in graph.graph.nodes:
-        node.meta.clear()  # fake tensors of this trace must not leak into the compiler's
-    return fx.GraphModule(torch.nn.Module(), graph.graph), state
+    for part in graphs_of(graph):
+        for node in part.graph.nodes:
+            node.meta.clear()  # fake tensors of this trace must not leak into the compiler's
+    return fx.GraphModule(dict(graph.named_children()), graph.graph), state
+
+
+def graphs_of(graph: fx.GraphModule) -> list[fx.GraphModule]:
+    """The graph and the bodies of its loops."""
+    return [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
 
 
 def _lift_state(module: fx.GraphModule) -> list[Tensor]:
@@ -33,8 +39,8 @@ def _lift_state(module: fx.GraphModule) -> list[Tensor]:
     graph = module.graph
     by_storage: dict[int, list[tuple[fx.Node, Tensor]]] = defaultdict(list)
     for node in graph.find_nodes(op="get_attr"):
-        tensor = getattr(module, node.target).detach()
-        by_storage[tensor.untyped_storage().data_ptr()].append((node, tensor))
+        if isinstance(tensor := getattr(module, node.target), Tensor):
+            by_storage[tensor.untyped_storage().data_ptr()].append((node, tensor.detach()))
 
     state: list[Tensor] = []
     for uses in by_storage.values():

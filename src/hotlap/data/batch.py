@@ -8,6 +8,15 @@ from hotlap.envs.protocol import Observations
 
 
 @dataclass(slots=True, kw_only=True)
+class Memories:
+    """Recurrent state, kept only where learning starts from it."""
+
+    first: Tensor  # [T + 1, slots]: the observation begins an episode
+    starts: Tensor  # [segments + 1, slots, width]: before each segment, and after the last
+    final: Tensor  # [k, width]: before each final observation
+
+
+@dataclass(slots=True, kw_only=True)
 class Batch:
     """T steps of every slot, all finite, with invalid rows blank. It is good until the source's next batch.
 
@@ -26,3 +35,5 @@ class Batch:
     final_obs: Observations  # [k, ...]
     steps: int  # the number of valid rows
     metrics: dict[str, float | None]
+    action_mask: Tensor | None = None  # [T + 1, slots, width]
+    memories: Memories | None = None

@@ -1,4 +1,4 @@
-"""Shuffling into minibatches of one fixed size."""
+"""Shuffling rows, or segments of them, into minibatches of one fixed size."""
 
 import math
 
@@ -12,6 +12,12 @@ def shuffled_minibatches(rows: int, count: int, generator: torch.Generator) -> T
     order = torch.randperm(rows, generator=generator, device=generator.device)
     # Dealt out like cards, so that no minibatch gets more than one piece of padding.
     return torch.nn.functional.pad(order, (0, count * size - rows), value=rows).view(size, count).T.contiguous()
+
+
+def segment_rows(index: Tensor, length: int, slots: int) -> Tensor:
+    """The rows [length, n] of segments [n]. Both are numbered by time first: t * slots + slot."""
+    steps = index // slots * length + torch.arange(length, device=index.device)[:, None]
+    return steps * slots + index % slots
 
 
 def gather(columns: dict[str, Tensor], index: Tensor) -> dict[str, Tensor]:

@@ -1,90 +1,156 @@
 """Preallocated storage for one rollout."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from hotlap.envs.guard import blank_invalid
-from hotlap.envs.protocol import Observations, Spec, Step
+from hotlap.data.batch import Memories
+from hotlap.envs.protocol import Observations, Step
+from hotlap.envs.spec import MASK, Spec
 from hotlap.errors import RunError
+
+FINAL_STATE = ""  # among the final observations, under a name that no group has
 
 
 class Rollout:
     """Copies what it is given at once, since environments reuse their buffers."""
 
-    def __init__(self, spec: Spec, groups: tuple[str, ...], action: Tensor) -> None:
-        """action: storage [T, slots, ...] for the raw actions, which also fixes the horizon and the device."""
+    def __init__(
+        self,
+        spec: Spec,
+        groups: tuple[str, ...],
+        action: Tensor,
+        extras: tuple[str, ...],
+        state: Tensor | None = None,
+        segment: int = 1,
+    ) -> None:
+        """action: storage [T, slots, ...] for the raw actions, which also fixes the horizon and the device.
+
+        extras: the names of numbers that acting records. state: [slots, width], kept every `segment` steps.
+        """
         horizon, slots = action.shape[:2]
-        self.action = action
+        self.action, self.state, self._segment = action, state, segment
+
+        def flags(*shape: int) -> Tensor:
+            return action.new_zeros(shape, dtype=torch.bool)
+
         self.obs = {
             name: action.new_zeros(horizon + 1, slots, *group.shape, dtype=group.torch_dtype)
             for name, group in spec.observations.items()
             if name in groups
         }
-        self.valid = action.new_zeros(horizon + 1, slots, dtype=torch.bool)
-        self.reward, self.log_prob = (action.new_zeros(horizon, slots, dtype=torch.float32) for _ in range(2))
-        self.terminated, self.truncated = (action.new_zeros(horizon, slots, dtype=torch.bool) for _ in range(2))
+        self.valid, self._first = flags(horizon + 1, slots), flags(horizon + 1, slots)
+        self.mask = flags(horizon + 1, slots, spec.mask_width) if spec.masked else None
+        self.reward = action.new_zeros(horizon, slots, dtype=torch.float32)
+        self.extras = {name: torch.zeros_like(self.reward) for name in extras}
+        self.terminated, self.truncated = flags(horizon, slots), flags(horizon, slots)
         self.metrics: dict[str, Tensor] = {}
+        self._starts = action if state is None else state.new_zeros(horizon // segment + 1, *state.shape)
         self._finals: list[tuple[Tensor, Observations]] = []
 
         # Indexing costs as much as a small copy, so each step's views are made once.
         self.obs_at = [{name: values[t] for name, values in self.obs.items()} for t in range(horizon + 1)]
         self.valid_at = self.valid.unbind()
-        outcomes = zip(self.action, self.log_prob, self.reward, self.terminated, self.truncated, strict=True)
-        self._rows_at = [
-            [*outcome, self.valid_at[t + 1], *self.obs_at[t + 1].values()] for t, outcome in enumerate(outcomes)
-        ]
-        self._row_names = ("action", "log_prob", "reward", "terminated", "truncated", "valid", *self.obs)
+        self.context_at = [self._context(t) for t in range(horizon + 1)]
+        ahead = [self.valid, *self.obs.values(), *([] if self.mask is None else [self.mask])]
+        columns = [action, *self.extras.values(), self.reward, self.terminated, self.truncated]
+        self._rows_at = [list(row) for row in zip(*columns, *(column[1:] for column in ahead), strict=True)]
+        self._row_names = ("action", *extras, "reward", "terminated", "truncated", "valid", *self.obs, MASK)
         self._row_shapes = [row.shape for row in self._rows_at[0]]
 
-    def write_observation(self, t: int, obs: Observations, valid: Tensor) -> None:
-        for name, row in self.obs_at[t].items():
-            _require_shape(name, obs[name], row.shape)
-            row.copy_(obs[name])
-        _require_shape("valid", valid, self.valid_at[t].shape)
-        self.valid_at[t].copy_(valid)
+    def _context(self, t: int) -> dict[str, Tensor]:
+        """The policy's other arguments at step t."""
+        context = {} if self.mask is None else {"mask": self.mask[t]}
+        return context if self.state is None else context | {"state": self.state, "first": self._first[t]}
 
-    def write_step(self, t: int, action: Tensor, log_prob: Tensor, step: Step) -> None:
-        """Store action t, its outcome, and observation t + 1."""
-        given = [action, log_prob, step.reward, step.terminated, step.truncated, step.valid]
-        given += [step.obs[name] for name in self.obs]
+    def start_episodes(self, step: Step) -> None:
+        """Take what `reset` returned as the place to begin from."""
+        self.valid[-1] = _require_shape("valid", step.valid, self.valid[-1].shape)
+        for name, row in self.obs_at[-1].items():
+            row.copy_(_require_shape(name, step.obs[name], row.shape))
+        if self.mask is not None:
+            self.mask[-1] = _require_shape(MASK, self._mask_of(step)[0], self.mask[-1].shape)
+        self._first[-1] = True
+
+    def write_step(self, t: int, action: Tensor, extras: dict[str, Tensor], step: Step) -> None:
+        """Store action t, its outcome, and observation t + 1. With memory, `extras` has the next `state` too."""
+        given = [action, *(extras[name] for name in self.extras), step.reward, step.terminated, step.truncated]
+        given += [step.valid, *(step.obs[name] for name in self.obs), *self._mask_of(step)]
         if [values.shape for values in given] != self._row_shapes:
-            for field in zip(self._row_names, given, self._row_shapes, strict=True):
+            for field in zip(self._row_names, given, self._row_shapes, strict=False):
                 _require_shape(*field)
         torch._foreach_copy_(self._rows_at[t], given)
+        if self.state is not None:
+            self._carry(t, self.state.copy_(extras["state"]))
         if step.final_obs is not None:
             # On an accelerator, finding the truncated rows would make the host wait, so all are kept.
             keep = step.truncated
             slots = keep.nonzero().flatten() if keep.is_cpu else torch.arange(len(keep), device=keep.device)
-            self._finals.append((t * len(keep) + slots, {name: step.final_obs[name][slots] for name in self.obs}))
+            final = {name: step.final_obs[name][slots] for name in self.obs}
+            if self.state is not None:
+                final[FINAL_STATE] = self.state[slots.to(self.state.device)]
+            self._finals.append((t * len(keep) + slots, final))
         for name, values in step.metrics.items():
             if name not in self.metrics:
                 self.metrics[name] = torch.full_like(self.reward, torch.nan)
             self.metrics[name][t].copy_(values)
 
+    def _mask_of(self, step: Step) -> list[Tensor]:
+        if (step.action_mask is None) != (self.mask is None):
+            raise RunError("The environment must give an action_mask in every step, the first included, or in none.")
+        return [] if step.action_mask is None else [step.action_mask]
+
+    def _carry(self, t: int, state: Tensor) -> None:
+        torch.bitwise_or(self.terminated[t] | self.truncated[t], ~self.valid_at[t], out=self._first[t + 1])
+        if (t + 1) % self._segment == 0:
+            self._starts[(t + 1) // self._segment] = state
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the next rollout begins from."""
+        return {"obs": self.obs_at[-1], "valid": self.valid_at[-1], "context": self.context_at[-1]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.valid[-1] = state["valid"]
+        for name, row in self.obs_at[-1].items():
+            row.copy_(state["obs"][name])
+        for name, row in self.context_at[-1].items():
+            row.copy_(state.get("context", {}).get(name, True))  # format 1 has none, and allowed every action
+
     def begin(self) -> None:
         """Start where the previous rollout ended."""
-        self.write_observation(0, self.obs_at[-1], self.valid_at[-1])
+        for column in (*self.obs.values(), self.valid, self._first, *([] if self.mask is None else [self.mask])):
+            column[0] = column[-1]
+        if self.state is not None:
+            self._starts[0] = self.state
         self._finals.clear()
         for values in self.metrics.values():
             values.fill_(torch.nan)
 
-    def finish(self) -> tuple[Tensor, Observations]:
-        """Blank every invalid row. Returns the rows that have a final observation, and those observations."""
+    def finish(self) -> tuple[Tensor, Observations, Memories | None]:
+        """Blank every invalid row. Returns the rows that have a final observation, those observations, and memory."""
         if not (self.valid.is_cpu and self.valid.numpy().all()):  # looking costs nothing on the CPU
             for values in self.obs.values():
-                values.masked_fill_(~self.valid.view(self.valid.shape + (1,) * (values.ndim - 2)), 0)
+                _blank(values, self.valid)
             for values in (self.reward, self.terminated, self.truncated):
-                values.masked_fill_(~self.valid[:-1], 0)
-        if not self._finals:
-            return self.valid.new_zeros(0, dtype=torch.int64), {name: obs[0, :0] for name, obs in self.obs.items()}
-        rows = torch.cat([rows for rows, _ in self._finals]).to(self.valid.device)
-        bootstraps = (self.truncated & ~self.terminated).flatten()[rows]
-        return rows, {
-            name: blank_invalid(torch.cat([obs[name] for _, obs in self._finals]).to(values), bootstraps)
-            for name, values in self.obs.items()
-        }
+                _blank(values, self.valid[:-1])
+        like = self.obs_at[0] if self.state is None else {**self.obs_at[0], FINAL_STATE: self.state}
+        rows, finals = self.valid.new_zeros(0, dtype=torch.int64), {name: row[:0] for name, row in like.items()}
+        if self._finals:
+            rows = torch.cat([rows for rows, _ in self._finals]).to(rows)
+            bootstraps = (self.truncated & ~self.terminated).flatten()[rows]
+            for name, row in like.items():
+                finals[name] = _blank(torch.cat([final.pop(name) for _, final in self._finals]).to(row), bootstraps)
+        if self.state is None:
+            return rows, finals, None
+        return rows, finals, Memories(first=self._first, starts=self._starts, final=finals.pop(FINAL_STATE))
 
 
-def _require_shape(name: str, values: Tensor, shape: torch.Size) -> None:
+def _blank(values: Tensor, keep: Tensor) -> Tensor:
+    return values.masked_fill_(~keep.view(keep.shape + (1,) * (values.ndim - keep.ndim)), 0)
+
+
+def _require_shape(name: str, values: Tensor, shape: torch.Size) -> Tensor:
     if values.shape != shape:  # a copy would broadcast
         raise RunError(f"The environment's '{name}' has shape {tuple(values.shape)}, not {tuple(shape)}.")
+    return values

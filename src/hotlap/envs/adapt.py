@@ -1,35 +1,82 @@
 """Turn whatever a user's factory returns into an `Env`."""
 
+import sys
 from collections.abc import Callable
+from typing import Any
 
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from hotlap.envs import rsl_rl
+from hotlap.envs.envpool import require_lockstep
 from hotlap.envs.gym import GymEnvs, GymVectorEnv
+from hotlap.envs.pettingzoo import ParallelEnvs
 from hotlap.envs.protocol import Env
+from hotlap.envs.spaces import spec_from_spaces
+from hotlap.envs.subprocesses import SubprocessEnvs
 from hotlap.errors import ConfigError
 
+ONLY_GYMNASIUM = "subprocesses=true is for a target that makes one Gymnasium Env, and this one is batched already."
 
-def adapt(make_env: Callable[[], object], copies: int) -> Env:
-    """A single Gymnasium environment is made `copies` times; a batched one keeps its own size."""
+
+def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) -> Env:
+    """A single Gymnasium or PettingZoo environment is made `copies` times; a batched one keeps its own size."""
     made = make_env()
-    if isinstance(made, Env):
-        return made
-    if not isinstance(made, gymnasium.Env | VectorEnv):
-        raise ConfigError(
-            f"The factory returned a {type(made).__name__}. It must return a Gymnasium Env or VectorEnv, "
-            "or a hotlap.Env."
-        )
-    opened: list = [made]
+    opened = [made]
     try:
-        if isinstance(made, VectorEnv):
-            return GymVectorEnv(made)
+        single = isinstance(made, gymnasium.Env) and not isinstance(made, VectorEnv)
+        if all(hasattr(made, name) for name in rsl_rl.INTERFACE):
+            single = False
+        elif not (single or isinstance(made, Env | VectorEnv) or _is_pettingzoo(made, "ParallelEnv")):
+            raise ConfigError(_not_an_environment(made))
+        if subprocesses:
+            if not single:
+                raise ConfigError(ONLY_GYMNASIUM)
+            spec_from_spaces(made.observation_space, made.action_space, copies)  # refuses before any process starts
+            opened.pop().close()
+            return SubprocessEnvs(make_env, copies)
+        if not (single or _is_pettingzoo(made, "ParallelEnv")):
+            return _batched(made)
         for _ in range(copies - 1):
-            opened.append(make_env())
-            if opened[-1].unwrapped is made.unwrapped:
+            if _core(another := make_env()) is _core(made):
+                if not single:
+                    break  # its agents are a batch already
                 raise ConfigError("The factory returned the same environment twice. It must make a new one each time.")
-        return GymEnvs(opened)
+            opened.append(another)
+        return GymEnvs(opened) if single else ParallelEnvs(opened)
     except BaseException:
         for env in opened:
-            env.close()
+            getattr(env, "close", lambda: None)()
         raise
+
+
+def share_an_environment(first: Env, second: Env) -> bool:
+    return _core(getattr(first, "wrapped", [first])[0]) is _core(getattr(second, "wrapped", [second])[0])
+
+
+def _batched(made: Any) -> Env:
+    if isinstance(made, Env):
+        return made
+    if not isinstance(made, VectorEnv):
+        return rsl_rl.RslRlEnv(made)
+    if hasattr(made, "async_reset"):  # an EnvPool
+        require_lockstep(made)
+    return GymVectorEnv(made)
+
+
+def _core(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
+def _is_pettingzoo(made: object, api: str) -> bool:
+    """Whoever made one has imported the library."""
+    return "pettingzoo" in sys.modules and isinstance(made, getattr(sys.modules["pettingzoo"], api))
+
+
+def _not_an_environment(made: object) -> str:
+    if _is_pettingzoo(made, "AECEnv"):
+        return "The factory returned a turn-based PettingZoo environment. Use its parallel_env instead."
+    return (
+        f"The factory returned a {type(made).__name__}. It must return a Gymnasium Env or VectorEnv, "
+        "a PettingZoo ParallelEnv, an rsl_rl VecEnv or a hotlap.Env."
+    )

@@ -1,7 +1,8 @@
 """The guard: verdicts that stay on the device, and the error that explains a failed one.
 
 A check is a mapping from a field's name to its values. `verdict` folds it into one boolean with no host read, and
-`explain` goes through the same mapping again, slowly, only after that boolean came back false.
+`explain` goes through the same mapping again, slowly, only after that boolean came back false. A field of booleans
+[slots] marks the slots that are at fault, and its name says how.
 """
 
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from hotlap.envs.protocol import Env, Observations, Step
+from hotlap.envs.protocol import Control, Env, Observations, Step
 from hotlap.errors import GuardError
 
 # Learning squares observations and returns, and float32 ends at 3e38.
@@ -23,16 +24,17 @@ def observation_fields(obs: Observations, kind: str = "observation") -> dict[str
 
 def blank_invalid(values: Tensor, valid: Tensor) -> Tensor:
     """Zero the rows where `valid`, which covers the leading dimensions, is false."""
-    return torch.where(valid.reshape(valid.shape + (1,) * (values.ndim - valid.ndim)), values, 0)
+    return torch.where(valid.reshape(valid.shape + (1,) * (values.ndim - valid.ndim)), values, False)
 
 
 def verdict(fields: Mapping[str, Tensor]) -> Tensor:
-    """True if every value is finite and within LIMIT. Invalid rows must already be blank."""
+    """True if every value is finite and within LIMIT, and no slot is marked. Invalid rows must already be blank."""
     # amax propagates NaN, and NaN fails the comparison.
-    return torch.stack([values.abs().amax() for values in fields.values()]).amax() <= LIMIT
+    sizes = [torch.where(each, torch.inf, 0.0) if each.dtype == torch.bool else each.abs() for each in fields.values()]
+    return torch.stack([size.amax() for size in sizes]).amax() <= LIMIT
 
 
-def step_env(env: Env, control: Tensor, step: int) -> Step:
+def step_env(env: Env, control: Control, step: int) -> Step:
     """Step, adding the step's number to what an environment's own checks find."""
     try:
         return env.step(control)
@@ -44,6 +46,10 @@ def explain(fields: Mapping[str, Tensor], step: int | None = None) -> NoReturn:
     """Raise the error for a failed verdict. Fields are [slots, ...], with causes listed before their effects."""
     where = "in row" if step is None else f"at step {step}, slot"
     for name, values in fields.items():
+        if values.dtype == torch.bool:
+            if values.any():
+                raise GuardError(f"{name} {where} {int(values.int().argmax())}.")
+            continue
         rows = values.reshape(len(values), -1)
         bad = (~(rows.abs() <= LIMIT)).nonzero()
         if len(bad):

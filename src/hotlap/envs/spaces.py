@@ -3,38 +3,125 @@
 import numpy as np
 from gymnasium import spaces
 
-from hotlap.envs.protocol import ContinuousAction, DiscreteAction, Group, Spec
+from hotlap.envs.layouts import Layout
+from hotlap.envs.spec import Action, ContinuousAction, DiscreteAction, Group, MultiDiscreteAction, Spec
 from hotlap.errors import ConfigError
 
-# The group's name when the observation is not a Dict.
-SINGLE_GROUP = "obs"
+MAX_DEPTH = 16
+MAX_PARTS = 256
+MAX_CLASSES = 1 << 20  # in one part, over all its elements
+MAX_CHOICES_IN_BOX = 32  # an integer Box with more is sampled as real numbers, and rounded
+MIN_IMAGE_SIDE = 5
+
+ADVICE = {
+    "Text": "Encode it as a fixed number of tokens, in a MultiDiscrete",
+    "Sequence": "Pad it to a fixed length, as a Box",
+    "Graph": "Pad its nodes and edges to fixed counts, as a Dict of Boxes",
+    "OneOf": "Use a Tuple of a Discrete that says which, and of every alternative",
+}
 
 
-def spec_from_spaces(observation: spaces.Space, action: spaces.Space, slots: int) -> Spec:
-    named = observation.spaces if isinstance(observation, spaces.Dict) else {SINGLE_GROUP: observation}
-    groups = {name: _group(name, space) for name, space in named.items()}
-    return Spec(slots=slots, observations=groups, action=_action(action))
+def spec_from_spaces(observation: spaces.Space, action: spaces.Space, slots: int, agents: int = 1) -> Spec:
+    observation_layout, observed = observation_parts(observation)
+    action_layout, chosen = _split(action, "action", "Action")
+    actions = {name: _action(space) for name, space in chosen.items()}
+    return Spec(
+        slots=slots,
+        agents=agents,
+        observations={name: _group(space) for name, space in observed.items()},
+        action=actions[action_layout] if isinstance(action_layout, str) else actions,
+        observation_layout=observation_layout,
+        action_layout=action_layout,
+    )
 
 
-def _group(name: str, space: spaces.Space) -> Group:
-    if isinstance(space, spaces.Box):
-        if 0 in space.shape:
-            raise ConfigError(f"Observation '{name}' is empty: its shape is {space.shape}.")
-        return Group(shape=space.shape, dtype="uint8" if space.dtype == np.uint8 else "float32")
+def observation_parts(space: spaces.Space) -> tuple[Layout, dict[str, spaces.Space]]:
+    """Groups are named by their path, as in `arm/0`. A space that is not a Dict starts with `obs`."""
+    return _split(space, "" if isinstance(space, spaces.Dict) else "obs", "Observation")
+
+
+def channels_come_first(shape: tuple[int, ...]) -> bool:
+    """For the last three dimensions. Two equal neighbours are the sides; failing that, channels are the fewest."""
+    first, middle, last = shape[-3:]
+    return first != middle and (middle == last or first < last)
+
+
+def is_image_shape(shape: tuple[int, ...]) -> bool:
+    """Two sides and channels, or a stack of those."""
+    return len(shape) in (3, 4) and min(shape[-2:] if channels_come_first(shape) else shape[-3:-1]) >= MIN_IMAGE_SIDE
+
+
+def _split(root: spaces.Space, root_name: str, kind: str) -> tuple[Layout, dict[str, spaces.Space]]:
+    parts: dict[str, spaces.Space] = {}
+
+    def visit(space: spaces.Space, name: str, depth: int) -> Layout:
+        if depth > MAX_DEPTH or len(parts) >= MAX_PARTS:
+            raise ConfigError(f"{kind} spaces may nest {MAX_DEPTH} deep and have {MAX_PARTS} parts at most.")
+        prefix = f"{name}/" if name else ""
+        if isinstance(space, spaces.Tuple):
+            return [visit(inner, f"{prefix}{index}", depth + 1) for index, inner in enumerate(space.spaces)]
+        if isinstance(space, spaces.Dict):
+            if odd := [key for key in space.spaces if not isinstance(key, str) or not key]:
+                raise ConfigError(f"{kind} space has the Dict key {odd[0]!r}. Name each key with a string.")
+            return {key: visit(inner, prefix + key, depth + 1) for key, inner in space.spaces.items()}
+        _require_supported(space, name, kind)
+        if name in parts:
+            raise ConfigError(f"Two parts of the {kind.lower()} space are both called '{name}'. Rename one.")
+        parts[name] = space
+        return name
+
+    layout = visit(root, root_name, 0)
+    if not parts:
+        raise ConfigError(f"The {kind.lower()} space is empty.")
+    return layout, parts
+
+
+def _require_supported(space: spaces.Space, name: str, kind: str) -> None:
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        advice = ADVICE.get(type(space).__name__, "Convert it to one of those")
+        raise ConfigError(
+            f"{kind} '{name}' is a {type(space).__name__} space. hotlap takes Box, Discrete, MultiDiscrete, "
+            f"MultiBinary, and any Dict or Tuple of them. {advice}, with gymnasium.wrappers.Transform{kind}."
+        )
+    if 0 in (space.shape or ()):
+        raise ConfigError(f"{kind} '{name}' is empty: its shape is {space.shape}.")
+    classes = space.n if isinstance(space, spaces.Discrete) else np.sum(getattr(space, "nvec", 0), dtype=float)
+    if classes > MAX_CLASSES:
+        raise ConfigError(f"{kind} '{name}' has {int(classes):,} classes, and the limit is {MAX_CLASSES:,}. Use a Box.")
+
+
+def _group(space: spaces.Space) -> Group:
+    shape = space.shape or ()
     if isinstance(space, spaces.Discrete):
         return Group(dtype="int64", classes=int(space.n), start=int(space.start))
-    raise ConfigError(
-        f"Observation '{name}' is a {type(space).__name__} space. hotlap reads Box, Discrete, or a flat Dict of them: "
-        "wrap the environment in gymnasium.wrappers.FlattenObservation."
-    )
+    if isinstance(space, spaces.MultiDiscrete):
+        return Group(shape=shape, dtype="int64", classes=_flat(space.nvec), start=_flat(space.start))
+    binary = not isinstance(space, spaces.Box) or space.dtype == bool
+    # A table of features has two dimensions too, so there only the range of pixels counts.
+    pixels = binary or space.dtype == np.uint8 or _bounds(space) in ({(0, 1)}, {(0, 255)})
+    image = is_image_shape(shape) or (len(shape) == 2 and min(shape) >= MIN_IMAGE_SIDE and pixels)
+    dtype = "uint8" if space.dtype == np.uint8 else "bool" if binary and image else "float32"
+    return Group.model_validate({"shape": shape, "dtype": dtype, "image": image})
 
 
-def _action(space: spaces.Space) -> ContinuousAction | DiscreteAction:
-    if isinstance(space, spaces.Box) and space.low.size and np.issubdtype(space.low.dtype, np.floating):
-        return ContinuousAction.between(space.low, space.high, space.low.dtype.name)
+def _bounds(space: spaces.Space) -> set[tuple[float, float]]:
+    return set(zip(space.low.flat, space.high.flat, strict=True)) if isinstance(space, spaces.Box) else set()
+
+
+def _action(space: spaces.Space) -> Action:
+    common = {"shape": space.shape, "dtype": np.dtype(space.dtype).name}
     if isinstance(space, spaces.Discrete):
-        return DiscreteAction(classes=int(space.n), start=int(space.start))
-    raise ConfigError(
-        f"The action space is {space}. hotlap acts in a Box of floats or a Discrete: "
-        "convert it with gymnasium.wrappers.TransformAction."
-    )
+        return DiscreteAction.model_validate({"classes": space.n, "start": space.start, "dtype": common["dtype"]})
+    if isinstance(space, spaces.MultiDiscrete):
+        start, classes = space.start, space.nvec
+    elif not isinstance(space, spaces.Box):
+        start, classes = np.zeros(space.shape or ()), np.full(space.shape or (), 2)
+    else:
+        start, classes = space.low, space.high.astype(float) - space.low + 1
+        if space.low.dtype.kind == "f" or classes.max() > MAX_CHOICES_IN_BOX:
+            return ContinuousAction.between(space.low, space.high, common["dtype"])
+    return MultiDiscreteAction.model_validate({**common, "classes": _flat(classes), "start": _flat(start)})
+
+
+def _flat(values: np.ndarray) -> tuple[int, ...]:
+    return tuple(map(int, np.ravel(values)))

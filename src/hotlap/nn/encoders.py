@@ -1,57 +1,71 @@
-"""From raw observation groups to features."""
+"""Encoders: from the prepared inputs of one or more groups to features [n, width]."""
 
+import copy
+import inspect
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from hotlap.envs.protocol import Group
-from hotlap.nn.normalizer import Normalizer
+from hotlap.errors import ConfigError
 
-# In place, ELU and ReLU take their derivative from their output, which saves a tensor and an exponential.
-ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "elu": partial(nn.ELU, inplace=True),
-    "relu": partial(nn.ReLU, inplace=True),
-    "leaky_relu": nn.LeakyReLU,
-    "tanh": nn.Tanh,
-    "silu": nn.SiLU,
-    "gelu": nn.GELU,
-}
+Shape = tuple[int, ...]
+EncoderSource = nn.Module | Callable[..., nn.Module]
 
 
-def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
-def mlp(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
-    layers = nn.Sequential()
-    for width in hidden:
-        layers.extend([linear(inputs, width, math.sqrt(2)), ACTIVATIONS[activation]()])
-        inputs = width
-    return layers
-
-
-class GroupInput(nn.Module):
-    """One observation group as a flat float vector: one-hot if it is a class, else optionally normalised."""
-
-    def __init__(self, group: Group, normalize: bool) -> None:
+class Flat(nn.Module):
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.classes, self.start = group.classes, group.start
-        self.width = math.prod(group.shape) * (group.classes or 1)
-        self.normalizer = Normalizer(self.width) if normalize and group.classes is None else None
+        self.width = math.prod(shape)
 
     def forward(self, values: Tensor) -> Tensor:
-        """[n, *shape] -> [n, width]"""
-        if self.classes is not None:
-            values = values.unsqueeze(-1) == torch.arange(self.start, self.start + self.classes, device=values.device)
-        rows = values.reshape(-1, self.width).float()
-        return rows if self.normalizer is None else self.normalizer(rows)
+        return values.flatten(1)
 
-    def observe(self, values: Tensor, valid: Tensor) -> None:
-        if self.normalizer is not None:
-            self.normalizer.moments.update(values.reshape(-1, self.width).float(), valid.flatten())
+
+class UserEncoder(nn.Module):
+    """A user's module, which gets one tensor or, for several groups, a dict of them.
+
+    It stays in evaluation mode. Dropout or batch statistics would make the policy that learns differ from the one
+    that acted.
+    """
+
+    def __init__(self, source: EncoderSource, shapes: dict[str, Shape]) -> None:
+        super().__init__()
+        self._names = tuple(shapes)
+        self.module = _instance(source, shapes if len(shapes) > 1 else shapes[self._names[0]]).cpu()
+        self.eval()
+        wanted = "model.encoder must turn inputs of the shapes " + str({k: ("n", *v) for k, v in shapes.items()})
+        try:
+            with torch.no_grad():
+                features = self(*(torch.zeros(2, *shape) for shape in shapes.values()))
+        except Exception as error:
+            raise ConfigError(f"{wanted} into features, but it raised {type(error).__name__}: {error}") from error
+        if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
+            found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise ConfigError(f"{wanted} into one tensor (n, features), but for n = 2 it returned {found}.")
+        self.width = features.shape[1]
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.module(inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True)))
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+
+def _instance(source: EncoderSource, shape: Shape | dict[str, Shape]) -> nn.Module:
+    if isinstance(source, nn.Module):
+        return copy.deepcopy(source)  # so that training leaves the caller's own alone
+    parameters = inspect.signature(source).parameters.values()
+    takes_shape = any(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+    try:
+        made = source(shape) if takes_shape else source()
+    except Exception as error:
+        raise ConfigError(
+            f"model.encoder is made with {f'the shape of its input, {shape}' if takes_shape else 'no arguments'}, "
+            f"and raised {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(made, nn.Module):
+        raise ConfigError(f"model.encoder must be an nn.Module, not a {type(made).__name__}.")
+    return made

@@ -4,16 +4,20 @@ Sampling takes its noise as an argument, so that eager and compiled code draw th
 """
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hotlap.envs.protocol import ContinuousAction, DiscreteAction
-from hotlap.nn.encoders import linear
+from hotlap.envs.spec import Action, ContinuousAction, DiscreteAction, MultiDiscreteAction, mask_width
+from hotlap.nn.layers import linear
 
 LOG_STD_RANGE = (-10.0, 4.0)
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 OUTPUT_GAIN = 0.01  # so that the first policy is the same everywhere: centred, or uniform
+# Its probability is exactly 0, like that of -inf, but 0 times its logarithm is not NaN, and the guard lets it pass.
+ILLEGAL_LOGIT = -1e14
 
 
 class GaussianHead(nn.Module):
@@ -26,13 +30,13 @@ class GaussianHead(nn.Module):
 
     def __init__(self, features: int, action: ContinuousAction, initial_std: float) -> None:
         super().__init__()
-        self.width, self.shape = len(action.low), action.shape
+        self.width, self.shape, self.rounds = len(action.low), action.shape, "float" not in action.dtype
         self.output = linear(features, self.width, OUTPUT_GAIN)
         self.log_std = nn.Parameter(torch.full((self.width,), math.log(initial_std)))
         for name in ("offset", "scale", "low", "high"):
             self.register_buffer(name, torch.tensor(getattr(action, name), dtype=torch.float32))
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
         return self.output(features).float()
 
     def empty_actions(self, *rows: int) -> Tensor:
@@ -58,7 +62,11 @@ class GaussianHead(nn.Module):
     def control(self, mean: Tensor, action: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """What the environment receives, and the fields to guard. Those are unclipped, as clipping hides infinity."""
         scaled = self.offset + self.scale * action
-        return scaled.clamp(self.low, self.high).reshape(-1, *self.shape), {"action": action, "control": scaled}
+        control = scaled.clamp(self.low, self.high).reshape(-1, *self.shape)
+        return control.round().long() if self.rounds else control, {"action": action, "control": scaled}
+
+    def no_legal_action(self, mask: Tensor) -> Tensor:
+        return mask.new_zeros(len(mask))
 
     def _log_std(self) -> Tensor:
         return self.log_std.clamp(*LOG_STD_RANGE)
@@ -67,13 +75,16 @@ class GaussianHead(nn.Module):
 class CategoricalHead(nn.Module):
     """One of `width` actions; its parameters are logits."""
 
-    def __init__(self, features: int, action: DiscreteAction) -> None:
+    start: Any
+
+    def __init__(self, features: int, action: DiscreteAction | MultiDiscreteAction) -> None:
         super().__init__()
-        self.width, self.start = action.classes, action.start
+        self.width, self.start = mask_width(action), action.start
         self.output = linear(features, self.width, OUTPUT_GAIN)
 
-    def forward(self, features: Tensor) -> Tensor:
-        return self.output(features).float()
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        logits = self.output(features).float()
+        return logits if mask is None else torch.where(mask, logits, ILLEGAL_LOGIT)
 
     def empty_actions(self, *rows: int) -> Tensor:
         return self.output.bias.new_zeros(rows, dtype=torch.int64)
@@ -83,23 +94,143 @@ class CategoricalHead(nn.Module):
         noise.uniform_(generator=generator).clamp_(min=1e-30).log_().neg_().log_().neg_()
 
     def sample(self, logits: Tensor, noise: Tensor) -> Tensor:
-        return (logits + noise).argmax(-1)
+        return self.mode(logits + noise)
 
     def mode(self, logits: Tensor) -> Tensor:
-        return logits.argmax(-1)
+        return self.by_choice(logits).argmax(-1)
 
     def log_prob(self, logits: Tensor, action: Tensor) -> Tensor:
+        log_probs = self.by_choice(logits).log_softmax(-1)
         # Selecting by comparison fuses when compiled; the backward pass of a gather doesn't.
-        chosen = action.unsqueeze(-1) == torch.arange(self.width, device=action.device)
-        return torch.where(chosen, logits.log_softmax(-1), 0.0).sum(-1)
+        chosen = action.unsqueeze(-1) == torch.arange(log_probs.shape[-1], device=action.device)
+        return torch.where(chosen, log_probs, 0.0).flatten(1).sum(-1)
 
     def entropy(self, logits: Tensor) -> Tensor:
-        log_probs = logits.log_softmax(-1)
-        return -(log_probs.exp() * log_probs).sum(-1)
+        log_probs = self.by_choice(logits).log_softmax(-1)
+        return -(log_probs.exp() * log_probs).flatten(1).sum(-1)
 
     def control(self, logits: Tensor, action: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """What the environment receives, and the fields to guard. Even NaN logits have an argmax."""
         return action + self.start, {"action logit": logits}
 
+    def no_legal_action(self, mask: Tensor) -> Tensor:
+        return ~mask.any(-1)
 
-Head = GaussianHead | CategoricalHead
+    def by_choice(self, logits: Tensor) -> Tensor:
+        """With the classes of one choice along the last dimension."""
+        return logits
+
+
+class MultiCategoricalHead(CategoricalHead):
+    """Independent choices, whose logits lie end to end."""
+
+    position: Tensor
+    exists: Tensor
+
+    def __init__(self, features: int, action: MultiDiscreteAction) -> None:
+        super().__init__(features, action)
+        classes, self.shape = torch.tensor(action.classes), action.shape
+        within = torch.arange(max(action.classes))
+        position = ((classes.cumsum(0) - classes)[:, None] + within).clamp(max=self.width - 1)
+        del self.start
+        tables = {"start": torch.tensor(action.start), "position": position, "exists": within < classes[:, None]}
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def empty_actions(self, *rows: int) -> Tensor:
+        return super().empty_actions(*rows, len(self.start))
+
+    def control(self, logits: Tensor, action: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        control, fields = super().control(logits, action)
+        return control.reshape(-1, *self.shape), fields
+
+    def no_legal_action(self, mask: Tensor) -> Tensor:
+        return ~self.by_choice(mask, False).any(-1).all(-1)
+
+    def by_choice(self, logits: Tensor, padding: float = 2 * ILLEGAL_LOGIT) -> Tensor:
+        """[n, choices, most classes]. Padding loses even to illegal actions, so that every sample is in range."""
+        if self.position.numel() == self.width:
+            return logits.unflatten(-1, self.position.shape)
+        spread = logits.index_select(-1, self.position.flatten()).unflatten(-1, self.position.shape)
+        return spread.masked_fill(~self.exists, padding)
+
+
+SingleHead = GaussianHead | CategoricalHead
+
+
+class MixedHead(nn.Module):
+    """Independent, named parts. Their parameters lie end to end, and so do their raw actions, all as floats."""
+
+    def __init__(self, features: int, actions: dict[str, Action], initial_std: float) -> None:
+        super().__init__()
+        self.part_of = {name: _single_head(features, action, initial_std) for name, action in actions.items()}
+        self.parts = nn.ModuleList(self.part_of.values())
+        self._widths = [part.width for part in self.part_of.values()]
+        self._mask_widths = [mask_width(action) for action in actions.values()]
+        self._examples = [part.empty_actions(1) for part in self.part_of.values()]
+        self.width = sum(self._widths)
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        masks = [None] * len(self.parts) if mask is None else mask.split(self._mask_widths, -1)
+        return torch.cat([part(features, each) for part, each in zip(self.parts, masks, strict=True)], -1)
+
+    def empty_actions(self, *rows: int) -> Tensor:
+        return next(self.parameters()).new_zeros(*rows, sum(example.numel() for example in self._examples))
+
+    def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        for part, own in self.split(noise):
+            part.fill_noise(own, generator)
+
+    def sample(self, parameters: Tensor, noise: Tensor) -> Tensor:
+        return _joined(part.sample(own, each) for part, own, each in self.split(parameters, noise))
+
+    def mode(self, parameters: Tensor) -> Tensor:
+        return _joined(part.mode(own) for part, own in self.split(parameters))
+
+    def log_prob(self, parameters: Tensor, action: Tensor) -> Tensor:
+        return torch.stack([part.log_prob(own, each) for part, own, each in self._with(parameters, action)]).sum(0)
+
+    def entropy(self, parameters: Tensor) -> Tensor:
+        return torch.stack([part.entropy(own) for part, own in self.split(parameters)]).sum(0)
+
+    def control(self, parameters: Tensor, action: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        controls: dict[str, Tensor] = {}
+        fields: dict[str, Tensor] = {}
+        for name, (part, own, each) in zip(self.part_of, self._with(parameters, action), strict=True):
+            controls[name], own_fields = part.control(own, each)
+            fields |= {f"{field} '{name}'": values for field, values in own_fields.items()}
+        return controls, fields
+
+    def no_legal_action(self, mask: Tensor) -> Tensor:
+        masks = zip(self.part_of.values(), mask.split(self._mask_widths, -1), strict=True)
+        return torch.stack([part.no_legal_action(each) for part, each in masks]).any(0)
+
+    def split(self, *tensors: Tensor) -> Iterator[Any]:
+        """Each part, with its share of tensors that are [..., width]."""
+        return zip(self.part_of.values(), *(tensor.split(self._widths, -1) for tensor in tensors), strict=True)
+
+    def _with(self, parameters: Tensor, action: Tensor) -> Iterator[tuple[SingleHead, Tensor, Tensor]]:
+        actions = action.split([example.numel() for example in self._examples], -1)
+        for (part, own), each, example in zip(self.split(parameters), actions, self._examples, strict=True):
+            yield part, own, each.reshape(-1, *example.shape[1:]).to(example.dtype)
+
+
+Head = SingleHead | MixedHead
+
+
+def make_head(features: int, action: Action | dict[str, Action], initial_std: float) -> Head:
+    if isinstance(action, dict):
+        return MixedHead(features, action, initial_std)
+    return _single_head(features, action, initial_std)
+
+
+def _single_head(features: int, action: Action, initial_std: float) -> SingleHead:
+    if isinstance(action, ContinuousAction):
+        return GaussianHead(features, action, initial_std)
+    if isinstance(action, MultiDiscreteAction):
+        return MultiCategoricalHead(features, action)
+    return CategoricalHead(features, action)
+
+
+def _joined(actions: Iterator[Tensor]) -> Tensor:
+    return torch.cat([(action if action.ndim > 1 else action[:, None]).float() for action in actions], -1)

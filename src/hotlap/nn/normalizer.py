@@ -1,5 +1,7 @@
 """Running statistics of observations and returns."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -45,8 +47,9 @@ class Normalizer(nn.Module):
         self.register_buffer("center", torch.zeros(width))
         self.register_buffer("gain", torch.ones(width))
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return ((rows - self.center) * self.gain).clamp(-CLIP, CLIP)
+    def forward(self, rows: Tensor, arrange: Callable[[Tensor], Tensor] = lambda each: each) -> Tensor:
+        """`arrange` lays a statistic [width] out so that it broadcasts over `rows`."""
+        return (rows - arrange(self.center)).mul_(arrange(self.gain)).clamp_(-CLIP, CLIP)
 
     def refresh(self) -> None:
         self.center.copy_(self.moments.mean)

@@ -1,94 +1,108 @@
-"""The network that is trained, saved and exported."""
+"""The network that is trained, saved and exported: inputs, encoders, memory, layers and heads, in that order."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import NamedTuple, Self
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
-from hotlap.envs.protocol import ContinuousAction, Observations, Spec
-from hotlap.errors import ConfigError, suggest
-from hotlap.nn.encoders import GroupInput, linear, mlp
-from hotlap.nn.heads import CategoricalHead, GaussianHead, Head
+from hotlap.envs import guard
+from hotlap.envs.protocol import Observations
+from hotlap.envs.spaces import channels_come_first
+from hotlap.envs.spec import Spec
+from hotlap.nn.cnn import CNN
+from hotlap.nn.config import ModelConfig
+from hotlap.nn.encoders import EncoderSource, Flat, UserEncoder
+from hotlap.nn.heads import make_head
+from hotlap.nn.inputs import ClassInput, GroupInput, ImageInput
+from hotlap.nn.layers import linear, mlp
+from hotlap.nn.memory import Memory
 from hotlap.nn.normalizer import ReturnScale
-from hotlap.settings import Count, Listed, Real, Settings
 
-GroupNames = Annotated[tuple[str, ...], Listed, Field(min_length=1)]
+ACTOR, CRITIC = 0, 1
 
 
-class ModelConfig(Settings):
-    """The `model.*` settings."""
-
-    hidden: Annotated[tuple[Annotated[Count, Field(le=16384)], ...], Listed, Field(max_length=32)] = (64, 64)
-    activation: Literal["elu", "relu", "leaky_relu", "tanh", "silu", "gelu"] = "tanh"
-    memory: Literal["none"] = "none"
-    shared: bool = False
-    actor_groups: GroupNames | None = None
-    critic_groups: GroupNames | None = None
-    normalize_obs: bool = True
-    initial_std: Annotated[Real, Field(ge=1e-4, le=50)] = 0.6
-
-    def resolved(self, spec: Spec) -> Self:
-        """Name the groups that each network reads: by default, all of them."""
-        actor = self.actor_groups or tuple(spec.observations)
-        critic = self.critic_groups or (actor if self.shared else tuple(spec.observations))
-        for key, names in (("actor_groups", actor), ("critic_groups", critic)):
-            for name in names:
-                if name not in spec.observations:
-                    raise ConfigError(f"model.{key}: no observation group '{name}'. {suggest(name, spec.observations)}")
-        if self.shared and actor != critic:
-            raise ConfigError("model.shared=true needs the same model.actor_groups and model.critic_groups.")
-        return self.model_copy(update={"actor_groups": actor, "critic_groups": critic})
+class Branch(NamedTuple):
+    groups: tuple[str, ...]
+    encoder: Flat | CNN | UserEncoder
 
 
 class Policy(nn.Module):
-    """An actor and a critic over raw observations. Normalisers and action scaling are part of its state."""
+    """An actor and a critic over raw observations. Normalisers and action scaling are part of its state.
 
-    def __init__(self, spec: Spec, config: ModelConfig) -> None:
+    With memory, `state` is [n, width]: the actor's, and then the critic's. `first` marks the rows that begin an
+    episode. It is [n] for one step, or [T, n] for a sequence, whose observations are then [T * n, ...].
+    """
+
+    def __init__(self, spec: Spec, config: ModelConfig, encoder: EncoderSource | None = None) -> None:
         super().__init__()
-        self.spec, self.config = spec, config.resolved(spec)
-        self.actor_groups, self.critic_groups = self.config.actor_groups or (), self.config.critic_groups or ()
+        self.spec, self.config = spec, (config := config.resolved(spec))
+        self.actor_groups, self.critic_groups = config.actor_groups or (), config.critic_groups or ()
         self.groups = tuple(dict.fromkeys(self.actor_groups + self.critic_groups))
-        self.input_of = {name: GroupInput(spec.observations[name], config.normalize_obs) for name in self.groups}
+        self.input_of = {name: self._input(name) for name in self.groups}
         self.inputs = nn.ModuleList(self.input_of.values())  # by position: a group's name may not be a legal attribute
+        self.encoders, self.memories = nn.ModuleList(), nn.ModuleList()
+        self._branches: list[list[Branch]] = []
 
-        self.actor, actor_features = self._trunk(self.actor_groups)
-        self.head: Head = (
-            GaussianHead(actor_features, spec.action, config.initial_std)
-            if isinstance(spec.action, ContinuousAction)
-            else CategoricalHead(actor_features, spec.action)
-        )
+        self.actor, features = self._network(self.actor_groups, encoder)
+        self.head = make_head(features, spec.action, config.initial_std)
         self.critic: nn.Sequential | None
-        self.critic, critic_features = (None, actor_features) if config.shared else self._trunk(self.critic_groups)
-        self.value_head = linear(critic_features, 1, gain=1.0)
+        self.critic, features = (None, features) if config.shared else self._network(self.critic_groups, encoder)
+        self.value_head = linear(features, 1, gain=1.0)
         self.return_scale = ReturnScale()
+        self.state_widths = [memory.state_width for memory in self.memories.children() if isinstance(memory, Memory)]
 
     @classmethod
-    def seeded(cls, spec: Spec, config: ModelConfig, seed: int) -> Self:
+    def seeded(cls, spec: Spec, config: ModelConfig, seed: int, encoder: EncoderSource | None = None) -> Self:
         """Build without touching the caller's random state."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return cls(spec, config)
+            return cls(spec, config, encoder)
 
-    def forward(self, obs: Observations) -> Tensor:
-        """The action distribution's parameters: [n, head.width]."""
-        return self.head(self.actor(self._encode(obs, self.actor_groups)))
+    @property
+    def is_mlp(self) -> bool:
+        return not (self.encoders or self.memories)
 
-    def value(self, obs: Observations) -> Tensor:
+    def initial_state(self, rows: int) -> Tensor | None:
+        return self.value_head.bias.new_zeros(rows, sum(self.state_widths)) if self.memories else None
+
+    def forward(
+        self, obs: Observations, state: Tensor | None = None, first: Tensor | None = None, mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The action distribution's parameters [n, head.width], and the actor's part of the next state."""
+        features, state = self._features(ACTOR, self._encode(ACTOR, obs, {}), state, first)
+        return self.head(features, mask), state
+
+    def value(self, obs: Observations, state: Tensor | None = None, first: Tensor | None = None) -> Tensor:
         """The critic's estimate in units of `return_scale`: [n]."""
-        trunk = self.actor if self.critic is None else self.critic
-        return self._value_of(trunk(self._encode(obs, self.critic_groups)))
+        network = ACTOR if self.critic is None else CRITIC
+        return self._value_of(self._features(network, self._encode(network, obs, {}), state, first)[0])
 
-    def forward_with_value(self, obs: Observations) -> tuple[Tensor, Tensor]:
-        """`forward` and `value`, doing only once what they have in common."""
-        inputs = self._encode(obs, self.actor_groups)
-        features = self.actor(inputs)
-        parameters = self.head(features)
+    def forward_with_value(
+        self, obs: Observations, state: Tensor | None = None, first: Tensor | None = None, mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The parameters, the value and the whole next state, doing only once what the networks have in common."""
+        known: dict[object, Tensor] = {}
+        features, next_state = self._features(ACTOR, self._encode(ACTOR, obs, known), state, first)
+        parameters = self.head(features, mask)
         if self.critic is not None:
-            same_inputs = self.critic_groups == self.actor_groups
-            features = self.critic(inputs if same_inputs else self._encode(obs, self.critic_groups))
-        return parameters, self._value_of(features)
+            features, critic_state = self._features(CRITIC, self._encode(CRITIC, obs, known), state, first)
+            if next_state is not None and critic_state is not None:
+                next_state = torch.cat([next_state, critic_state], -1)
+        return parameters, self._value_of(features), next_state
+
+    def input_fields(self, obs: Observations, mask: Tensor | None, valid: Tensor | None = None) -> dict[str, Tensor]:
+        """What the guard judges of a step's inputs."""
+        faults = {
+            f"Observation '{name}' is outside its classes": group_input.strays(obs[name])
+            for name, group_input in self.input_of.items()
+            if isinstance(group_input, ClassInput) and name in obs
+        }
+        if mask is not None:
+            faults["The action mask has no legal action"] = self.head.no_legal_action(mask)
+        return guard.observation_fields(obs) | {
+            fault: rows if valid is None else rows & valid for fault, rows in faults.items()
+        }
 
     def observe(self, obs: Observations, valid: Tensor) -> None:
         """Count these observations in the normalisers' statistics. Outputs change only when they are refreshed."""
@@ -100,13 +114,65 @@ class Policy(nn.Module):
             if group_input.normalizer is not None:
                 group_input.normalizer.refresh()
 
-    def _trunk(self, groups: Sequence[str]) -> tuple[nn.Sequential, int]:
-        width = sum(self.input_of[name].width for name in groups)
-        return mlp(width, self.config.hidden, self.config.activation), (width, *self.config.hidden)[-1]
+    def _input(self, name: str) -> GroupInput:
+        group, config = self.spec.observations[name], self.config
+        if name not in (config.cnn.groups or ()):
+            return ClassInput(group) if group.classes else GroupInput(group, config.normalize_obs)
+        guess = len(group.shape) == 2 or channels_come_first(group.shape)
+        return ImageInput(
+            group, config.normalize_obs, {"auto": guess, "first": True, "last": False}[config.cnn.channels]
+        )
 
-    def _encode(self, obs: Observations, groups: Sequence[str]) -> Tensor:
-        parts = [self.input_of[name](obs[name]) for name in groups]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+    def _network(self, groups: Sequence[str], encoder: EncoderSource | None) -> tuple[nn.Sequential, int]:
+        """Adds its encoders and memory, and returns its layers and their last width."""
+        config, together = self.config, self.config.encoder_groups or ()
+        if not set(together) <= set(groups):
+            together = ()
+        branches = [self._branch(together, encoder)] if together else []
+        branches += [self._branch((name,), None) for name in groups if name not in together]
+        self._branches.append(branches)
+        width = sum(branch.encoder.width for branch in branches)
+        if config.memory != "none":
+            self.memories.append(Memory(config.memory, width, config.memory_size))
+            width = config.memory_size
+        return mlp(width, config.hidden, config.activation), (width, *config.hidden)[-1]
+
+    def _branch(self, groups: tuple[str, ...], source: EncoderSource | None) -> Branch:
+        for branch in self._branches[ACTOR] if self._branches else ():
+            same = branch.groups == groups and isinstance(branch.encoder, UserEncoder) == (source is not None)
+            if same and (self.config.share_encoders or isinstance(branch.encoder, Flat)):
+                return branch
+        first_input = self.input_of[groups[0]]
+        encoder: CNN | UserEncoder
+        if source is not None:
+            encoder = UserEncoder(source, {name: self.input_of[name].shape for name in groups})
+        elif isinstance(first_input, ImageInput):
+            encoder = CNN(first_input.shape, first_input.channels_first, self.config.cnn)
+        else:
+            return Branch(groups, Flat(first_input.shape))
+        self.encoders.append(encoder)
+        return Branch(groups, encoder)
+
+    def _encode(self, network: int, obs: Observations, known: dict[object, Tensor]) -> Tensor:
+        """`known` keeps what the other network may use again."""
+        branches = tuple(self._branches[network])
+        if branches not in known:
+            for branch in branches:
+                if branch not in known:
+                    known[branch] = branch.encoder(*(self.input_of[name](obs[name]) for name in branch.groups))
+            parts = [known[branch] for branch in branches]
+            known[branches] = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        return known[branches]
+
+    def _features(
+        self, network: int, encoded: Tensor, state: Tensor | None, first: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if state is not None:
+            width = self.state_widths[network]
+            encoded, state = self.memories[network](encoded, state[:, network * width : (network + 1) * width], first)
+        elif self.memories:
+            raise ValueError("A policy with memory needs its state.")
+        return (self.critic if network == CRITIC and self.critic is not None else self.actor)(encoded), state
 
     def _value_of(self, features: Tensor) -> Tensor:
         return self.value_head(features).squeeze(-1).float()

@@ -9,83 +9,141 @@ import torch
 from torch import Tensor
 
 from hotlap.envs import guard
-from hotlap.envs.protocol import ContinuousAction, Observations
+from hotlap.envs.adapter import native_actions
+from hotlap.envs.layouts import flat_layout, parts_of
+from hotlap.envs.masks import flat_masks
+from hotlap.envs.protocol import Control, Observations
+from hotlap.envs.spec import MASK
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 from hotlap.run.folder import PathLike, RunFolder
+from hotlap.run.modules import Modules
 
 
 class Agent:
     """Acts deterministically, on the CPU, with its statistics frozen. `hotlap.load` and `hotlap.train` return one.
 
-    Observations are raw and batched: one array, or a dict of arrays by group.
+    Observations are raw and batched as a Gymnasium `VectorEnv` batches them: an array, or dicts and tuples of arrays.
     """
 
     def __init__(self, policy: Policy, folder: Path) -> None:
         self._policy = policy.eval().requires_grad_(False)
+        self._state: Tensor | None = None  # without the critic's part once that has missed a step
         self.folder = folder
 
-    def act(self, obs: Any, mask: Any = None, first: Any = None) -> np.ndarray:
-        """Actions for `env.step`. `mask` [n, actions] marks the legal ones of a discrete space.
+    def act(self, obs: Any, mask: Any = None, first: Any = None) -> Any:
+        """Actions for `env.step`. `mask` [n, actions] marks the legal ones; it defaults to obs["action_mask"].
 
-        `first` [n] marks the rows that begin an episode, which matters only to a policy with memory.
+        A policy with memory keeps it from call to call, row by row. `first` [n] marks the rows that begin an episode,
+        and a batch of another size begins afresh.
         """
-        tensors = self._tensors(obs, self._policy.actor_groups)
-        control = guarded_control(self._policy, tensors, self._mask(mask, len(next(iter(tensors.values())))))
-        action = self._policy.spec.action
-        return control.numpy().astype(action.dtype) if isinstance(action, ContinuousAction) else control.numpy()
+        policy, parts = self._policy, self._parts(obs)
+        tensors = self._tensors(parts, policy.actor_groups)
+        rows = len(next(iter(tensors.values())))
+        if mask is None and policy.spec.mask_width and isinstance(obs, Mapping):
+            mask = obs.get(MASK)
+        legal, (state, first) = self._mask(mask, rows), self._memory(first, rows)
+        control, next_state = guarded_control(policy, tensors, state, first, legal)
+        if state is not None and state.shape[1] == sum(policy.state_widths) and set(policy.groups) <= set(parts):
+            next_state = policy.forward_with_value(self._tensors(parts, policy.groups), state, first)[2]
+        self._state = next_state
+        return native_actions(policy.spec, control)
 
-    def value(self, obs: Any) -> np.ndarray:
-        """The critic's estimate of the discounted return, in the environment's reward units: [n]."""
-        value = self._policy.value(self._tensors(obs, self._policy.critic_groups))
-        return (value * self._policy.return_scale.unit).numpy()
+    def value(self, obs: Any, first: Any = None) -> np.ndarray:
+        """The critic's estimate of the discounted return, in the environment's reward units: [n].
+
+        With memory, ask before acting on `obs`. Asking changes nothing.
+        """
+        policy = self._policy
+        tensors = self._tensors(self._parts(obs), policy.critic_groups)
+        state, first = self._memory(first, len(next(iter(tensors.values()))))
+        if state is not None and state.shape[1] < sum(policy.state_widths):
+            raise ConfigError(f"The critic has memory, so each `act` needs its groups: {', '.join(policy.groups)}.")
+        return (policy.value(tensors, state, first) * policy.return_scale.unit).numpy()
 
     def state_dict(self) -> dict[str, Tensor]:
         """Weights, normalisers and action scaling."""
         return dict(self._policy.state_dict())
 
-    def _tensors(self, obs: Any, groups: Sequence[str]) -> Observations:
-        if not isinstance(obs, Mapping):
-            obs = {groups[0]: obs} if len(groups) == 1 else {}
+    def _parts(self, obs: Any) -> dict[str, Any]:
+        policy, layout = self._policy, self._policy.spec.observation_layout
+        if isinstance(obs, Mapping):  # by the space's own keys, or by the groups' names
+            return parts_of(layout if isinstance(layout, dict) else {}, obs) | parts_of(flat_layout(policy.groups), obs)
+        if not isinstance(layout, list):
+            return {groups[0]: obs for groups in (policy.actor_groups, policy.critic_groups) if len(groups) == 1}
+        if not (isinstance(obs, tuple) or (isinstance(obs, list) and all(hasattr(each, "shape") for each in obs))):
+            raise ConfigError("A batch of Tuple observations is a tuple of batches, with one for each of its parts.")
+        return parts_of(layout, obs)
+
+    def _tensors(self, parts: Mapping[str, Any], groups: Sequence[str]) -> Observations:
         tensors = {}
         for name in groups:
-            if name not in obs:
+            if name not in parts:
                 raise ConfigError(f"Observation '{name}' is missing. Pass a dict with: {', '.join(groups)}.")
-            group, values = self._policy.spec.observations[name], _tensor(obs[name])
+            group, values = self._policy.spec.observations[name], _tensor(parts[name])
             if values.ndim == 0 or values.shape[1:] != group.shape:
                 wanted = ", ".join(map(str, ("n", *group.shape)))
                 raise ConfigError(
                     f"Observation '{name}' must be a batch of shape ({wanted}), not {tuple(values.shape)}."
                 )
-            tensors[name] = values if group.classes else values.float()
+            tensors[name] = values.long() if group.classes and not values.is_floating_point() else values.float()
+        sizes = {name: len(values) for name, values in tensors.items()}
+        if len(set(sizes.values())) > 1:
+            raise ConfigError(f"The observations have different numbers of rows: {sizes}.")
         return tensors
 
     def _mask(self, mask: Any, rows: int) -> Tensor | None:
         if mask is None:
             return None
-        legal, shape = _tensor(mask).bool(), (rows, self._policy.head.width)
-        if isinstance(self._policy.spec.action, ContinuousAction) or legal.shape != shape:
-            raise ConfigError(f"A mask needs discrete actions and the shape {shape}.")
-        if not legal.any(-1).all():
-            raise ConfigError(f"The mask has no legal action in row {int(legal.any(-1).int().argmin())}.")
+        if not self._policy.spec.mask_width:
+            raise ConfigError("A mask needs discrete actions.")
+        legal = torch.from_numpy(flat_masks(self._policy.spec, mask.cpu() if isinstance(mask, Tensor) else mask, rows))
+        if (stuck := self._policy.head.no_legal_action(legal)).any():
+            raise ConfigError(f"The mask has no legal action in row {int(stuck.int().argmax())}.")
         return legal
 
+    def _memory(self, first: Any, rows: int) -> tuple[Tensor | None, Tensor | None]:
+        if not self._policy.memories:
+            return None, None
+        if first is not None and (first := _tensor(first).bool()).shape not in ((), (rows,)):
+            raise ConfigError(f"`first` must have the shape ({rows},), not {tuple(first.shape)}.")
+        if self._state is None or len(self._state) != rows or (first is not None and first.all()):
+            return self._policy.initial_state(rows), None
+        return self._state, None if first is None else first.expand(rows)
 
-def load(run: PathLike, *, checkpoint: str = "last") -> Agent:
-    """The `last` or `best` policy of a run. It needs no environment, and runs no code from the folder."""
+
+def load(run: PathLike, *, checkpoint: str = "last", modules: Any = None) -> Agent:
+    """The `last` or `best` policy of a run. It needs no environment, and runs no code from the folder.
+
+    A run with its own encoder needs that again, as `modules`: the class or module, or {"encoder": ...}.
+    """
     folder = RunFolder.open(run)
-    return Agent(folder.checkpoints.load(checkpoint).policy(), folder.path)
+    return Agent(folder.checkpoints.load(checkpoint).policy(Modules.given(modules).encoder), folder.path)
 
 
-def guarded_control(policy: Policy, obs: Observations, mask: Tensor | None = None, step: int | None = None) -> Tensor:
-    """The most likely action, as the environment takes it."""
-    parameters = policy(obs)
-    action = policy.head.mode(parameters if mask is None else parameters.masked_fill(~mask, -torch.inf))
-    control, action_fields = policy.head.control(parameters, action)
-    fields = guard.observation_fields(obs) | action_fields
-    if len(control) and not guard.verdict(fields):
+def load_trusting_config(run: PathLike, checkpoint: str, modules: Any) -> Agent:
+    """For callers that import the target which config.yaml names, and so may as well import its encoder."""
+    found = Modules.given(modules).or_named_in(RunFolder.open(run).read_config(), "encoder")
+    return load(run, checkpoint=checkpoint, modules={"encoder": found.encoder})
+
+
+@torch.no_grad()
+def guarded_control(
+    policy: Policy,
+    obs: Observations,
+    state: Tensor | None = None,
+    first: Tensor | None = None,
+    mask: Tensor | None = None,
+    valid: Tensor | None = None,
+    step: int | None = None,
+) -> tuple[Control, Tensor | None]:
+    """The most likely action, as the environment takes it, and the actor's next state."""
+    parameters, state = policy(obs, state, first, mask)
+    control, action_fields = policy.head.control(parameters, policy.head.mode(parameters))
+    fields = policy.input_fields(obs, mask, valid) | action_fields
+    if len(parameters) and not guard.verdict(fields):
         guard.explain(fields, step)
-    return control
+    return control, state
 
 
 def _tensor(values: Any) -> Tensor:

@@ -9,38 +9,40 @@ import torch
 
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
-from hotlap.algos.ppo import PPO
+from hotlap.algos.ppo_config import PPOConfig
 from hotlap.data.randomness import derive_seed
-from hotlap.envs.protocol import Spec
+from hotlap.envs.protocol import Env
+from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
+from hotlap.nn.cost import row_cost
 from hotlap.nn.policy import Policy
 from hotlap.run.config import RunConfig
 from hotlap.run.loop import Loop
+from hotlap.run.modules import Modules
+from hotlap.run.periodic import Evaluator
 from hotlap.run.targets import Target
 from hotlap.runtime.collector import Collector
+from hotlap.settings import validate
 
 DEFAULT_NUM_ENVS = 16
 
 
 @contextmanager
-def assemble(config: RunConfig, target: Target) -> Iterator[Loop]:
+def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Loop]:
     """Writes nothing, so that a mistake found here leaves no folder behind."""
-    device = hardware.choose_device(config.device)
-    num_envs = DEFAULT_NUM_ENVS if config.num_envs == "auto" else config.num_envs
-    with target.opened(config.env, num_envs) as env:
-        if config.num_envs not in ("auto", env.spec.slots):
-            raise ConfigError(
-                f"num_envs={config.num_envs}, but the environment is already a batch of {env.spec.slots}."
-            )
+    device, algorithm_class = hardware.choose_device(config.device), modules.algorithm(config.algo)
+    given = config.algo.model_dump(exclude_unset=True, warnings=False)
+    algo = validate(getattr(algorithm_class, "Config", PPOConfig), given, "algo.")
+    with opened(config, target) as env:
         with hardware.using_threads(1):  # orthogonal initialisation rounds differently at each thread count
-            policy = Policy.seeded(env.spec, config.model, derive_seed(config.seed, "weights"))
+            policy = Policy.seeded(env.spec, config.model, derive_seed(config.seed, "weights"), modules.encoder)
+        config = config.model_copy(update={"algo": algo.resolved(env.spec.slots, bool(policy.memories))})
         work = _workload(config, policy)
         _require_memory(config, env.spec, policy, device)
         threads = hardware.choose_threads(config.threads, work)
         resolved = {
             "target": target.name,
-            "num_envs": env.spec.slots,
-            "algo": config.algo.model_copy(update={"granularity": "transition"}),
+            "num_envs": env.spec.num_envs,
             "model": policy.config,
             "env": target.complete(config.env),
             "device": device,
@@ -49,27 +51,41 @@ def assemble(config: RunConfig, target: Target) -> Iterator[Loop]:
             "threads": threads,
         }
         config = config.model_copy(update=resolved)
+        evaluator = Evaluator(config, target, policy, env) if config.eval_every else None
 
         hardware.keep_freed_memory()
         with hardware.using_threads(threads):
             accel = Accelerator(device, config.precision, config.compile)
-            algorithm = PPO(policy.to(device), config.algo, accel, config.seed)
-            source = Collector(env, policy, config.algo.horizon, accel, config.seed)
-            yield Loop(config, source, algorithm, accel.compile)
+            source = Collector(
+                env, policy.to(device), config.algo.horizon, accel, config.seed, config.algo.segment_length
+            )
+            algorithm = algorithm_class(policy, config.algo, accel, config.seed)
+            yield Loop(config, source, algorithm, accel.compile, evaluator)
+
+
+@contextmanager
+def opened(config: RunConfig, target: Target) -> Iterator[Env]:
+    num_envs = DEFAULT_NUM_ENVS if config.num_envs == "auto" else config.num_envs
+    with target.opened(config.env, num_envs, config.subprocesses) as env:
+        if config.num_envs not in ("auto", env.spec.num_envs):
+            raise ConfigError(
+                f"num_envs={config.num_envs}, but the environment is already a batch of {env.spec.num_envs}."
+            )
+        yield env
 
 
 def _workload(config: RunConfig, policy: Policy) -> hardware.Workload:
     algo = config.algo
     rows = algo.horizon * policy.spec.slots
-    if algo.minibatches > rows:
-        raise ConfigError(f"algo.minibatches={algo.minibatches} is more than a rollout's {rows} rows.")
     iterations = math.ceil(config.steps / rows)
+    multiplies, activations = row_cost(policy)
     return hardware.Workload(
         acts=iterations * algo.horizon,
         updates=iterations * algo.epochs * algo.minibatches,
         rows=rows // algo.minibatches,
-        weights=sum(parameter.numel() for parameter in policy.parameters()),
-        activations=sum(config.model.hidden) * (1 if config.model.shared else 2),
+        multiplies=multiplies,
+        activations=activations,
+        unrolled=algo.segment_length * len(policy.memories),
     )
 
 

@@ -10,12 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
-from hotlap.envs.protocol import Spec
+from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError, RunError
-from hotlap.nn.policy import ModelConfig, Policy
+from hotlap.nn.config import ModelConfig
+from hotlap.nn.encoders import EncoderSource
+from hotlap.nn.policy import Policy
 from hotlap.run.files import SCRATCH_PREFIX, written_atomically
+from hotlap.run.modules import pass_again
 from hotlap.run.state import join_state, split_state
 
 logger = logging.getLogger(__name__)
@@ -32,9 +36,20 @@ class Checkpoint:
     weights: dict[str, Tensor]
     training: dict[str, Any]
 
-    def policy(self) -> Policy:
-        policy = Policy.seeded(self.spec, self.model, seed=0)
-        policy.load_state_dict(self.weights)
+    def policy(self, encoder: EncoderSource | None = None) -> Policy:
+        self.require_encoder(encoder)
+        return self.fill(Policy.seeded(self.spec, self.model, 0, encoder if self.model.encoder else None))
+
+    def require_encoder(self, encoder: EncoderSource | None) -> None:
+        if self.model.encoder and encoder is None:
+            raise ConfigError(pass_again("encoder", self.model.encoder, "model.encoder"))
+
+    def fill(self, policy: Policy) -> Policy:
+        try:
+            policy.load_state_dict(self.weights)
+        except RuntimeError as error:
+            first_difference = str(error).splitlines()[1].strip()
+            raise ConfigError(f"The saved weights don't fit this encoder or model: {first_difference}") from None
         return policy
 
 
@@ -48,15 +63,21 @@ class Checkpoints:
         """Newest first."""
         return sorted((path for path in self.folder.glob("*") if path.name.isdecimal()), reverse=True)
 
-    def save(self, step: int, score: float | None, policy: Policy, training: dict[str, Any]) -> None:
-        weights = {name: tensor.to("cpu", copy=True) for name, tensor in policy.state_dict().items()}
+    def save(self, step: int, score: float | None, evaluated: bool, policy: Policy, training: dict[str, Any]) -> None:
+        """`score` is from an evaluation if `evaluated`, and else from training."""
+        weights = {
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in policy.state_dict().items()
+        }
+        constants = dict(policy.encoders.named_buffers("encoders"))  # such as an attention mask of -inf
         for name, tensor in weights.items():
-            if not tensor.isfinite().all():
+            if name not in constants and not tensor.isfinite().all():
                 raise RunError(f"Non-finite weights in '{name}' at step {step} were not saved.")
         tensors: dict[str, Tensor] = {}
         manifest = {
             "step": step,
             "score": score,
+            "evaluated": evaluated,
             "spec": policy.spec.model_dump(mode="json"),
             "model": policy.config.model_dump(mode="json"),
             "training": split_state(training, tensors),
@@ -102,11 +123,13 @@ class Checkpoints:
                 shutil.rmtree(path.rename(path.with_name(SCRATCH_PREFIX + path.name)))
 
 
-def _score(path: Path) -> float:
+def _score(path: Path) -> tuple[bool, float]:
+    """An evaluation outranks any return from training."""
     try:
-        return float(json.loads((path / MANIFEST).read_bytes())["score"])
-    except (OSError, ValueError, KeyError, TypeError):  # damaged, or saved before any episode ended
-        return -math.inf
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        return bool(manifest.get("evaluated")), float(manifest["score"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):  # damaged, or saved before any episode ended
+        return False, -math.inf
 
 
 def _checksums(manifest: dict[str, Any], files: dict[str, bytes]) -> dict[str, str]:

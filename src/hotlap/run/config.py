@@ -2,13 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import ConfigDict, Field, JsonValue, SerializeAsAny, field_validator
 
-from hotlap.algos.ppo import PPOConfig
-from hotlap.nn.policy import ModelConfig
+from hotlap.algos.ppo_config import PPOConfig
+from hotlap.nn.config import ModelConfig
 from hotlap.settings import Count, Integer, NonNegative, Settings
 
 CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+
+class UncheckedAlgo(PPOConfig):
+    """The settings of a user's algorithm. Only its class can check them, and reading a config imports nothing."""
+
+    model_config = ConfigDict(extra="allow")
 
 
 class RunConfig(Settings):
@@ -18,7 +24,7 @@ class RunConfig(Settings):
     steps: Count = 300_000
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     num_envs: Annotated[Count, Field(le=2**20)] | Literal["auto"] = "auto"
-    algo: PPOConfig = Field(default_factory=PPOConfig)
+    algo: SerializeAsAny[PPOConfig] = Field(default_factory=PPOConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     env: dict[str, JsonValue] = Field(default_factory=dict)
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -28,7 +34,16 @@ class RunConfig(Settings):
     workers: Integer = 0
     learners: Integer = 1
     cluster: str | None = None
+    subprocesses: bool = False
     checkpoint_seconds: NonNegative = 60.0
+    eval_every: Count | None = None
+    eval_episodes: Count = 20
+
+    @field_validator("algo", mode="before")
+    @classmethod
+    def _own_algorithm(cls, algo: Any) -> Any:
+        is_own = isinstance(algo, dict) and isinstance(algo.get("name"), str) and ":" in algo["name"]
+        return UncheckedAlgo.model_construct(**algo) if is_own else algo
 
     @field_validator("compile", mode="before")
     @classmethod

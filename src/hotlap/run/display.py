@@ -43,10 +43,12 @@ class Display:
             yield
 
     def update(self, metrics: Metrics, last: bool) -> None:
-        self._metrics = metrics
-        if not self._console.is_interactive and (last or time.monotonic() >= self._next_line):
+        evaluated = metrics.get("eval_return_mean")
+        self._metrics = {**metrics, **{name: value for name, value in self._metrics.items() if name not in metrics}}
+        if not self._console.is_interactive and (last or evaluated is not None or time.monotonic() >= self._next_line):
             self._next_line = time.monotonic() + LINE_SECONDS
-            self.say(f"{self._pace()}  return {_number(metrics['return_mean'])}")
+            evaluation = "" if evaluated is None else f"  evaluation {_number(evaluated)}"
+            self.say(f"{self._pace()}  return {_number(metrics['return_mean'])}{evaluation}")
 
     def _pace(self) -> str:
         step, seconds, rate = (self._metrics.get(name) or 0 for name in ("step", "seconds", "steps_per_second"))

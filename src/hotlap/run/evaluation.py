@@ -13,16 +13,17 @@ from pydantic import Field
 from hotlap.accel.hardware import using_threads
 from hotlap.data.randomness import derive_seed
 from hotlap.envs import guard
-from hotlap.envs.protocol import Env, Step, require_same_spaces
+from hotlap.envs.protocol import Env, Step
+from hotlap.envs.spec import Spec, require_same_spaces
 from hotlap.errors import RunError
 from hotlap.nn.policy import Policy
-from hotlap.run.agent import Agent, guarded_control, load
+from hotlap.run.agent import Agent, guarded_control, load, load_trusting_config
 from hotlap.run.folder import PathLike, RunFolder
 from hotlap.run.overrides import as_tree, merge
 from hotlap.run.targets import target_of
 from hotlap.settings import Count, Integer, Settings, validate
 
-MAX_SLOTS = 50
+MAX_ENVS = 50
 MAX_EPISODE_STEPS = 100_000
 
 
@@ -41,23 +42,27 @@ def evaluate(
     episodes: int = 100,
     seed: int = 0,
     env: Any = None,
+    modules: Any = None,
 ) -> dict[str, float]:
     """Mean results of the deterministic policy: `episodes`, `return_mean`, `return_sem`, `length_mean`, and the task's.
 
     `make_env` is any target but a YAML file, and defaults to the run's own. `env` overrides its `env.*` settings.
+    `modules` is for a run folder with its own encoder, as in `load`.
     """
     trial = validate(Trial, as_tree({"episodes": episodes, "seed": seed, "env": env}))
-    return run_trial(agent if isinstance(agent, Agent) else load(agent), make_env, trial)
+    if not isinstance(agent, Agent):
+        agent = load_trusting_config(agent, "last", modules) if make_env is None else load(agent, modules=modules)
+    return run_trial(agent, make_env, trial)
 
 
 def run_trial(agent: Agent, make_env: object, trial: Trial) -> dict[str, float]:
-    with trial_env(agent, make_env, trial, min(trial.episodes, MAX_SLOTS)) as env:
-        return _score(transitions(agent._policy, env, first_step(env, trial)), env.spec.slots, trial.episodes)
+    with trial_env(agent, make_env, trial, min(trial.episodes, MAX_ENVS)) as env:
+        return score(agent._policy, env, trial)
 
 
 @contextmanager
 def trial_env(
-    agent: Agent, make_env: object, trial: Trial, slots: int, render_mode: str | None = None
+    agent: Agent, make_env: object, trial: Trial, num_envs: int, render_mode: str | None = None
 ) -> Iterator[Env]:
     config = RunFolder(agent.folder).read_config()
     target = target_of(config, make_env)
@@ -68,7 +73,7 @@ def trial_env(
         trial.env,
     )
     # One thread is plenty for a few rows, and leaves the cores to the simulator.
-    with target.opened(settings, slots) as env, using_threads(1):
+    with target.opened(settings, num_envs) as env, using_threads(1):
         require_same_spaces(agent._policy.spec, env.spec, agent._policy.actor_groups)
         yield env
 
@@ -79,36 +84,49 @@ def first_step(env: Env, trial: Trial) -> Step:
 
 def transitions(policy: Policy, env: Env, step: Step) -> Iterator[tuple[np.ndarray, Step]]:
     """Act on from `step` without end, behind the guard. Yields which slots took a real step, and what came of it."""
-    count = 0
+    count, state, first = 0, policy.initial_state(env.spec.slots), None
     while True:
         valid = step.valid.to("cpu", copy=True)
         obs = {name: guard.blank_invalid(step.obs[name].cpu(), valid) for name in policy.actor_groups}
-        step = guard.step_env(env, guarded_control(policy, obs, step=count), count + 1)
-        count += 1
+        mask = None if step.action_mask is None else step.action_mask.cpu().bool()
+        control, state = guarded_control(policy, obs, state, first, mask, valid, count)
+        step = guard.step_env(env, control, count + 1)
+        count, first = count + 1, (step.terminated | step.truncated).cpu().bool() | ~valid
         reward = {"reward": guard.blank_invalid(step.reward.cpu(), valid)}
         if not guard.verdict(reward):
             guard.explain(reward, count)
         yield valid.numpy(), step
 
 
-def _score(steps: Iterator[tuple[np.ndarray, Step]], slots: int, episodes: int) -> dict[str, float]:
-    # Each slot owes a fixed share. Taking whichever episodes end first would favour short ones.
-    owed = episodes // slots + (np.arange(slots) < episodes % slots)
-    running, ages = np.zeros(slots), np.zeros(slots, int)
+def episodes_ended(spec: Spec, valid: np.ndarray, step: Step) -> np.ndarray:
+    """Per environment: whether this step ended the episode of every agent that was in play."""
+    playing, done = (each.reshape(-1, spec.agents) for each in (valid, _done(step)))
+    return playing.any(1) & ~(playing & ~done).any(1)
+
+
+def score(policy: Policy, env: Env, trial: Trial) -> dict[str, float]:
+    """With several agents, an episode's return is the mean of theirs, and lengths are those of single agents."""
+    steps, episodes = transitions(policy, env, first_step(env, trial)), trial.episodes
+    envs, agents = env.spec.num_envs, env.spec.agents
+    # Each environment owes a fixed share. Taking whichever episodes end first would favour short ones.
+    owed = episodes // envs + (np.arange(envs) < episodes % envs)
+    running, lives, ages = np.zeros(envs), np.zeros(envs, int), np.zeros(envs, int)
     returns: list[float] = []
-    total_length = 0
+    total_length = total_lives = 0
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # total, count
     while owed.any():
         valid, step = next(steps)
-        counted = valid & (owed > 0)
-        running[counted] += step.reward.numpy(force=True)[counted]
+        counted = valid & (owed > 0).repeat(agents)
+        running += np.where(counted, step.reward.numpy(force=True), 0).reshape(envs, -1).sum(1, dtype=float)
+        lives += (counted & _done(step)).reshape(envs, -1).sum(1)
         total_length += int(counted.sum())
         _add_metrics(sums, step.metrics, counted)
-        done = counted & (step.terminated | step.truncated).numpy(force=True)
-        returns += running[done].tolist()
+        ended = episodes_ended(env.spec, counted, step)
+        returns += (running[ended] / lives[ended]).tolist()
+        total_lives += int(lives[ended].sum())
         ages += owed > 0
-        running[done], ages[done] = 0, 0
-        owed -= done
+        running[ended], lives[ended], ages[ended] = 0, 0, 0
+        owed -= ended
         if ages.max() > MAX_EPISODE_STEPS:
             raise RunError(
                 f"An episode has not ended after {MAX_EPISODE_STEPS:,} steps. Give the environment a time limit."
@@ -117,9 +135,13 @@ def _score(steps: Iterator[tuple[np.ndarray, Step]], slots: int, episodes: int) 
         "episodes": episodes,
         "return_mean": float(np.mean(returns)),
         "return_sem": float(np.std(returns, ddof=1)) / math.sqrt(episodes) if episodes > 1 else 0.0,
-        "length_mean": total_length / episodes,
+        "length_mean": total_length / total_lives,
     }
     return own | {name: float(total / count) for name, (total, count) in sums.items() if count and name not in own}
+
+
+def _done(step: Step) -> np.ndarray:
+    return (step.terminated | step.truncated).bool().numpy(force=True)
 
 
 def _add_metrics(sums: dict[str, np.ndarray], metrics: Mapping[str, torch.Tensor], counted: np.ndarray) -> None:

@@ -20,8 +20,8 @@ from hotlap.run.files import written_atomically
 from hotlap.run.overrides import dump_yaml, read_yaml
 from hotlap.settings import validate
 
-# Raise this only together with a migration: every released format must keep opening.
-FORMAT = 1
+# Every released format must keep opening. 2 only adds fields, whose defaults describe a run of format 1.
+FORMAT = 2
 MARKER, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
 
 PathLike = str | os.PathLike[str]
@@ -41,7 +41,7 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"Can't create a run in {path}: {error.strerror}.") from None
         with marker:
-            json.dump({"format": FORMAT, "hotlap": version("hotlap")}, marker)
+            marker.write(_marker_text())
         folder = cls(path)
         folder.write_config(config)
         return folder
@@ -66,6 +66,11 @@ class RunFolder:
         with written_atomically(self.path / CONFIG) as draft:
             draft.write_text(dump_yaml(config.model_dump(mode="json")), encoding="utf-8")
 
+    def upgrade(self) -> None:
+        """Before writing to a run that may be older, so that older releases say why they can't open it."""
+        with written_atomically(self.path / MARKER) as draft:
+            draft.write_text(_marker_text())
+
     def owns(self, path: Path) -> bool:
         """Whether writing there would harm the run."""
         own = (self.path / name for name in (MARKER, CONFIG, METRICS, self.checkpoints.folder.name))
@@ -80,6 +85,10 @@ class RunFolder:
             raise ConfigError(f"Another process is training in {self.path}.") from None
         with lock:
             yield
+
+
+def _marker_text() -> str:
+    return json.dumps({"format": FORMAT, "hotlap": version("hotlap")})
 
 
 def require_unused(path: Path) -> None:

@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hotlap.accel.compiler import Compiler
 from hotlap.data.batch import Batch
-from hotlap.envs.protocol import require_same_spaces
+from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError, RunError
 from hotlap.nn.policy import Policy
 from hotlap.run.checkpoints import Checkpoint
@@ -24,6 +24,8 @@ from hotlap.run.metrics import Metrics, MetricsLog
 from hotlap.run.signals import StopRequest
 
 MAX_EMPTY_BATCHES = 1000
+
+Callback = Callable[[dict[str, Any]], Any]
 
 
 class Stateful(Protocol):
@@ -48,56 +50,68 @@ class Progress:
     seconds: float = 0.0  # without compiling
     updates: int = 0
     score: float | None = None
+    evaluated: bool = False  # where the score is from
     log_size: int = 0
 
 
 class Loop:
-    def __init__(self, config: RunConfig, source: Source, algorithm: Algorithm, compiler: Compiler) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        source: Source,
+        algorithm: Algorithm,
+        compiler: Compiler,
+        evaluate: Callable[[], dict[str, float]] | None = None,
+    ) -> None:
         self.config, self.progress = config, Progress()
-        self._source, self._algorithm, self._compiler = source, algorithm, compiler
+        self._source, self._algorithm, self._compiler, self._evaluate = source, algorithm, compiler, evaluate
         self._saved_step: int | None = None
 
     def restore(self, checkpoint: Checkpoint) -> None:
         policy = self._algorithm.policy
         require_same_spaces(checkpoint.spec, policy.spec, policy.groups)
-        if (checkpoint.spec.slots, checkpoint.model) != (policy.spec.slots, policy.config):
-            raise ConfigError("num_envs or model.* in config.yaml differ from the checkpoint's. Change them back.")
-        policy.load_state_dict(checkpoint.weights)
+        if checkpoint.spec.slots != policy.spec.slots:
+            raise ConfigError("num_envs in config.yaml differs from the checkpoint's. Change it back.")
+        checkpoint.fill(policy)
         self._algorithm.load_state_dict(checkpoint.training["algorithm"])
         self._source.load_state_dict(checkpoint.training["source"])
         self.progress = Progress(**checkpoint.training["progress"])
         self._saved_step = self.progress.step
 
     def save(self, folder: RunFolder) -> None:
-        if self._saved_step == self.progress.step:
+        progress = self.progress
+        if self._saved_step == progress.step:
             return
         state = {
-            "progress": asdict(self.progress),
+            "progress": asdict(progress),
             "algorithm": self._algorithm.state_dict(),
             "source": self._source.state_dict(),
         }
         with writing_to(folder):
-            folder.checkpoints.save(self.progress.step, self.progress.score, self._algorithm.policy, state)
-        self._saved_step = self.progress.step
+            folder.checkpoints.save(progress.step, progress.score, progress.evaluated, self._algorithm.policy, state)
+        self._saved_step = progress.step
 
-    def run(self, folder: RunFolder, display: Display) -> None:
-        """Train on from the saved checkpoint until `steps` is reached or a signal comes."""
+    def run(self, folder: RunFolder, display: Display, callback: Callback | None = None) -> None:
+        """Train on from the saved checkpoint until `steps` is reached, the callback says stop, or a signal comes."""
         progress, total, stop = self.progress, self.config.steps, StopRequest()
         with writing_to(folder):
             log = MetricsLog(folder.path, progress.step, progress.log_size)
         try:
             with closing(log), stop.listening(), display.showing(progress.step, total):
                 last_save = time.monotonic()
-                for metrics in self._iterations(partial(self._collect, folder, stop)):
+                for metrics in self._iterations(folder, stop):
                     stop.deferring = True
-                    last = progress.step >= total or stop.signal is not None
                     with writing_to(folder):
                         log.append(metrics)
                         progress.log_size = log.size
-                        if last or time.monotonic() - last_save >= self.config.checkpoint_seconds:
+                    with self._saving_on_error(folder):
+                        answer = callback(dict(metrics)) if callback else None
+                    last = progress.step >= total or stop.signal is not None or answer is False or answer is np.False_
+                    if last or progress.evaluated or time.monotonic() - last_save >= self.config.checkpoint_seconds:
+                        with writing_to(folder):
                             log.flush()
-                            self.save(folder)
-                            last_save = time.monotonic()
+                        self.save(folder)
+                        last_save = time.monotonic()
                     display.update(metrics, last)
                     if last:
                         break
@@ -107,6 +121,27 @@ class Loop:
             how = f"hotlap resume {shlex.quote(str(folder.path))}" if self.config.target else "hotlap.resume"
             display.say(f"Stopped. Step {self._saved_step:,} is saved; continue with: {how}")
             raise
+
+    @contextmanager
+    def _saving_on_error(self, folder: RunFolder) -> Iterator[None]:
+        """For code that runs between iterations, whose failure leaves the run whole."""
+        try:
+            yield
+        except BaseException:
+            self.save(folder)
+            raise
+
+    def _evaluated(self, folder: RunFolder, steps: int) -> dict[str, float]:
+        """An evaluation, if the last `steps` passed a multiple of `eval_every` or ended the run."""
+        progress, every = self.progress, self.config.eval_every
+        if self._evaluate is None or every is None:
+            return {}
+        if progress.step // every == (progress.step - steps) // every and progress.step < self.config.steps:
+            return {}
+        with self._saving_on_error(folder):
+            results = self._evaluate()
+        progress.score, progress.evaluated = results["eval_return_mean"], True
+        return results
 
     def _collect(self, folder: RunFolder, stop: StopRequest) -> Batch:
         try:
@@ -118,18 +153,19 @@ class Loop:
         self.save(folder)
         stop.stop()
 
-    def _iterations(self, collect: Callable[[], Batch]) -> Iterator[Metrics]:
+    def _iterations(self, folder: RunFolder, stop: StopRequest) -> Iterator[Metrics]:
         progress, compiler, empty_batches = self.progress, self._compiler, 0
         clock = time.perf_counter() - compiler.seconds
         while True:
-            batch = collect()
+            batch = self._collect(folder, stop)
             self._algorithm.observe(batch)
             learned = _to_host(self._algorithm.update(progress.step / self.config.steps))
 
             empty_batches = 0 if batch.steps else empty_batches + 1
             if empty_batches >= MAX_EMPTY_BATCHES:
                 raise RunError(f"No slot of the environment was valid in {MAX_EMPTY_BATCHES} rollouts in a row.")
-            if learned["skipped_updates"] and learned["updates"] == progress.updates:
+            learned.setdefault("updates", progress.updates + 1)
+            if learned.get("skipped_updates") and learned["updates"] == progress.updates:
                 raise RunError(
                     f"Every gradient was non-finite in the iteration after step {progress.step}, so none was applied. "
                     "Try a lower algo.lr, or turn on model.normalize_obs and algo.normalize_reward."
@@ -138,14 +174,18 @@ class Loop:
             before, clock = clock, time.perf_counter() - compiler.seconds
             progress.step += batch.steps
             progress.seconds += clock - before
-            progress.updates, progress.score = int(learned["updates"]), batch.metrics["return_mean"]
+            progress.updates = int(learned["updates"])
+            progress.score, progress.evaluated = batch.metrics["return_mean"], False
             own = {
                 "step": progress.step,
                 "seconds": progress.seconds,
                 "steps_per_second": batch.steps / (clock - before),
                 "compile_seconds": compiler.seconds,
             }
-            yield own | batch.metrics | learned | own  # first in order, and never shadowed by an environment's names
+            if evaluated := self._evaluated(folder, batch.steps):
+                clock = time.perf_counter() - compiler.seconds
+            # First in order, and never shadowed by an environment's names.
+            yield own | batch.metrics | learned | evaluated | own
 
 
 @contextmanager
@@ -158,7 +198,9 @@ def writing_to(folder: RunFolder) -> Iterator[None]:
 
 def _to_host(metrics: dict[str, Tensor]) -> dict[str, float]:
     """All in one transfer."""
-    numbers = torch.stack([value.double() for value in metrics.values()]).tolist()
+    metrics = {name: torch.as_tensor(value).detach() for name, value in metrics.items()}
+    device = next((value.device for value in metrics.values() if not value.is_cpu), "cpu")
+    numbers = torch.stack([value.to(device, torch.float64) for value in metrics.values()]).tolist() if metrics else []
     return {
         name: number if value.is_floating_point() else int(number)
         for (name, value), number in zip(metrics.items(), numbers, strict=True)

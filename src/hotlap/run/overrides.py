@@ -132,7 +132,7 @@ def as_tree(values: Mapping[str, Any]) -> dict[str, Any]:
 def _section(key: str, value: Any) -> Any:
     if key in ("algo", "model", "env") and value is None:  # a heading whose lines are all commented out
         return {}
-    return {"name": value} if key == "algo" and isinstance(value, str) else value
+    return {"name": value} if key == "algo" and isinstance(value, str | type) else value
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

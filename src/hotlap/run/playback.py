@@ -10,7 +10,7 @@ from typing import Any
 from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError, require_extra
 from hotlap.run.agent import Agent
-from hotlap.run.evaluation import Trial, first_step, transitions, trial_env
+from hotlap.run.evaluation import Trial, episodes_ended, first_step, transitions, trial_env
 from hotlap.run.files import prepare_output, written_atomically
 
 MAX_VIDEO_SECONDS = 300
@@ -52,12 +52,11 @@ def watch(agent: Agent, trial: Trial) -> None:
 
 
 def _frames(agent: Agent, env: Env, trial: Trial) -> Iterator[None]:
-    """Pauses before each step of the first slot's episodes. After one's last step, it already shows the next."""
+    """Pauses before each step of the first environment's episodes. After one's last step, it already shows the next."""
     steps, ended = transitions(agent._policy, env, first_step(env, trial)), 0
     while ended < trial.episodes:
         yield
-        valid, step = next(steps)
-        ended += bool(valid[0] and (step.terminated[0] or step.truncated[0]))
+        ended += bool(episodes_ended(env.spec, *next(steps))[0])
 
 
 def _has_screen() -> bool:

@@ -1,22 +1,22 @@
 """Targets: the ways to say which environment to train on."""
 
-import importlib
 import inspect
 import pkgutil
-import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 
-from hotlap.envs.adapt import adapt
+from hotlap.envs.adapt import ONLY_GYMNASIUM, adapt
+from hotlap.envs.envpool import EnvPool, require_lockstep
 from hotlap.envs.protocol import Env
-from hotlap.errors import ConfigError, suggest
+from hotlap.errors import ConfigError, require_extra, suggest
 from hotlap.run.config import RunConfig
+from hotlap.run.imports import import_named, importable_name, search_working_folder
 from hotlap.run.overrides import as_tree
 from hotlap.run.recipes import load_recipe
 from hotlap.settings import validate
@@ -30,12 +30,12 @@ class Target(ABC):
     evaluation: Mapping[str, Any] = {}
 
     @abstractmethod
-    def make(self, env: Mapping[str, Any], num_envs: int) -> Env:
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
         """`num_envs` is a wish: an environment that is already batched keeps its own size."""
 
     @contextmanager
-    def opened(self, env: Mapping[str, Any], num_envs: int) -> Iterator[Env]:
-        made = self.make(env, num_envs)
+    def opened(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool = False) -> Iterator[Env]:
+        made = self.make(env, num_envs, subprocesses)
         try:
             yield made
         except BaseException:
@@ -62,7 +62,9 @@ class RecipeTarget(Target):
         self.name, self._recipe = name, load_recipe(name)
         self.settings, self.evaluation = as_tree(self._recipe.settings), as_tree(self._recipe.evaluation)
 
-    def make(self, env: Mapping[str, Any], num_envs: int) -> Env:
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
+        if subprocesses:
+            raise ConfigError(ONLY_GYMNASIUM)
         return self._recipe.make_env(validate(self._recipe.env_config, env, "env."), num_envs)
 
     def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,12 +75,12 @@ class GymTarget(Target):
     def __init__(self, name: str) -> None:
         self.name, self._id = name, name.removeprefix("gym:")
 
-    def make(self, env: Mapping[str, Any], num_envs: int) -> Env:
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
         if self._id.count(":") > 1 or self._id.startswith(":"):
             raise ConfigError(f"'{self.name}' is not of the form gym:ID or gym:module:ID.")
         if set(env) - {"render_mode"}:
             self._try_settings({key: value for key, value in env.items() if key != "render_mode"})
-        return adapt(partial(self._make_one, env), num_envs)
+        return adapt(partial(self._make_one, env), num_envs, subprocesses)
 
     def _try_settings(self, env: Mapping[str, Any]) -> None:
         """Environments mostly store their arguments unchecked, so a bad one shows only at the first step."""
@@ -116,17 +118,50 @@ class GymTarget(Target):
         return hint if hint.startswith("Did you mean") else None
 
 
+class EnvPoolTarget(Target):
+    def __init__(self, name: str) -> None:
+        require_extra("envpool", "envpool")
+        import envpool
+
+        self.name, self._id, self._library = name, name.removeprefix("envpool:"), envpool
+        if self._id not in (known := envpool.list_all_envs()):
+            hint = suggest(self._id, known)
+            hint = hint if hint.startswith("Did you mean") else "envpool.list_all_envs() has them all."
+            raise ConfigError(f"Unknown EnvPool id '{self._id}'. {hint}")
+
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
+        if subprocesses:
+            raise ConfigError(ONLY_GYMNASIUM)
+        known = {*self._library.make_spec(self._id).config._fields, "render_mode"} - {"seed", "num_envs"}
+        for key in env:
+            if key not in known:
+                raise ConfigError(f"Unknown key 'env.{key}' for {self._id}. {suggest(key, known)}")
+        with warnings.catch_warnings(action="ignore"):  # about the precision of its own spaces
+            return EnvPool(partial(self._make_pool, env, num_envs))
+
+    def rendering(self, mode: str) -> dict[str, Any]:
+        return {"render_mode": mode}
+
+    def _make_pool(self, env: Mapping[str, Any], num_envs: int, seed: int) -> Any:
+        try:
+            pool = self._library.make_gymnasium(self._id, num_envs=num_envs, seed=seed, **env)
+        except (TypeError, ValueError, AssertionError, RuntimeError) as error:
+            raise ConfigError(f"Can't make '{self._id}' with env={dict(env)}: {str(error).splitlines()[0]}") from None
+        require_lockstep(pool)
+        return pool
+
+
 class FactoryTarget(Target):
     def __init__(self, factory: Callable[..., object], name: str | None) -> None:
         self.name, self._factory = name, factory
 
-    def make(self, env: Mapping[str, Any], num_envs: int) -> Env:
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
         try:
             inspect.signature(self._factory).bind(**env)
         except TypeError as error:
             _check_keywords(env, self.name or "the factory", self._factory)
             raise ConfigError(f"Can't call {self.name or 'the factory'}: {error}. Give it as env.KEY=VALUE.") from None
-        return adapt(partial(self._factory, **env), num_envs)
+        return adapt(partial(self._factory, **env), num_envs, subprocesses)
 
     def inherited(self, saved: RunConfig) -> Mapping[str, Any]:
         """A function may have no name to recognise it by, so it gets the saved settings that it accepts."""
@@ -139,21 +174,21 @@ class FactoryTarget(Target):
 
 
 def resolve_target(target: object) -> Target:
-    if isinstance(target, Env | gymnasium.Env | gymnasium.vector.VectorEnv):
+    if hasattr(target, "step") and not callable(target):
         raise ConfigError(
             "Pass a function that makes the environment, such as `lambda: gym.make(...)`, not one itself."
         )
     if callable(target):
-        return FactoryTarget(target, _importable_name(target))
+        return FactoryTarget(target, importable_name(target))
     if not isinstance(target, str):
         raise ConfigError(f"A target is a name or a function that makes an environment, not {target!r}.")
     if target.startswith("gym:"):
-        _search_working_folder()  # for gym:module:ID
+        search_working_folder()  # for gym:module:ID
         return GymTarget(target)
     if target.startswith("envpool:"):
-        raise ConfigError("This version has no EnvPool adapter. Use gym:ID.")
+        return EnvPoolTarget(target)
     if ":" in target:
-        return FactoryTarget(_import_factory(target), target)
+        return FactoryTarget(import_named(target, "factory"), target)
     if target in gymnasium.registry:
         raise ConfigError(f"Unknown recipe '{target}'. Did you mean 'gym:{target}'?")
     return RecipeTarget(target)
@@ -176,36 +211,3 @@ def _check_keywords(env: Mapping[str, Any], owner: str, *functions: Callable[...
         if key not in known:
             hint = suggest(key, known - {"env.id"}) if known else "It takes no arguments."
             raise ConfigError(f"Unknown key '{key}' for {owner}. {hint}") from None
-
-
-def _search_working_folder() -> None:
-    """An installed command, unlike `python -m`, doesn't look for modules where it was started."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-
-
-def _import_factory(name: str) -> Callable[..., object]:
-    module_name, _, attributes = name.partition(":")
-    if module_name.endswith(".py") or not all(
-        part.isidentifier() for part in (*module_name.split("."), *attributes.split("."))
-    ):
-        raise ConfigError(f"'{name}' is not of the form package.module:factory, which has no '.py' and no slashes.")
-    _search_working_folder()
-    try:
-        found: Any = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise ConfigError(f"Can't import '{name}': no module named '{error.name}'.") from None
-    for attribute in attributes.split("."):
-        if not hasattr(found, attribute):
-            public = [other for other in dir(found) if not other.startswith("_")]
-            raise ConfigError(f"Can't import '{name}': there is no '{attribute}'. {suggest(attribute, public)}")
-        found = getattr(found, attribute)
-    if not callable(found):
-        raise ConfigError(f"'{name}' must be a function or class that makes an environment.")
-    return found
-
-
-def _importable_name(factory: Any) -> str | None:
-    module, name = getattr(factory, "__module__", "__main__"), getattr(factory, "__qualname__", "")
-    reachable = module != "__main__" and getattr(sys.modules.get(module), name, None) is factory
-    return f"{module}:{name}" if reachable else None

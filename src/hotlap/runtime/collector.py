@@ -14,29 +14,40 @@ from hotlap.data.batch import Batch
 from hotlap.data.randomness import RandomStream, derive_seed
 from hotlap.data.rollout import Rollout
 from hotlap.envs import guard
-from hotlap.envs.protocol import Env, Observations
+from hotlap.envs.protocol import Control, Env, Observations, Step
 from hotlap.errors import RunError
 from hotlap.nn.policy import Policy
 from hotlap.runtime.episodes import EpisodeTracker
 
 logger = logging.getLogger(__name__)
 
+Named = dict[str, Tensor]
+
 
 class Collector:
     """The inline source of batches. It shares the learner's policy, so it always acts with the newest weights."""
 
-    def __init__(self, env: Env, policy: Policy, horizon: int, accel: Accelerator, seed: int) -> None:
-        slots = env.spec.slots
+    def __init__(
+        self, env: Env, policy: Policy, horizon: int, accel: Accelerator, seed: int, segment: int | None = None
+    ) -> None:
+        """Recurrent state is stored every `segment` steps, by default once per rollout."""
         self._env, self._policy, self._accel, self._seed = env, policy, accel, seed
-        self._rollout = Rollout(env.spec, policy.groups, policy.head.empty_actions(horizon, slots))
+        self._env_steps = 0
+        slots, first_step = env.spec.slots, self._reset_env()
+        if first_step.action_mask is not None and not env.spec.mask_width:
+            raise RunError("The environment gives an action_mask, but its actions are continuous.")
+        policy.spec = policy.spec.model_copy(update={"masked": first_step.action_mask is not None})
+        # An MLP's values are cheaper in one pass afterwards. Encoders are shared, and memory needs every step.
+        extras = ("log_prob",) if policy.is_mlp else ("log_prob", "value")
+        actions, state = policy.head.empty_actions(horizon, slots), policy.initial_state(slots)
+        self._rollout = Rollout(policy.spec, policy.groups, actions, extras, state, segment or horizon)
+        self._rollout.start_episodes(first_step)
         self._episodes = EpisodeTracker(slots, accel.device)
         self._noise_stream = RandomStream(seed, "actions", accel.device)
         self._noise = torch.zeros(horizon, slots, policy.head.width, device=accel.device)
         self._noise_at = self._noise.unbind()
-        self._env_steps = 0
         self._between_rollouts = True
         self._act_step = accel.compile(self._act)
-        self._reset()
 
     @torch.no_grad()
     def next(self) -> Batch:
@@ -48,36 +59,43 @@ class Collector:
         rollout.begin()
         self._policy.head.fill_noise(self._noise, self._noise_stream.next())
         for t, noise in enumerate(self._noise_at):
-            obs, valid = rollout.obs_at[t], rollout.valid_at[t]
-            control, action, log_prob, safe = self._act_step(obs, valid, noise)
+            inputs = (rollout.obs_at[t], rollout.valid_at[t], noise, rollout.context_at[t])
+            control, action, extras, safe = self._act_step(*inputs)
             if not safe.item():  # the step's only host read
-                guard.explain(self._decide(obs, valid, noise)[-1], self._env_steps + t)
-            rollout.write_step(t, action, log_prob, guard.step_env(self._env, control, self._env_steps + t + 1))
+                guard.explain(self._decide(*inputs)[-1], self._env_steps + t)
+            rollout.write_step(t, action, extras, guard.step_env(self._env, control, self._env_steps + t + 1))
         batch = self._checked_batch()
         self._env_steps += len(self._noise_at)
         self._between_rollouts = True
         return batch
 
-    def _act(self, obs: Observations, valid: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+    def _act(self, obs: Observations, valid: Tensor, noise: Tensor, context: Named) -> tuple[Any, ...]:
         """The compiled function: normalise, forward, sample, scale, and one verdict on all of it."""
-        control, action, log_prob, fields = self._decide(obs, valid, noise)
-        return control, action, log_prob, guard.verdict(fields)
+        *decision, fields = self._decide(obs, valid, noise, context)
+        return *decision, guard.verdict(fields)
 
     def _decide(
-        self, obs: Observations, valid: Tensor, noise: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
-        head = self._policy.head
+        self, obs: Observations, valid: Tensor, noise: Tensor, context: Named
+    ) -> tuple[Control, Tensor, Named, Named]:
+        """The control, the raw action, what to record with it, and the fields to guard."""
+        policy, extras = self._policy, {}
         obs = {name: guard.blank_invalid(values, valid) for name, values in obs.items()}
         with self._accel.autocast():
-            parameters = self._policy(obs)
-        action = head.sample(parameters, noise)
-        control, fields = head.control(parameters, action)
-        return control, action, head.log_prob(parameters, action), guard.observation_fields(obs) | fields
+            if policy.is_mlp:
+                parameters, state = policy(obs, **context)
+            else:
+                parameters, extras["value"], state = policy.forward_with_value(obs, **context)
+        if state is not None:
+            extras["state"] = state
+        action = policy.head.sample(parameters, noise)
+        control, fields = policy.head.control(parameters, action)
+        extras["log_prob"] = policy.head.log_prob(parameters, action)
+        return control, action, extras, policy.input_fields(obs, context.get("mask"), valid) | fields
 
     def _checked_batch(self) -> Batch:
         """Guard what no acting step has seen, and read that verdict and the rollout's statistics in one transfer."""
         rollout = self._rollout
-        final_rows, final_obs = rollout.finish()
+        final_rows, final_obs, memories = rollout.finish()
         valid = rollout.valid[:-1]
         unseen = {"reward": rollout.reward, **guard.observation_fields(rollout.obs_at[-1])}
         if len(final_rows):
@@ -102,11 +120,13 @@ class Collector:
             terminated=rollout.terminated,
             truncated=rollout.truncated,
             valid=valid,
-            extras={"log_prob": rollout.log_prob},
+            extras=rollout.extras,
             final_rows=final_rows,
             final_obs=final_obs,
             steps=int(steps),
             metrics=episodes | {name: mean for name, mean in metrics.items() if name not in episodes},
+            action_mask=rollout.mask,
+            memories=memories,
         )
 
     def _explain(self, final_rows: Tensor, final_obs: Observations) -> NoReturn:
@@ -123,17 +143,14 @@ class Collector:
                 guard.explain(fields, self._env_steps + t + 1)
         guard.explain(guard.observation_fields(rollout.obs_at[-1]), self._env_steps + len(rollout.reward))
 
-    def _reset(self) -> None:
-        step = self._env.reset(derive_seed(self._seed, "environment", self._env_steps))
-        self._rollout.write_observation(-1, step.obs, step.valid)
-        self._episodes.restart()
+    def _reset_env(self) -> Step:
+        return self._env.reset(derive_seed(self._seed, "environment", self._env_steps))
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "env": self._env.state_dict() if self._between_rollouts else None,
             "env_steps": self._env_steps,
-            "obs": self._rollout.obs_at[-1],
-            "valid": self._rollout.valid_at[-1],
+            **self._rollout.state_dict(),
             "noise": self._noise_stream.uses,
             "episodes": self._episodes.state_dict(),
         }
@@ -143,9 +160,10 @@ class Collector:
         self._episodes.load_state_dict(state["episodes"])
         if state["env"] is not None:
             self._env.load_state_dict(state["env"])
-            self._rollout.write_observation(-1, state["obs"], state["valid"])
+            self._rollout.load_state_dict(state)
         elif self._env_steps:
             logger.warning(
                 "The checkpoint has no state of the environment, so its episodes restart. All else is restored."
             )
-            self._reset()
+            self._rollout.start_episodes(self._reset_env())
+            self._episodes.restart()

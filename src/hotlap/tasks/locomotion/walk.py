@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotlap.envs.protocol import ContinuousAction, Env, Group, Spec, Step
+from hotlap.envs.protocol import Env, Step
+from hotlap.envs.spec import ContinuousAction, Group, Spec
 from hotlap.tasks.locomotion.camera import Camera
 from hotlap.tasks.locomotion.config import WalkConfig
 from hotlap.tasks.locomotion.motion import Motion, base_axes
@@ -53,7 +54,23 @@ class WalkEnv(Env):
                 offset=tuple(self._home),
                 scale=(config.action_scale,) * len(self._home),
             ),
+            deployment=self._deployment(),
         )
+
+    def _deployment(self) -> dict[str, Any]:
+        """What a controller on the real robot needs to build observations and apply actions."""
+        joints = self.robot.joints
+        return {
+            "control_hz": 1 / CONTROL_SECONDS,
+            "joints": [f"{link.name}_joint" for link in self.robot.links if link.joint],
+            **{name: [getattr(joint, name) for joint in joints] for name in ("kp", "kd", "max_torque", "home")},
+            "action_scale": self.config.action_scale,
+            "gait_hz": self.config.gait_hz,
+            "observation_terms": {
+                group: {name: [span.start, span.stop] for name, span in terms.items()}
+                for group, terms in self.layout.items()
+            },
+        }
 
     def reset(self, seed: int) -> Step:
         self._rng, slots, ranges = np.random.default_rng(seed), self.spec.slots, self.config.randomize

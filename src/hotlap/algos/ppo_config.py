@@ -1,0 +1,64 @@
+"""The `algo.*` settings of PPO."""
+
+from typing import Any, Literal, Self
+
+from pydantic import field_validator
+
+from hotlap.errors import ConfigError
+from hotlap.settings import Count, Fraction, NonNegative, Positive, Settings
+
+
+class PPOConfig(Settings):
+    """The `algo.*` settings of PPO."""
+
+    name: Any = "ppo"  # or an algorithm's class, or its name; only the name is saved
+    lr: Fraction = 1e-3
+    schedule: Literal["constant", "linear", "cosine", "adaptive"] = "linear"
+    target_kl: Positive = 0.01
+    gamma: Fraction = 0.99
+    gae_lambda: Fraction = 0.95
+    horizon: Count = 64
+    epochs: Count = 5
+    minibatches: Count = 4
+    granularity: Literal["auto", "transition", "trajectory"] = "auto"
+    segment: Count | Literal["auto"] = "auto"
+    clip: Positive = 0.2
+    value_clip: Positive | None = None
+    value_coef: NonNegative = 0.5
+    entropy_coef: NonNegative = 0.0
+    max_grad_norm: Positive = 1.0
+    normalize_reward: bool = True
+    # Off, because once a task is nearly solved it blows noise up to the size of the rare failures that matter.
+    normalize_advantage: bool = False
+
+    @field_validator("name")
+    @classmethod
+    def _known_or_own(cls, name: Any) -> Any:
+        if not (isinstance(name, type) or (isinstance(name, str) and (name == "ppo" or ":" in name))):
+            raise ValueError("expected ppo or package.module:Class")
+        return name
+
+    def resolved(self, slots: int, has_memory: bool) -> Self:
+        """Choose what a minibatch is made of: single rows, or the longest segments that fill every minibatch."""
+        if has_memory and self.granularity == "transition":
+            raise ConfigError("model.memory learns from segments, so it needs algo.granularity=trajectory or auto.")
+        if self.minibatches > self.horizon * slots:
+            raise ConfigError(
+                f"algo.minibatches={self.minibatches} is more than a rollout's {self.horizon * slots} rows."
+            )
+        if self.granularity == "transition" or (self.granularity == "auto" and not has_memory):
+            return self.model_copy(update={"granularity": "transition"})
+        lengths = (length for length in range(self.horizon, 0, -1) if self.horizon % length == 0)
+        longest = next(length for length in lengths if self.horizon // length * slots >= self.minibatches)
+        segment = longest if self.segment == "auto" else self.segment
+        if self.horizon % segment or segment > longest:
+            raise ConfigError(
+                f"algo.segment={segment} must divide algo.horizon={self.horizon}, and leave a segment for each of "
+                f"the {self.minibatches} minibatches. The longest that does is {longest}."
+            )
+        return self.model_copy(update={"granularity": "trajectory", "segment": segment})
+
+    @property
+    def segment_length(self) -> int:
+        """Once resolved. A transition is a segment of one step."""
+        return self.segment if self.granularity == "trajectory" and self.segment != "auto" else 1

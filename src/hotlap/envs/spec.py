@@ -1,0 +1,172 @@
+"""The sizes of an environment: all that is needed to build a policy for it."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from pydantic import Field, JsonValue, model_validator
+
+from hotlap.errors import ConfigError
+from hotlap.settings import Count, Settings
+
+# Spaces write "unbounded" as infinity or as some huge number.
+UNBOUNDED = 1e12
+MASK = "action_mask"
+
+IntegerType = Literal["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+
+
+class Group(Settings):
+    """One named observation: an array or, with `classes`, integers from `start` to `start + classes - 1`.
+
+    `classes` and `start` are one number for all elements, or flat tuples with one for each.
+    """
+
+    shape: tuple[Count, ...] = ()
+    dtype: Literal["float32", "uint8", "int64", "bool"] = "float32"
+    classes: Count | tuple[Count, ...] | None = None
+    start: int | tuple[int, ...] = 0
+    image: bool = False  # by default a CNN reads it
+    privileged: bool = False  # by default only the critic reads it
+
+    @model_validator(mode="after")
+    def _one_entry_per_element(self) -> Self:
+        if any(isinstance(each, tuple) and len(each) != math.prod(self.shape) for each in (self.classes, self.start)):
+            raise ValueError(f"classes and start each need one entry, or {math.prod(self.shape)}")
+        return self
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    def class_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each element's first and last class, in the group's shape."""
+        start, classes = (np.resize(each, self.shape) for each in (self.start, self.classes or 1))
+        return start, np.asarray(start + classes - 1)
+
+
+class DiscreteAction(Settings):
+    """An integer from `start` to `start + classes - 1`."""
+
+    classes: Count
+    start: int = 0
+    dtype: IntegerType = "int64"
+
+
+class MultiDiscreteAction(Settings):
+    """An array of independent choices. The two tuples are flat, with one entry per element of `shape`."""
+
+    shape: tuple[Count, ...]
+    classes: tuple[Count, ...]
+    start: tuple[int, ...]
+    dtype: IntegerType = "int64"
+
+    @model_validator(mode="after")
+    def _one_entry_per_element(self) -> Self:
+        if {len(self.classes), len(self.start)} != {math.prod(self.shape)}:
+            raise ValueError(f"classes and start each need {math.prod(self.shape)} entries")
+        return self
+
+
+class ContinuousAction(Settings):
+    """The environment receives clip(offset + scale * a, low, high), where a is the policy's raw action.
+
+    The four tuples are flat, with one entry per element of `shape`. With an integer `dtype`, the result is rounded.
+    """
+
+    shape: tuple[Count, ...]
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    offset: tuple[float, ...]
+    scale: tuple[float, ...]
+    dtype: Literal["float16", "float32", "float64"] | IntegerType = "float32"
+
+    @model_validator(mode="after")
+    def _one_entry_per_element(self) -> Self:
+        if {len(self.low), len(self.high), len(self.offset), len(self.scale)} != {math.prod(self.shape)}:
+            raise ValueError(f"low, high, offset and scale each need {math.prod(self.shape)} entries")
+        return self
+
+    @classmethod
+    def between(cls, low: ArrayLike, high: ArrayLike, dtype: Any = "float32") -> Self:
+        """Map raw actions in [-1, 1] to the bounds. Dimensions that lack a bound are not scaled."""
+        largest = float(np.finfo(np.float32).max)
+        lower, upper = np.clip(np.array([low, high], np.float64).reshape(2, -1), -largest, largest)
+        bounded = (lower > -UNBOUNDED) & (upper < UNBOUNDED)
+        return cls(
+            shape=np.shape(low),
+            low=_round_to_float32(lower, towards=upper),
+            high=_round_to_float32(upper, towards=lower),
+            offset=np.where(bounded, (lower + upper) / 2, np.clip(0, lower, upper)).tolist(),
+            scale=np.where(bounded, (upper - lower) / 2, 1).tolist(),
+            dtype=dtype,
+        )
+
+
+def _round_to_float32(bound: np.ndarray, towards: np.ndarray) -> tuple[float, ...]:
+    """Round inwards, so that a clipped float32 action still belongs to a float64 space."""
+    rounded = bound.astype(np.float32)
+    outside = (rounded - bound) * (towards - bound) < 0
+    return tuple(np.where(outside, np.nextafter(rounded, towards.astype(np.float32)), rounded).tolist())
+
+
+Action = ContinuousAction | DiscreteAction | MultiDiscreteAction
+
+
+class Spec(Settings):
+    slots: Count
+    observations: dict[str, Group] = Field(min_length=1)
+    action: Action | dict[str, Action]  # with named parts, `step` receives a dict
+    agents: Count = 1  # neighbouring slots that share one environment
+    deployment: dict[str, JsonValue] = Field(default_factory=dict)  # facts that exports carry
+    # Filled in by hotlap: whether steps have an action_mask, and how the original spaces nest their parts.
+    masked: bool = False
+    observation_layout: JsonValue = None
+    action_layout: JsonValue = None
+
+    @model_validator(mode="after")
+    def _whole_environments(self) -> Self:
+        if self.slots % self.agents or self.action == {}:
+            raise ValueError("slots must be a multiple of agents, and there must be an action")
+        return self
+
+    @property
+    def num_envs(self) -> int:
+        return self.slots // self.agents
+
+    @property
+    def action_parts(self) -> dict[str, Action]:
+        return self.action if isinstance(self.action, dict) else {"action": self.action}
+
+    @property
+    def mask_width(self) -> int:
+        """A mask has an entry for each class of each choice, in order."""
+        return sum(map(mask_width, self.action_parts.values()))
+
+
+def mask_width(action: Action) -> int:
+    return 0 if isinstance(action, ContinuousAction) else int(np.sum(action.classes))
+
+
+def require_same_spaces(trained: Spec, given: Spec, groups: Iterable[str]) -> None:
+    """Refuse an environment that a policy, which reads `groups`, was not trained for."""
+
+    def essence(group: Group | None) -> tuple | None:
+        return None if group is None else (group.shape, group.classes, group.start, group.dtype == "uint8")
+
+    for name in groups:
+        if essence(given.observations.get(name)) != essence(trained.observations[name]):
+            raise ConfigError(
+                f"The policy reads observation '{name}' ({trained.observations[name]}), "
+                f"but the environment has ({given.observations.get(name, 'none of that name')})."
+            )
+    # The policy carries its own offset and scale, so those may differ.
+    ours, theirs = (
+        {name: part.model_dump(exclude={"offset", "scale", "dtype"}) for name, part in spec.action_parts.items()}
+        for spec in (trained, given)
+    )
+    if ours != theirs:
+        raise ConfigError(f"The policy's actions are {ours}, but the environment takes {theirs}.")

@@ -1,0 +1,82 @@
+"""The `model.*` settings."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from hotlap.envs.spec import MASK, Spec
+from hotlap.errors import ConfigError, suggest
+from hotlap.nn.layers import Activation
+from hotlap.settings import Count, Listed, Real, Settings
+
+Width = Annotated[Count, Field(le=16384)]
+Names = Annotated[tuple[str, ...], Listed]
+GroupNames = Annotated[Names, Field(min_length=1)]
+Reach = Annotated[Count, Field(le=64)]
+ConvLayer = Annotated[tuple[Width, Reach, Reach], Listed]  # channels, kernel, stride
+NoneAsWord = BeforeValidator(lambda value: "none" if value is None or value is False else value)
+
+
+class CNNConfig(Settings):
+    """The `model.cnn.*` settings. What is left unset follows from each image's shape."""
+
+    groups: Names | None = None
+    channels: Literal["auto", "first", "last"] = "auto"
+    layers: Annotated[tuple[ConvLayer, ...], Field(min_length=1, max_length=32)] | None = None
+    features: Width | None = None
+    activation: Activation = "relu"
+
+
+class ModelConfig(Settings):
+    """The `model.*` settings."""
+
+    hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] = (64, 64)
+    activation: Activation = "tanh"
+    memory: Annotated[Literal["none", "lstm", "gru"], NoneAsWord] = "none"
+    memory_size: Annotated[Count, Field(le=4096)] = 64
+    shared: bool = False
+    share_encoders: bool = True
+    actor_groups: GroupNames | None = None
+    critic_groups: GroupNames | None = None
+    cnn: CNNConfig = Field(default_factory=CNNConfig)
+    encoder: Any = None  # a module, a class or its name; only the name is saved
+    encoder_groups: GroupNames | None = None
+    normalize_obs: bool = True
+    initial_std: Annotated[Real, Field(ge=1e-4, le=50)] = 0.6
+
+    @field_validator("encoder")
+    @classmethod
+    def _module_or_name(cls, encoder: Any) -> Any:
+        if not (encoder is None or callable(encoder) or (isinstance(encoder, str) and ":" in encoder)):
+            raise ValueError("expected package.module:Class, or an nn.Module")
+        return encoder
+
+    def resolved(self, spec: Spec) -> Self:
+        """Name the groups that each part reads."""
+        groups = spec.observations
+        readable = _or_all([name for name in groups if name.partition("/")[0] != MASK or not spec.mask_width], groups)
+        actor = self.actor_groups or _or_all([name for name in readable if not groups[name].privileged], readable)
+        critic = self.critic_groups or (actor if self.shared else readable)
+        encoded = self.encoder_groups or (actor if self.encoder else None)
+        images = self.cnn.groups
+        if images is None:
+            images = tuple(name for name in groups if groups[name].image)
+        lists = {"actor_groups": actor, "critic_groups": critic, "encoder_groups": encoded or (), "cnn.groups": images}
+        for key, names in lists.items():
+            for name in names:
+                if name not in groups:
+                    raise ConfigError(f"model.{key}: no observation group '{name}'. {suggest(name, groups)}")
+        for name in images:
+            if groups[name].classes or len(groups[name].shape) not in (2, 3, 4):
+                raise ConfigError(f"model.cnn.groups: '{name}' is not an array of two to four dimensions.")
+        if self.shared and actor != critic:
+            raise ConfigError("model.shared=true needs the same model.actor_groups and model.critic_groups.")
+        if encoded and not (self.encoder and (set(encoded) <= set(actor) or set(encoded) <= set(critic))):
+            raise ConfigError("model.encoder_groups needs a model.encoder, and a network that reads all of them.")
+        named = {"actor_groups": actor, "critic_groups": critic, "encoder_groups": encoded}
+        return self.model_copy(update={**named, "cnn": self.cnn.model_copy(update={"groups": images})})
+
+
+def _or_all(chosen: list[str], everything: Iterable[str]) -> tuple[str, ...]:
+    return tuple(chosen or everything)

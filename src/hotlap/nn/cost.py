@@ -1,0 +1,28 @@
+"""How much work a policy is, counted from one forward pass."""
+
+import torch
+from torch import Tensor, nn
+
+from hotlap.nn.memory import Memory
+from hotlap.nn.policy import Policy
+
+
+@torch.no_grad()
+def row_cost(policy: Policy) -> tuple[int, int]:
+    """The multiplies and the activations of one row, through actor and critic."""
+    rows, multiplies, activations = 2, 0, 0
+
+    def count(layer: nn.Module, _: object, output: Tensor) -> None:
+        nonlocal multiplies, activations
+        multiplies += output.numel() * layer.get_parameter("weight")[0].numel()
+        activations += output.numel()
+
+    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    hooks = [layer.register_forward_hook(count) for layer in policy.modules() if type(layer) in kinds]
+    groups = {name: policy.spec.observations[name] for name in policy.groups}
+    obs = {name: torch.zeros(rows, *group.shape, dtype=group.torch_dtype) for name, group in groups.items()}
+    policy.forward_with_value(obs, policy.initial_state(rows))
+    for hook in hooks:
+        hook.remove()
+    recurrent = sum(memory.recurrent.numel() for memory in policy.modules() if isinstance(memory, Memory))
+    return multiplies // rows + recurrent, activations // rows

@@ -1,0 +1,89 @@
+"""From raw observation groups to floats of a sensible size, in the group's own shape."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hotlap.envs.spec import Group
+from hotlap.nn.normalizer import Normalizer
+
+SAMPLED_IMAGES = 16  # per rollout; each has thousands of pixels to estimate a channel's mean from
+
+
+class GroupInput(nn.Module):
+    """Numbers, each normalised on its own."""
+
+    def __init__(self, group: Group, normalize: bool) -> None:
+        super().__init__()
+        self.shape = group.shape or (1,)
+        self.normalizer = Normalizer(math.prod(self.shape)) if normalize else None
+
+    def forward(self, values: Tensor) -> Tensor:
+        """[n, *group.shape] -> [n, *self.shape]"""
+        rows = values.reshape(-1, math.prod(self.shape)).float()
+        return (rows if self.normalizer is None else self.normalizer(rows)).view(-1, *self.shape)
+
+    def observe(self, values: Tensor, valid: Tensor) -> None:
+        if self.normalizer is not None:
+            self.normalizer.moments.update(values.reshape(-1, math.prod(self.shape)).float(), valid.flatten())
+
+
+class ClassInput(GroupInput):
+    """The one-hot codes of all elements, end to end."""
+
+    first: Tensor
+    last: Tensor
+    element: Tensor
+    value: Tensor
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group, normalize=False)
+        first, last = (bound.ravel() for bound in group.class_range())
+        value = np.concatenate([np.arange(low, high + 1) for low, high in zip(first, last, strict=True)])
+        element = np.repeat(np.arange(len(first)), last - first + 1)
+        for name, table in {"first": first, "last": last, "element": element, "value": value}.items():
+            self.register_buffer(name, torch.tensor(table), persistent=False)
+        self.shape = (len(value),)
+
+    def forward(self, values: Tensor) -> Tensor:
+        rows = values.reshape(-1, len(self.first))
+        return ((rows if len(self.first) == 1 else rows.index_select(1, self.element)) == self.value).float()
+
+    def strays(self, values: Tensor) -> Tensor:
+        """The rows [n] with an element that is none of its classes, and so would read as nothing."""
+        rows = values.reshape(-1, len(self.first))
+        return ~((rows >= self.first) & (rows <= self.last)).all(-1)
+
+
+class ImageInput(GroupInput):
+    """Pixels, normalised per channel, so that a thing looks the same wherever it is."""
+
+    def __init__(self, group: Group, normalize: bool, channels_first: bool) -> None:
+        super().__init__(group, normalize=False)
+        self.channels_first = channels_first or len(group.shape) == 2
+        self._channels = 1 if len(group.shape) == 2 else group.shape[-3 if channels_first else -1]
+        self._pixels = math.prod(group.shape[-2:] if self.channels_first else group.shape[-3:-1])
+        self.gain = 1 / 255 if group.dtype == "uint8" else 1.0
+        if normalize:
+            self.normalizer = Normalizer(self._channels)
+            self.normalizer.gain.fill_(self.gain)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.normalizer is None:
+            return values.float() * self.gain
+        if self.channels_first:
+            return self.normalizer(values.float(), lambda each: each.view(-1, 1, 1)).view(-1, *self.shape)
+        # A whole line of pixels at a time, as a few channels are too few to vectorise over.
+        lines = values.flatten(-2).float()
+        return self.normalizer(lines, lambda each: each.repeat(self.shape[-2])).view(-1, *self.shape)
+
+    def observe(self, values: Tensor, valid: Tensor) -> None:
+        if self.normalizer is not None:
+            stride = valid.numel() // SAMPLED_IMAGES | 1  # odd, so as not to meet the same slot every time
+            images, valid = values.reshape(-1, *self.shape)[::stride].float(), valid.flatten()[::stride]
+            if self.channels_first:
+                images = images.reshape(-1, self._channels, self._pixels).mT
+            rows = images.reshape(-1, self._channels)
+            self.normalizer.moments.update(rows, valid[:, None].expand(-1, len(rows) // len(valid)).flatten())

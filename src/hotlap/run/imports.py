@@ -1,0 +1,43 @@
+"""A user's code by name, as `package.module:name`."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hotlap.errors import ConfigError, suggest
+
+
+def search_working_folder() -> None:
+    """An installed command, unlike `python -m`, doesn't look for modules where it was started."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
+def import_named(name: str, kind: str) -> Callable[..., Any]:
+    """`kind` is what should follow the colon, for messages."""
+    module_name, _, attributes = name.partition(":")
+    if module_name.endswith(".py") or not all(
+        part.isidentifier() for part in (*module_name.split("."), *attributes.split("."))
+    ):
+        raise ConfigError(f"'{name}' is not of the form package.module:{kind}, which has no '.py' and no slashes.")
+    search_working_folder()
+    try:
+        found: Any = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"Can't import '{name}': no module named '{error.name}'.") from None
+    for attribute in attributes.split("."):
+        if not hasattr(found, attribute):
+            public = [other for other in dir(found) if not other.startswith("_")]
+            raise ConfigError(f"Can't import '{name}': there is no '{attribute}'. {suggest(attribute, public)}")
+        found = getattr(found, attribute)
+    if not callable(found):
+        raise ConfigError(f"'{name}' must be a function or class, not a {type(found).__name__}.")
+    return found
+
+
+def importable_name(code: Any) -> str | None:
+    module, name = getattr(code, "__module__", "__main__"), getattr(code, "__qualname__", "")
+    reachable = module != "__main__" and getattr(sys.modules.get(module), name, None) is code
+    return f"{module}:{name}" if reachable else None

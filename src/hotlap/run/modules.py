@@ -1,0 +1,88 @@
+"""A user's own encoder and algorithm. A run keeps only their names, so the code itself travels beside the config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from hotlap.algos.ppo import PPO
+from hotlap.algos.ppo_config import PPOConfig
+from hotlap.errors import ConfigError, suggest
+from hotlap.nn.encoders import EncoderSource
+from hotlap.run.config import RunConfig
+from hotlap.run.imports import import_named, importable_name
+
+ALGORITHM_METHODS = ("observe", "update", "state_dict", "load_state_dict")
+SETTINGS = {"encoder": ("model", "encoder"), "algo": ("algo", "name")}
+
+
+@dataclass(frozen=True)
+class Modules:
+    encoder: EncoderSource | None = None
+    algo: Any = None
+
+    @classmethod
+    def given(cls, modules: Any) -> Self:
+        """From `modules=`: a dict by role, or an encoder or algorithm, or a list of those. Names are imported."""
+        if isinstance(modules, Mapping):
+            for role in modules:
+                if role not in SETTINGS:
+                    raise ConfigError(f"Unknown key {role!r} in `modules`. {suggest(str(role), SETTINGS)}")
+            return cls(**{role: _code(module) for role, module in modules.items() if module is not None})
+        listed = map(_code, [] if modules is None else modules if isinstance(modules, list | tuple) else [modules])
+        return cls.given({"algo" if hasattr(code, "observe") else "encoder": code for code in listed})
+
+    def or_named_in(self, config: RunConfig, *roles: str) -> Self:
+        """Import those of `roles` that are missing by the names in a saved config, where they have one."""
+        names = {"encoder": config.model.encoder, "algo": None if config.algo.name == "ppo" else config.algo.name}
+        wanted = {role: names[role] for role in roles if getattr(self, role) is None and names[role]}
+        return replace(self, **{role: _code(name) for role, name in wanted.items() if not name.startswith("<")})
+
+    def algorithm(self, config: PPOConfig) -> type[PPO]:
+        if config.name == "ppo":
+            return PPO
+        if self.algo is None:
+            raise ConfigError(pass_again("algorithm", config.name, "algo"))
+        missing = [name for name in ALGORITHM_METHODS if not hasattr(self.algo, name)]
+        if missing or not issubclass(getattr(self.algo, "Config", PPOConfig), PPOConfig):
+            raise ConfigError(
+                f"algo={config.name} is not an algorithm. It needs the methods {', '.join(ALGORITHM_METHODS)}, and "
+                "any `Config` must be a subclass of hotlap.PPOConfig. Subclassing hotlap.PPO gives all of that."
+            )
+        return self.algo
+
+
+def take_modules(values: dict[str, Any]) -> dict[str, Any]:
+    """Remove the user's code, or its names, from a tree of settings. Returns it by role."""
+    taken = {}
+    for role, (section, key) in SETTINGS.items():
+        module = values[section].get(key) if isinstance(values.get(section), dict) else None
+        if callable(module) or (isinstance(module, str) and ":" in module):
+            taken[role] = values[section].pop(key)
+            if not values[section]:
+                del values[section]
+    return taken
+
+
+def named_settings(modules: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that name them. Angle brackets mark a name that can't be imported."""
+
+    def name_of(code: Any) -> str:
+        kind = code if hasattr(code, "__qualname__") else type(code)
+        return code if isinstance(code, str) else importable_name(code) or f"<{kind.__module__}:{kind.__qualname__}>"
+
+    return {SETTINGS[role][0]: {SETTINGS[role][1]: name_of(code)} for role, code in modules.items()}
+
+
+def pass_again(what: str, name: str, key: str) -> str:
+    return (
+        f"This run has its own {what}, {name}, and a run folder holds no code. Pass it again: modules=... in Python, "
+        f"or {key}={'package.module:Class' if name.startswith('<') else name} on the command line."
+    )
+
+
+def _code(module: Any) -> Any:
+    if isinstance(module, str) and module.startswith("<"):
+        raise ConfigError(f"{module} was given as an object, and can't be imported. Give it again, or its name.")
+    if not (isinstance(module, str) or callable(module)):
+        raise ConfigError(f"A module is an nn.Module, a class or package.module:Class, not {module!r}.")
+    return import_named(module, "Class") if isinstance(module, str) else module

@@ -1,0 +1,32 @@
+"""Evaluation while a run trains."""
+
+import copy
+
+from hotlap.accel.hardware import using_threads
+from hotlap.envs.adapt import share_an_environment
+from hotlap.envs.protocol import Env
+from hotlap.errors import ConfigError
+from hotlap.nn.policy import Policy
+from hotlap.run.config import RunConfig
+from hotlap.run.evaluation import MAX_ENVS, Trial, score
+from hotlap.run.overrides import merge
+from hotlap.run.targets import Target
+
+
+class Evaluator:
+    """Scores the policy as `hotlap eval` would: on the CPU, in a new environment, and always from the same seed."""
+
+    def __init__(self, config: RunConfig, target: Target, policy: Policy, training_env: Env) -> None:
+        self._target, self._settings = target, merge(config.env, target.evaluation)
+        self._trial, self._subprocesses = Trial(episodes=config.eval_episodes), config.subprocesses
+        self._num_envs = min(config.eval_episodes, training_env.spec.num_envs if config.subprocesses else MAX_ENVS)
+        self._policy, self._frozen = policy, copy.deepcopy(policy).cpu().eval()
+        with target.opened(self._settings, 1) as env:  # now, so that a mistake doesn't wait for the first evaluation
+            if share_an_environment(env, training_env):
+                raise ConfigError("eval_every needs a second environment, but the factory returned the same one again.")
+
+    def __call__(self) -> dict[str, float]:
+        self._frozen.load_state_dict(self._policy.state_dict())
+        with self._target.opened(self._settings, self._num_envs, self._subprocesses) as env, using_threads(1):
+            results = score(self._frozen, env, self._trial)
+        return {f"eval_{name}": value for name, value in results.items() if name != "episodes"}
