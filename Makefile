@@ -6,7 +6,7 @@ RUN ?= runs/go1-demo-$(shell date +%Y%m%d-%H%M%S)
 RUN := $(RUN)
 
 EXTRAS_demo = robots,export
-EXTRAS_test = robots,export,dev
+EXTRAS_test = robots,export,pettingzoo,envpool,dev
 EXTRAS_bench = robots,bench
 
 .PHONY: demo test bench
@@ -29,6 +29,8 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/cartpole.py
 	.venv-bench/bin/python benchmarks/go1.py
 	.venv-bench/bin/python benchmarks/defaults.py
+	.venv-bench/bin/python benchmarks/networks.py
+	.venv-bench/bin/python benchmarks/learning.py
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -129,7 +129,10 @@ def peer_rate(setup: Setup, threads: int, fused: bool = True, patch: str | None 
 
 def fastest(name: str, candidates: list[dict]) -> dict:
     rates = [in_fresh_process(peer_rate, SETUPS[name], **settings) for settings in candidates]
-    print(f"  {name}: {[(settings, round(rate)) for settings, rate in zip(candidates, rates, strict=True)]}", file=sys.stderr)
+    print(
+        f"  {name}: {[(settings, round(rate)) for settings, rate in zip(candidates, rates, strict=True)]}",
+        file=sys.stderr,
+    )
     return candidates[np.argmax(rates)]
 
 

@@ -3,8 +3,11 @@
 import logging
 import signal
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from helpers import (
     TINY,
     TINY_ARGUMENTS,
@@ -18,7 +21,7 @@ from helpers import (
     weights,
 )
 from torch.testing import assert_close
-from toys import Aim, Echo, Scripted
+from toys import Aim, Echo, Scripted, box
 
 import hotlap
 from hotlap.accel import hardware, inductor
@@ -26,6 +29,30 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Compiler
 from hotlap.accel.rewrites import CPU_REWRITES, elu
 from hotlap.accel.trace import trace
+
+
+class Everything(gym.Env):
+    """A camera, nested spaces, mixed actions and masks."""
+
+    camera = spaces.Box(0, 255, (8, 12, 2), np.uint8)
+    observation_space = spaces.Dict({"camera": camera, "rest": spaces.Tuple([box(2, bound=1), Echo.action_space])})
+    action_space = spaces.Tuple([box(1, bound=1), spaces.MultiDiscrete([2, 3])])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(None)[::4]
+
+    def step(self, action):
+        rng = self.np_random
+        obs = {
+            "camera": rng.integers(0, 256, self.camera.shape, np.uint8),
+            "rest": (rng.random(2), rng.integers(-1, 2)),
+        }
+        mask = np.array([1, rng.integers(2), rng.integers(2), 0, 1])
+        return obs, rng.random(), rng.random() < 0.1, rng.random() < 0.1, {"action_mask": mask}
+
+
+EVERYTHING = {"model": {"memory": "lstm", "memory_size": 8, "cnn": {"layers": [[4, 4, 2]], "features": 8}}}
 
 
 def compiled_engine(make_env=Aim, **settings):
@@ -37,6 +64,7 @@ def compiled_engine(make_env=Aim, **settings):
     ("make_env", "settings"),
     [
         (Aim, {"schedule": "linear"}),
+        (Everything, EVERYTHING),
         # Wide enough for every rewrite, with padded minibatches.
         (
             Echo,
@@ -131,9 +159,9 @@ def test_code_that_fails_halfway_is_undone_and_torch_compile_takes_over(monkeypa
         return code
 
     monkeypatch.setattr(inductor, "shared_library", broken)
-    total, compiler = torch.zeros(3), Compiler("default")
-    step = compiler(lambda values: (total.add_(values).sum(),))
-    assert [step(torch.ones(3))[0].item() for _ in range(2)] == [3, 6]
+    total, count, compiler = torch.zeros(3), torch.zeros((), dtype=torch.float64), Compiler("default")
+    step = compiler(lambda values: (total.add_(values).sum() / count.add_(2),))
+    assert [step(torch.ones(3))[0].item() for _ in range(2)] == [1.5, 1.5] and count == 4
     assert (compiler.mode, compiler.graphs) == ("default", 1)
     with pytest.raises(ValueError, match="was compiled for"):
         step(torch.ones(4))
@@ -182,6 +210,27 @@ def test_rewritten_gradients_match(widths):
     assert_close(graph(inputs, *state), step(inputs))
 
 
+@pytest.mark.parametrize(("width", "kernel", "stride", "padding"), [(12, 4, 2, 0), (12, 4, 2, 2), (13, 3, 2, 1)])
+def test_rewritten_convolution_gradients_match(width, kernel, stride, padding):
+    torch.manual_seed(0)
+    layer, images = torch.nn.Conv2d(3, 5, kernel, stride, padding), torch.randn(2, 9, width, 3)
+
+    def step(images):
+        images = images.detach().requires_grad_()
+        return torch.autograd.grad(layer(images.permute(0, 3, 1, 2)).square().mean(), [images, *layer.parameters()])
+
+    graph, state = trace(step, [images], CPU_REWRITES)
+    assert_close(graph(images, *state), step(images))
+
+
+def test_the_cache_ignores_the_temporary_folder_that_pytorch_chooses(monkeypatch, tmp_path):
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
+    assert inductor.cache_folder() == tmp_path / "hotlap"
+
+
 def test_bf16_is_scoped_to_the_forward_passes():
     collector, ppo = engine(Scripted, accel=Accelerator(precision="bf16"))
     seen = set()
@@ -193,8 +242,8 @@ def test_bf16_is_scoped_to_the_forward_passes():
 
 
 def test_auto_follows_from_shapes_and_hardware(monkeypatch):
-    small = hardware.Workload(acts=6_400, updates=2_000, rows=256, weights=9_000, activations=256)
-    large = hardware.Workload(acts=24_000, updates=20_000, rows=6_144, weights=47_000, activations=512)
+    small = hardware.Workload(acts=6_400, updates=2_000, rows=256, multiplies=9_000, activations=256)
+    large = hardware.Workload(acts=24_000, updates=20_000, rows=6_144, multiplies=47_000, activations=512)
     assert [hardware.choose_compile_mode("auto", work) for work in (small, large)] == ["off", "default"]
     assert hardware.choose_threads("auto", small) == 1
     for capable, expected in ((True, ["fp32", "bf16"]), (False, ["fp32", "fp32"])):
@@ -202,11 +251,11 @@ def test_auto_follows_from_shapes_and_hardware(monkeypatch):
         assert [hardware.choose_precision("auto", "cpu", work) for work in (small, large)] == expected
 
 
-@pytest.mark.parametrize("make_env", [Aim, Echo])
-def test_every_tensor_is_made_on_the_runs_device(make_env):
+@pytest.mark.parametrize(("make_env", "settings"), [(Aim, {}), (Echo, {}), (Everything, EVERYTHING)])
+def test_every_tensor_is_made_on_the_runs_device(make_env, settings):
     """With another default device, a tensor made without naming one breaks here as it would on a GPU."""
-    collector, ppo = engine(make_env, schedule="adaptive")
-    expected = iterate(*engine(make_env, schedule="adaptive"))
+    collector, ppo = engine(make_env, schedule="adaptive", **settings)
+    expected = iterate(*engine(make_env, schedule="adaptive", **settings))
     with torch.device("meta"):
         assert iterate(collector, ppo) == expected
 

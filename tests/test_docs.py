@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from hotlap import ModelConfig, PPOConfig
+from hotlap.nn.config import CNNConfig
 from hotlap.run.config import RunConfig
 from hotlap.tasks.locomotion.config import Commands, Randomization, RewardWeights
 
@@ -19,7 +20,10 @@ def test_the_python_examples_run(page, tmp_path):
 
 @pytest.mark.parametrize(
     ("page", "configs"),
-    [("settings.md", [RunConfig, ModelConfig, PPOConfig]), ("locomotion.md", [Commands, Randomization, RewardWeights])],
+    [
+        ("settings.md", [RunConfig, ModelConfig, CNNConfig, PPOConfig]),
+        ("locomotion.md", [Commands, Randomization, RewardWeights]),
+    ],
 )
 def test_every_setting_is_documented(page, configs):
     words = set(re.findall(r"\w+", (DOCS / page).read_text(encoding="utf-8")))

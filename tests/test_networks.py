@@ -79,7 +79,7 @@ def test_each_network_reads_its_own_groups():
     env = Scripted()
     policy, obs = Policy.seeded(env.spec, ModelConfig(actor_groups=["seen"]), 0), env.reset(0).obs
     other = {**obs, "secret": obs["secret"] + 1}
-    assert torch.equal(policy(obs), policy(other))
+    assert torch.equal(policy(obs)[0], policy(other)[0])
     assert not torch.equal(policy.value(obs), policy.value(other))
 
 
@@ -87,7 +87,7 @@ def test_each_network_reads_its_own_groups():
 def test_the_joint_forward_pass_matches_the_separate_ones(settings):
     env = Scripted()
     policy, obs = Policy.seeded(env.spec, ModelConfig(**settings), 0), env.reset(0).obs
-    assert_close(policy.forward_with_value(obs), (policy(obs), policy.value(obs)))
+    assert_close(policy.forward_with_value(obs), (policy(obs)[0], policy.value(obs), None))
 
 
 @pytest.mark.parametrize("shared", [True, False])

@@ -2,10 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 aten = torch.ops.aten
 
@@ -18,12 +22,42 @@ def trace(
     The state is every tensor that the step reached by itself: weights, moments, schedules. Tracing runs on fake
     tensors, so it changes none of them, and it fails if the step reads a value back to the host.
     """
-    graph = make_fx(step, dict(rewrites), tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+    undo = _Undo()
+
+    def watched(*inputs: Tensor) -> tuple[Tensor, ...]:
+        with undo:
+            return step(*inputs)
+
+    try:
+        graph = make_fx(watched, dict(rewrites), tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+    finally:
+        undo.restore()
     state = _lift_state(graph)
     for part in graphs_of(graph):
         for node in part.graph.nodes:
             node.meta.clear()  # fake tensors of this trace must not leak into the compiler's
     return fx.GraphModule(dict(graph.named_children()), graph.graph), state
+
+
+class _Undo(TorchDispatchMode):
+    """PyTorch really runs arithmetic that has no fake operand, such as `count.add_(1)`. This takes it back."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._before: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        all_real = not any(isinstance(each, FakeTensor) for each in args)
+        if all_real and isinstance(op, OpOverload) and op._schema.is_mutable and isinstance(args[0], Tensor):
+            with _disable_current_modes():
+                self._before.append((args[0].detach(), args[0].detach().clone()))
+        return op(*args, **kwargs or {})
+
+    def restore(self) -> None:
+        for tensor, before in reversed(self._before):
+            tensor.copy_(before)
 
 
 def graphs_of(graph: fx.GraphModule) -> list[fx.GraphModule]:
