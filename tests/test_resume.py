@@ -13,7 +13,7 @@ from toys import Aim, Constant, Echo
 
 import hotlap
 from hotlap import ConfigError, RunError
-from hotlap.run.folder import RunFolder
+from hotlap.run.folder import FORMAT, RunFolder
 from hotlap.run.state import join_state, split_state
 
 
@@ -136,7 +136,7 @@ def test_the_latest_three_checkpoints_and_the_best_are_kept():
     store, policy = RunFolder.open("run").checkpoints, agent._policy
     for step, score in zip(range(100, 106), [1.0, 9.0, 2.0, None, 3.0, 4.0], strict=True):
         policy.value_head.bias.data.fill_(step)
-        store.save(step, score, policy, {})
+        store.save(step, score, False, policy, {})
     assert [int(path.name) for path in store.paths()] == [105, 104, 103, 101]
     assert [hotlap.load("run", checkpoint=which).state_dict()["value_head.bias"] for which in ("last", "best")] == [
         105,
@@ -166,7 +166,7 @@ def test_a_run_opens_after_a_move_without_its_target_but_not_in_a_newer_format()
     shutil.move("run", "moved")
     Path("moved/config.yaml").write_text("target: nowhere:nothing")
     assert_same_state(hotlap.load("moved"), agent)
-    Path("moved/run.json").write_text('{"format": 2}')
+    Path("moved/run.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(ConfigError, match="Upgrade hotlap"):
         hotlap.load("moved")
 
@@ -214,5 +214,5 @@ def test_an_edited_config_is_refused():
     hotlap.train(Aim, **TINY, steps=32, out="run")
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace("num_envs: 4", "num_envs: 8"))
-    with pytest.raises(ConfigError, match="differ from the checkpoint's"):
+    with pytest.raises(ConfigError, match="differs from the checkpoint's"):
         hotlap.resume("run", steps=64)

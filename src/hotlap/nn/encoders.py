@@ -45,9 +45,15 @@ class UserEncoder(nn.Module):
         if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
             found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise ConfigError(f"{wanted} into one tensor (n, features), but for n = 2 it returned {found}.")
+        if features.dtype != torch.float32:
+            raise ConfigError(f"model.encoder must return float32 features, not {features.dtype}.")
+        for name, value in self.module.state_dict().items():
+            if not isinstance(value, Tensor):
+                raise ConfigError(f"model.encoder's state is saved as tensors, and '{name}' is not one.")
         self.width = features.shape[1]
 
     def forward(self, *inputs: Tensor) -> Tensor:
+        inputs = tuple(each.clone() for each in inputs)  # it may work in place, and these may be the rollout's own
         return self.module(inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True)))
 
     def train(self, mode: bool = True) -> Self:
@@ -56,9 +62,11 @@ class UserEncoder(nn.Module):
 
 def _instance(source: EncoderSource, shape: Shape | dict[str, Shape]) -> nn.Module:
     if isinstance(source, nn.Module):
-        return copy.deepcopy(source)  # so that training leaves the caller's own alone
-    parameters = inspect.signature(source).parameters.values()
-    takes_shape = any(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+        try:
+            return copy.deepcopy(source)  # so that training leaves the caller's own alone
+        except Exception as error:
+            raise ConfigError(f"model.encoder can't be copied, so pass a function that makes it: {error}") from error
+    takes_shape = _has_required_argument(source)
     try:
         made = source(shape) if takes_shape else source()
     except Exception as error:
@@ -69,3 +77,11 @@ def _instance(source: EncoderSource, shape: Shape | dict[str, Shape]) -> nn.Modu
     if not isinstance(made, nn.Module):
         raise ConfigError(f"model.encoder must be an nn.Module, not a {type(made).__name__}.")
     return made
+
+
+def _has_required_argument(source: Callable[..., object]) -> bool:
+    try:
+        parameters = inspect.signature(source).parameters.values()
+    except ValueError:  # written in C
+        return False
+    return any(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)

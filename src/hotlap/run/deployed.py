@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hotlap.envs.layouts import nested
 from hotlap.envs.spec import MASK, ContinuousAction, Group
 from hotlap.nn.policy import Policy
 
@@ -70,7 +71,9 @@ class Deployed(nn.Module):
             outputs.append(
                 {"name": self.outputs[-1], "role": "state", "shape": inputs[-1]["shape"], "dtype": "float32"}
             )
-        layouts = {"observation_layout": spec.observation_layout, "action_layout": spec.action_layout}
+        renamed = dict(zip(spec.action_parts, self.outputs, strict=False))
+        action_layout = spec.action_layout and nested(spec.action_layout, renamed)
+        layouts = {"observation_layout": spec.observation_layout, "action_layout": action_layout}
         described = {"format": METADATA_FORMAT, "hotlap": version("hotlap"), "inputs": inputs, "outputs": outputs}
         return described | layouts | {"deployment": spec.deployment}
 

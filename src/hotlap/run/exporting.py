@@ -22,6 +22,7 @@ from hotlap.run.files import prepare_output, written_atomically
 from hotlap.run.folder import PathLike, RunFolder
 
 METADATA_KEY, METADATA_FILE = "hotlap", "hotlap.json"
+TRACING_ADVICE = "Use torch.where for branches on values and x.shape[0] for len(x), or try torchscript."
 
 Inputs = tuple[Tensor, ...]
 
@@ -119,7 +120,7 @@ def _blaming_the_encoder(module: Deployed, format: str) -> Iterator[None]:
         if module.policy.config.encoder is None or isinstance(error, HotlapError | OSError):
             raise
         cause = next(iter(str(error).strip().splitlines()), "")
-        advice = "" if format == "torchscript" else " Replace branches on values with torch.where, or try torchscript."
+        advice = "" if format == "torchscript" else f" {TRACING_ADVICE}"
         raise RunError(
             f"{module.policy.config.encoder} can't be exported as {format} ({type(error).__name__}: {cause}).{advice}"
         ) from error

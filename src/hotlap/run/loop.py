@@ -47,7 +47,7 @@ class Algorithm(Stateful, Protocol):
 @dataclass
 class Progress:
     step: int = 0
-    seconds: float = 0.0  # without compiling
+    seconds: float = 0.0  # without compiling and evaluating
     updates: int = 0
     score: float | None = None
     evaluated: bool = False  # where the score is from
@@ -66,6 +66,7 @@ class Loop:
         self.config, self.progress = config, Progress()
         self._source, self._algorithm, self._compiler, self._evaluate = source, algorithm, compiler, evaluate
         self._saved_step: int | None = None
+        self._evaluation_seconds = 0.0
 
     def restore(self, checkpoint: Checkpoint) -> None:
         policy = self._algorithm.policy
@@ -98,14 +99,22 @@ class Loop:
             log = MetricsLog(folder.path, progress.step, progress.log_size)
         try:
             with closing(log), stop.listening(), display.showing(progress.step, total):
-                last_save = time.monotonic()
+                last_save, last_step = time.monotonic(), progress.step
                 for metrics in self._iterations(folder, stop):
                     stop.deferring = True
-                    with writing_to(folder):
-                        log.append(metrics)
-                        progress.log_size = log.size
-                    with self._saving_on_error(folder):
+                    try:
+                        metrics = {**metrics, **self._evaluated(since=last_step)}
+                    except BaseException:  # the iteration itself is whole
+                        self._log(folder, log, metrics)
+                        self.save(folder)
+                        raise
+                    self._log(folder, log, metrics)
+                    last_step = progress.step
+                    try:
                         answer = callback(dict(metrics)) if callback else None
+                    except BaseException:
+                        self.save(folder)
+                        raise
                     last = progress.step >= total or stop.signal is not None or answer is False or answer is np.False_
                     if last or progress.evaluated or time.monotonic() - last_save >= self.config.checkpoint_seconds:
                         with writing_to(folder):
@@ -122,24 +131,25 @@ class Loop:
             display.say(f"Stopped. Step {self._saved_step:,} is saved; continue with: {how}")
             raise
 
-    @contextmanager
-    def _saving_on_error(self, folder: RunFolder) -> Iterator[None]:
-        """For code that runs between iterations, whose failure leaves the run whole."""
-        try:
-            yield
-        except BaseException:
-            self.save(folder)
-            raise
+    def _log(self, folder: RunFolder, log: MetricsLog, metrics: Metrics) -> None:
+        with writing_to(folder):
+            log.append(metrics)
+        self.progress.log_size = log.size
 
-    def _evaluated(self, folder: RunFolder, steps: int) -> dict[str, float]:
-        """An evaluation, if the last `steps` passed a multiple of `eval_every` or ended the run."""
+    def _clock(self) -> float:
+        """Stands still while compiling and evaluating."""
+        return time.perf_counter() - self._compiler.seconds - self._evaluation_seconds
+
+    def _evaluated(self, since: int) -> dict[str, float]:
+        """An evaluation, if the steps after `since` passed a multiple of `eval_every` or ended the run."""
         progress, every = self.progress, self.config.eval_every
         if self._evaluate is None or every is None:
             return {}
-        if progress.step // every == (progress.step - steps) // every and progress.step < self.config.steps:
+        if progress.step // every == since // every and progress.step < self.config.steps:
             return {}
-        with self._saving_on_error(folder):
-            results = self._evaluate()
+        started = time.perf_counter()
+        results = self._evaluate()
+        self._evaluation_seconds += time.perf_counter() - started
         progress.score, progress.evaluated = results["eval_return_mean"], True
         return results
 
@@ -155,7 +165,7 @@ class Loop:
 
     def _iterations(self, folder: RunFolder, stop: StopRequest) -> Iterator[Metrics]:
         progress, compiler, empty_batches = self.progress, self._compiler, 0
-        clock = time.perf_counter() - compiler.seconds
+        clock = self._clock()
         while True:
             batch = self._collect(folder, stop)
             self._algorithm.observe(batch)
@@ -171,7 +181,7 @@ class Loop:
                     "Try a lower algo.lr, or turn on model.normalize_obs and algo.normalize_reward."
                 )
 
-            before, clock = clock, time.perf_counter() - compiler.seconds
+            before, clock = clock, self._clock()
             progress.step += batch.steps
             progress.seconds += clock - before
             progress.updates = int(learned["updates"])
@@ -182,10 +192,8 @@ class Loop:
                 "steps_per_second": batch.steps / (clock - before),
                 "compile_seconds": compiler.seconds,
             }
-            if evaluated := self._evaluated(folder, batch.steps):
-                clock = time.perf_counter() - compiler.seconds
             # First in order, and never shadowed by an environment's names.
-            yield own | batch.metrics | learned | evaluated | own
+            yield own | batch.metrics | learned | own
 
 
 @contextmanager
@@ -198,7 +206,10 @@ def writing_to(folder: RunFolder) -> Iterator[None]:
 
 def _to_host(metrics: dict[str, Tensor]) -> dict[str, float]:
     """All in one transfer."""
-    metrics = {name: torch.as_tensor(value).detach() for name, value in metrics.items()}
+    try:
+        metrics = {name: torch.as_tensor(value).detach().reshape(()) for name, value in metrics.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise ConfigError(f"An algorithm's `update` must return a dict of single numbers, not {metrics!r}.") from None
     device = next((value.device for value in metrics.values() if not value.is_cpu), "cpu")
     numbers = torch.stack([value.to(device, torch.float64) for value in metrics.values()]).tolist() if metrics else []
     return {

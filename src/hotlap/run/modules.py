@@ -67,6 +67,8 @@ def named_settings(modules: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that name them. Angle brackets mark a name that can't be imported."""
 
     def name_of(code: Any) -> str:
+        if code is PPO:
+            return "ppo"
         kind = code if hasattr(code, "__qualname__") else type(code)
         return code if isinstance(code, str) else importable_name(code) or f"<{kind.__module__}:{kind.__qualname__}>"
 

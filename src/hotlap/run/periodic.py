@@ -1,6 +1,12 @@
 """Evaluation while a run trains."""
 
 import copy
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
 
 from hotlap.accel.hardware import using_threads
 from hotlap.envs.adapt import share_an_environment
@@ -21,12 +27,26 @@ class Evaluator:
         self._trial, self._subprocesses = Trial(episodes=config.eval_episodes), config.subprocesses
         self._num_envs = min(config.eval_episodes, training_env.spec.num_envs if config.subprocesses else MAX_ENVS)
         self._policy, self._frozen = policy, copy.deepcopy(policy).cpu().eval()
-        with target.opened(self._settings, 1) as env:  # now, so that a mistake doesn't wait for the first evaluation
+        # Now, so that a mistake doesn't wait for the first evaluation.
+        with _global_generators_kept(), target.opened(self._settings, 1) as env:
             if share_an_environment(env, training_env):
                 raise ConfigError("eval_every needs a second environment, but the factory returned the same one again.")
 
     def __call__(self) -> dict[str, float]:
         self._frozen.load_state_dict(self._policy.state_dict())
-        with self._target.opened(self._settings, self._num_envs, self._subprocesses) as env, using_threads(1):
+        opened = self._target.opened(self._settings, self._num_envs, self._subprocesses)
+        with _global_generators_kept(), opened as env, using_threads(1):
             results = score(self._frozen, env, self._trial)
         return {f"eval_{name}": value for name, value in results.items() if name != "episodes"}
+
+
+@contextmanager
+def _global_generators_kept() -> Iterator[None]:
+    """Many environments seed these and draw from them, so evaluating would change what training sees next."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

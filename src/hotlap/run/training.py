@@ -1,9 +1,11 @@
 """Starting a run, and continuing one."""
 
+import inspect
 import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -136,9 +138,13 @@ def continue_run(
     return result
 
 
-def _require_callable(callback: object) -> None:
-    if not (callback is None or callable(callback)):
-        raise ConfigError(f"`callback` is a function of an iteration's metrics, not {callback!r}.")
+def _require_callable(callback: Callback | None) -> None:
+    try:
+        if callback is not None:
+            with suppress(ValueError):  # some functions written in C have no signature
+                inspect.signature(callback).bind({})
+    except TypeError:
+        raise ConfigError(f"`callback` is a function of one argument, the metrics, unlike {callback!r}.") from None
 
 
 def _create_folder(path: Path, loop: Loop) -> RunFolder:

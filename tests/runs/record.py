@@ -1,0 +1,74 @@
+"""Record run folders in the format of the hotlap that is imported, with what it made of them.
+
+For each released format, run this once with that release on PYTHONPATH: python tests/runs/record.py
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+import hotlap
+
+
+class Panel(gym.Env):
+    """Seeded noise, with a reward for actions near the dial's reading. It can save its state."""
+
+    def __init__(self, kind):
+        self.kind = kind
+        grouped = {"camera": spaces.Box(0, 255, (5, 5, 1), np.uint8), "dial": spaces.Discrete(3, start=-1)}
+        self.observation_space = spaces.Dict(grouped) if kind == "grouped" else spaces.Box(99, 101, (2,))
+        self.action_space = spaces.Discrete(3, start=-1) if kind == "grouped" else spaces.Box(-1, 3, (2,))
+
+    def observe(self):
+        self.dial = int(self.np_random.integers(-1, 2))
+        if self.kind == "grouped":
+            return {"camera": self.np_random.integers(256, size=(5, 5, 1), dtype=np.uint8), "dial": self.dial}
+        return np.float32([100 + self.dial, self.np_random.uniform(99, 101)])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        reward, self.age = -float(np.abs(action - self.dial).sum()), self.age + 1
+        return self.observe(), reward, False, self.age == 5, {}
+
+    def state_dict(self):
+        return {"rng": self.np_random.bit_generator.state, "dial": self.dial, "age": self.age}
+
+    def load_state_dict(self, state):
+        self.np_random.bit_generator.state, self.dial, self.age = state["rng"], state["dial"], state["age"]
+
+
+def observations(kind):
+    rows = [Panel(kind).reset(seed=seed)[0] for seed in range(8)]
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]} if kind == "grouped" else np.array(rows)
+
+
+def behaviour(agent, kind):
+    obs = observations(kind)
+    score = hotlap.evaluate(agent, lambda: Panel(kind), episodes=4)["return_mean"]
+    return {"actions": agent.act(obs).tolist(), "values": agent.value(obs).tolist(), "return_mean": score}
+
+
+def record(kind, scratch):
+    algo = {"horizon": 64, "lr": 0.02, "schedule": "constant"}
+    run = scratch / kind
+    agent = hotlap.train(lambda: Panel(kind), num_envs=2, steps=384, algo=algo, model={"hidden": [4]}, out=run)
+    kept = Path(__file__).parent / f"format-{json.loads((run / 'run.json').read_text())['format']}-{kind}"
+    shutil.copytree(run, kept, ignore=shutil.ignore_patterns("events.*", ".lock", "0" * 15))
+    saved = behaviour(agent, kind)
+    resumed = behaviour(hotlap.resume(run, lambda: Panel(kind), steps=512), kind)
+    kept.with_suffix(".json").write_text(json.dumps({"saved": saved, "resumed": resumed}) + "\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for kind in ("grouped", "plain"):
+            record(kind, Path(scratch))

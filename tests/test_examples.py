@@ -1,0 +1,58 @@
+import ast
+import runpy
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+from helpers import read_metrics
+
+import hotlap
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs one as a script, and returns its last line of output and its run folder."""
+
+    def run(name, steps):
+        monkeypatch.setattr(sys, "argv", [name, str(steps)])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        (folder,) = Path("runs").iterdir()
+        return capsys.readouterr().out.splitlines()[-1], folder
+
+    return run
+
+
+def test_every_example_has_a_test():
+    assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.py"))
+
+
+def test_own_environment(example):
+    assert ast.literal_eval(example("own_environment", 20_000)[0])["return_mean"] > 0  # only a delivery pays
+
+
+def test_own_loss(example):
+    printed, folder = example("own_loss", 2048)
+    assert ast.literal_eval(printed)["length_mean"] == 200 and read_metrics(folder)[-1]["effort"] > 0
+
+
+def test_camera_only(example):
+    assert ast.literal_eval(example("camera_only", 12_000)[0])["return_mean"] > 0.5  # random play gets -0.6
+
+
+def test_multi_agent(example):
+    pytest.importorskip("mpe2")
+    printed, folder = example("multi_agent", 1)
+    assert ast.literal_eval(printed)["length_mean"] == 25 and read_metrics(folder)[0]["step"] == 3 * 16 * 64
+
+
+def test_deploy_onnx(example):
+    printed, folder = example("deploy_onnx", 2048)
+    agent, env = hotlap.load(folder), gym.make("CartPole-v1")
+    obs, total, done = env.reset(seed=0)[0], 0.0, False
+    while not done:
+        obs, reward, *endings, _ = env.step(agent.act(obs[None])[0])
+        total, done = total + reward, any(endings)
+    assert printed == f"return: {total}"
