@@ -90,7 +90,7 @@ def test_actions_are_scaled_per_dimension_and_scored_unclipped():
     assert batch.action.abs().max() > 2
     expected = torch.tensor([0.5, 7.5]) + torch.tensor([0.5, 12.5]) * batch.action.clamp(-1, 1)
     torch.testing.assert_close(torch.stack(env.actions), expected)
-    mean = ppo.policy({name: values[0] for name, values in batch.obs.items()})
+    mean, _ = ppo.policy({name: values[0] for name, values in batch.obs.items()})
     log_prob = torch.distributions.Normal(mean, 2.0).log_prob(batch.action[0]).sum(-1)
     torch.testing.assert_close(batch.extras["log_prob"][0], log_prob)
 
@@ -122,20 +122,6 @@ def test_a_dict_of_spaces_becomes_groups():
     assert hotlap.export(agent.folder, "pt2").exists()
 
 
-@pytest.mark.parametrize(
-    ("observations", "actions", "named"),
-    [
-        (spaces.Text(4), box(1), "Text"),
-        (spaces.Dict({"inner": spaces.Tuple([box(1)])}), box(1), "'inner' is a Tuple"),
-        (box(1), spaces.MultiDiscrete([2, 2]), "MultiDiscrete"),
-        (box(1), spaces.Box(0, 3, (1,), np.int64), "int64"),
-    ],
-)
-def test_other_spaces_are_refused_by_name(observations, actions, named):
-    with pytest.raises(ConfigError, match=named):
-        spec_from_spaces(observations, actions, 1)
-
-
 def test_an_observation_of_the_wrong_shape_is_not_broadcast():
     env = Counter()
     env.observation_space = box(3)
@@ -163,10 +149,136 @@ def test_an_environments_metrics_are_averaged_and_replace_none_of_hotlaps():
     assert (metrics["episodes"], metrics["rare"]) == (4, 4.5)
 
 
-def test_an_ignored_action_mask_gives_a_warning(caplog):
-    class Masked(Echo):
-        def reset(self, **options):
-            return super().reset(**options)[0], {"action_mask": np.ones(3, bool)}
+@pytest.mark.parametrize(
+    ("method", "result", "message"),
+    [
+        ("reset", np.zeros(1), r"reset must return \(observation, info\)"),
+        ("reset", (0.0, 1.0), r"reset must return \(observation, info\)"),
+        ("step", (np.zeros(1), 0.0, False, {}), "step must return five values"),
+        ("step", (np.zeros(1), np.zeros(2), False, False, {}), "reward must be one number"),
+    ],
+)
+def test_a_result_of_the_wrong_form_is_named(method, result, message):
+    broken = type("Broken", (Counter,), {method: lambda *_, **__: result})
+    with pytest.raises(RunError, match=message):
+        engine(broken)[0].next()
 
-    engine(Masked)
-    assert caplog.text.count("illegal actions") == 1
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"action_space": None}, "needs an `action_space`"),
+        ({"num_envs": 4096, "single_action_space": box(1)}, "RslRlVecEnvWrapper"),
+    ],
+)
+def test_a_gymnasium_env_that_is_not_one_is_refused(attributes, message):
+    with pytest.raises(ConfigError, match=message):
+        adapt(type("Odd", (Counter,), attributes), 2)
+
+
+class Turns(gym.Env):
+    """Only the action that matches its count is legal, and none is once the episode is over."""
+
+    observation_space, action_space = box(1), spaces.Discrete(3, start=-1)
+
+    def __init__(self, source="info", length=3):
+        self.source, self.length = source, length
+        if source == "observation":
+            self.observation_space = spaces.Dict({"count": box(1), "action_mask": spaces.MultiBinary(3)})
+
+    def _observe(self):
+        count, mask = np.float32([self.count]), np.int8(np.arange(3) == self.count) * np.int8(self.count < self.length)
+        return (count, {"action_mask": mask}) if self.source == "info" else ({"count": count, "action_mask": mask}, {})
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return self._observe()
+
+    def step(self, action):
+        assert action == self.count - 1, "an illegal action"
+        self.count += 1
+        obs, info = self._observe()
+        return obs, 1.0, False, self.count == self.length, info
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("source", ["info", "observation"])
+def test_masks_are_obeyed_in_training_and_evaluation(mode, source):
+    makers = [partial(Turns, source, length) for length in (2, 3)]
+    make_env = makers[1] if mode is None else lambda: SyncVectorEnv(makers, autoreset_mode=mode)
+    agent = hotlap.train(make_env, **TINY | {"num_envs": 2}, steps=32, out="run")
+    assert read_metrics("run")[-1]["entropy"] == pytest.approx(0, abs=1e-6)
+    assert hotlap.evaluate(agent, make_env, episodes=4)["return_mean"] == (3 if mode is None else 2.5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_empty_mask_on_a_live_agent_names_the_slot(mode):
+    makers = [partial(Turns, length=3), partial(Turns, length=9)]
+    remaining = iter(makers)
+    collector, _ = engine(lambda: next(remaining)() if mode is None else SyncVectorEnv(makers, autoreset_mode=mode), 2)
+    with pytest.raises(RunError, match=r"mask.* at step 3, slot 1"):
+        collector.next()
+
+
+class Offering(Counter):
+    action_space = spaces.Dict(
+        {"gear": spaces.Discrete(2), "keys": spaces.Tuple([spaces.MultiDiscrete([2, 1]), box(1, bound=1)])}
+    )
+
+    def __init__(self, mask):
+        super().__init__()
+        self.info = {} if mask is None else {"action_mask": mask}
+
+    def reset(self, **options):
+        return super().reset()[0], self.info
+
+
+def first_masks(masks, batched):
+    makers = [partial(Offering, mask) for mask in masks]
+    remaining = iter(makers)
+    env = adapt(lambda: SyncVectorEnv(makers) if batched else next(remaining)(), len(masks))
+    return env.reset(0).action_mask.int().tolist()
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(
+    ("mask", "flat"),
+    [
+        (np.int8([0, 1, 1, 0, 1]), [0, 1, 1, 0, 1]),
+        ([False, True, True, False, True], [0, 1, 1, 0, 1]),
+        ({"gear": np.int8([0, 1]), "keys": ((np.int8([1, 0]), np.int8([1])), None)}, [0, 1, 1, 0, 1]),
+        ({"keys": [np.float32([1, 0, 1]), None]}, [1, 1, 1, 0, 1]),
+    ],
+)
+def test_a_mask_is_flat_or_nests_like_the_action_and_a_missing_one_allows_all(mask, flat, batched):
+    assert first_masks([None, mask], batched) == [[1] * 5, flat]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_environments_may_mask_different_parts(batched):
+    masks = [{"gear": np.int8([0, 1])}, {"keys": (np.int8([1, 0, 1]), None)}]
+    assert first_masks(masks, batched) == [[0, 1, 1, 1, 1], [1, 1, 1, 0, 1]]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (np.ones(4), "has 4 entries. It needs 5"),
+        ({"gear": np.ones(3), "keys": (np.ones(2), None)}, "3 entries for 'action/gear'. It needs 2"),
+        ({"gears": np.ones(2)}, "part 'gears'"),
+        (np.float32([0, -np.inf, 0, 0, 0]), "holds -inf"),
+    ],
+)
+def test_a_mask_that_could_be_misread_is_refused(mask, message, batched):
+    with pytest.raises(ConfigError, match=message):
+        first_masks([mask, mask], batched)
+
+
+def test_a_mask_that_reset_leaves_out_gives_one_warning(caplog):
+    class Late(Echo):
+        def step(self, action):
+            return self.shown, 0.0, False, False, {"action_mask": np.ones(3, bool)}
+
+    assert engine(Late)[0].next().action_mask is None
+    assert caplog.text.count("masks are not applied") == 1

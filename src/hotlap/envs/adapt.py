@@ -2,21 +2,21 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import gymnasium
 from gymnasium.vector import VectorEnv
 
 from hotlap.envs import rsl_rl
-from hotlap.envs.envpool import require_lockstep
+from hotlap.envs.envpool import SeededPool, is_pool, require_lockstep
 from hotlap.envs.gym import GymEnvs, GymVectorEnv
 from hotlap.envs.pettingzoo import ParallelEnvs
 from hotlap.envs.protocol import Env
-from hotlap.envs.spaces import spec_from_spaces
 from hotlap.envs.subprocesses import SubprocessEnvs
 from hotlap.errors import ConfigError
 
-ONLY_GYMNASIUM = "subprocesses=true is for a target that makes one Gymnasium Env, and this one is batched already."
+ONLY_GYMNASIUM = "subprocesses=true is for a target that makes one Gymnasium Env, which this one does not."
 
 
 def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) -> Env:
@@ -29,12 +29,16 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) 
             single = False
         elif not (single or isinstance(made, Env | VectorEnv) or _is_pettingzoo(made, "ParallelEnv")):
             raise ConfigError(_not_an_environment(made))
+        if single and getattr(_core(made), "num_envs", 1) != 1 and hasattr(_core(made), "single_action_space"):
+            raise ConfigError(  # copies of a whole simulator would fill the device before failing
+                "The factory returned a Gymnasium Env that is a batch itself. For Isaac Lab or mjlab, wrap it in their "
+                "RslRlVecEnvWrapper; otherwise make it a gymnasium.vector.VectorEnv."
+            )
         if subprocesses:
             if not single:
                 raise ConfigError(ONLY_GYMNASIUM)
-            spec_from_spaces(made.observation_space, made.action_space, copies)  # refuses before any process starts
-            opened.pop().close()
-            return SubprocessEnvs(make_env, copies)
+            opened.pop().close()  # first, as it may hold a port or a device
+            return SubprocessEnvs(make_env, made, copies)
         if not (single or _is_pettingzoo(made, "ParallelEnv")):
             return _batched(made)
         for _ in range(copies - 1):
@@ -46,7 +50,8 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) 
         return GymEnvs(opened) if single else ParallelEnvs(opened)
     except BaseException:
         for env in opened:
-            getattr(env, "close", lambda: None)()
+            with suppress(Exception):  # it would hide the cause
+                env.close()
         raise
 
 
@@ -59,8 +64,9 @@ def _batched(made: Any) -> Env:
         return made
     if not isinstance(made, VectorEnv):
         return rsl_rl.RslRlEnv(made)
-    if hasattr(made, "async_reset"):  # an EnvPool
-        require_lockstep(made)
+    if is_pool(made):
+        require_lockstep(made.unwrapped)
+        return SeededPool(made)
     return GymVectorEnv(made)
 
 

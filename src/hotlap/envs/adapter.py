@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import gymnasium
@@ -44,6 +45,8 @@ class ObservationBuffer:
             expected = array.shape if isinstance(rows, slice) else array.shape[1:]
             if values.shape != expected:  # NumPy would broadcast some of these silently
                 raise RunError(f"Observation '{name}' has shape {values.shape}, but its space says {expected}.")
+            if values.dtype.kind not in "biuf":
+                values = _numbers(name, values)
             if name in self._integer_ranges and not (values.dtype == array.dtype and array.itemsize == 1):
                 self._require_storable(name, values, rows)
             array[rows] = values
@@ -53,14 +56,21 @@ class ObservationBuffer:
         low, high = self._integer_ranges[name]
         outside = ~((values >= low) & (values <= high))
         wrong = outside
-        if values.dtype.kind == "f" and 0 < values.max() < 1:
-            wrong = outside | (values > 0)
+        if values.dtype.kind == "f" and (self.arrays[name].dtype != np.uint8 or 0 < values.max() < 1):
+            wrong = outside | (values != np.round(values))  # other pixels lose little by being cut to whole numbers
         if wrong.any():
             index = tuple(np.argwhere(wrong)[0])
             low, high = (np.broadcast_to(bound, values.shape)[index] for bound in (low, high))
             slot = index[0] if isinstance(rows, slice) else rows
             fault = f"outside {low} to {high}" if outside[index] else "but its space holds whole numbers"
             raise GuardError(f"Observation '{name}' in slot {slot} is {values[index]}, {fault}.")
+
+
+def _numbers(name: str, values: np.ndarray) -> np.ndarray:
+    for value in values.ravel().tolist():
+        if not isinstance(value, Real | np.bool_):
+            raise RunError(f"Observation '{name}' holds {value!r}, which is not a number.")
+    return values.astype(float)
 
 
 class Adapter(Env):

@@ -5,7 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from hotlap.envs.adapter import LATE_MASK, Adapter
+from hotlap.envs.envpool import SeededPool
+from hotlap.envs.gym import GymEnvs
 from hotlap.envs.protocol import Env
 from hotlap.envs.rsl_rl import RslRlEnv
 from hotlap.envs.spec import UNBOUNDED, ContinuousAction
@@ -45,21 +49,54 @@ class Findings:
             "`reset(seed=...)` and `step` must work with any legal action, and return what their API says.",
         )
 
-    def compare_seeds(self, first: Recording, same_seed: Recording, other_seed: Recording) -> None:
+    def compare_seeds(self, env: Env, first: Recording, same_seed: Recording, other_seed: Recording) -> None:
         differences = [step for step, pair in enumerate(zip(first, same_seed, strict=False)) if pair[0] != pair[1]]
-        advice = "Call super().reset(seed=seed) in reset, and draw every random number from self.np_random"
         if differences:
             self.add(
                 "seed",
                 f"The seed is ignored: with the same seed and actions, two runs differ from step {differences[0]} on.",
-                f"{advice}, not from np.random or random.",
+                f"{_seeding(env)}, not from np.random or random.",
             )
         elif all(ours == theirs for ours, theirs in zip(first, other_seed, strict=False)):
             self.add(
                 "seed",
-                "The seed does nothing: different seeds give the same steps, so every copy plays the same episodes.",
-                f"{advice}. If the environment is meant to have no randomness, this is harmless.",
+                "The seed does nothing: different seeds give the same steps.",
+                f"{_seeding(env)}. If the environment is meant to have no randomness, this is harmless.",
             )
+
+
+def _seeding(env: Env) -> str:
+    if isinstance(env, SeededPool):
+        return (
+            "A pool takes its seed only when it is made, so name it as envpool:ID to have it draw from the run's seed"
+        )
+    if isinstance(env, GymEnvs):
+        return "Call super().reset(seed=seed) in reset, and draw every random number from self.np_random"
+    return "Make a generator from the seed that reset is given, and draw every random number from it"
+
+
+def time_limit(env: Env) -> float:
+    """The most steps that it says an episode has, or 0 if it doesn't say."""
+    inner = getattr(env, "wrapped", [None])[0]
+    if isinstance(env, RslRlEnv):
+        limit = getattr(inner, "max_episode_length", None)
+    else:
+        spec = getattr(inner, "spec", None)
+        limit = getattr(getattr(spec, "config", spec), "max_episode_steps", None)  # a pool's spec has a config
+    return 0 if limit is None else float(torch.as_tensor(limit).max())
+
+
+def unread_masks(env: Env, masked: bool, findings: Findings) -> None:
+    if not isinstance(env, Adapter) or masked:
+        return
+    if env.mask_came_late:
+        findings.add("mask", LATE_MASK, "Return info['action_mask'] from reset too.")
+    elif isinstance(env, GymEnvs) and env.wrapped[0].has_wrapper_attr("action_masks"):
+        findings.add(
+            "mask",
+            "The environment has an action_masks method, which hotlap does not call, so masks are not applied.",
+            "Return its result as info['action_mask'], from both reset and step.",
+        )
 
 
 def unbounded_actions(env: Env, findings: Findings) -> None:

@@ -1,6 +1,7 @@
 """Adapters from Gymnasium's `Env` and `VectorEnv`."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -12,18 +13,54 @@ from hotlap.envs.layouts import row_of
 from hotlap.envs.masks import flat_masks
 from hotlap.envs.protocol import Control, Observations, Step
 from hotlap.envs.spec import MASK
-from hotlap.errors import RunError
+from hotlap.errors import ConfigError, RunError
+
+# The next observation and its info, the reward, terminated, truncated, and a truncated episode's last observation.
+Outcome = tuple[Any, Any, Any, bool, bool, Any]
+NO_INFO: Mapping[str, Any] = {}
+
+
+def reset_one(env: gymnasium.Env, seed: int | None = None) -> tuple[Any, Mapping[str, Any]]:
+    given: Any = env.reset() if seed is None else env.reset(seed=seed)
+    if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[1], Mapping | None)):
+        raise RunError(f"The environment's reset must return (observation, info), not this {type(given).__name__}.")
+    return given[0], _mask_only(given[1])
+
+
+def step_one(env: gymnasium.Env, action: Any) -> Outcome:
+    """Step, and reset at once if that ends the episode."""
+    given: Any = env.step(action)
+    if not isinstance(given, tuple | list) or len(given) != 5:
+        raise RunError("The environment's step must return five values: obs, reward, terminated, truncated, info.")
+    obs, reward, terminated, truncated, info = given
+    if isinstance(reward, np.ndarray):
+        if reward.size != 1:
+            raise RunError(f"The environment's reward must be one number, not an array of shape {reward.shape}.")
+        reward = reward.item()
+    terminated, truncated = bool(terminated), bool(truncated)
+    if not (terminated or truncated):
+        return obs, _mask_only(info), reward, False, False, None
+    final = copy.deepcopy(obs) if truncated else None  # the reset may overwrite it
+    return *reset_one(env), reward, terminated, truncated, final
+
+
+def _mask_only(info: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """The rest is never read, and might not survive the way back from a subprocess."""
+    return {MASK: info[MASK]} if info and MASK in info else NO_INFO
 
 
 class GymEnvs(Adapter):
     """Separate Gymnasium environments, stepped in turn and reset as soon as they end."""
 
     def __init__(self, envs: Sequence[gymnasium.Env]) -> None:
+        for kind in ("observation_space", "action_space"):
+            if not isinstance(getattr(envs[0], kind, None), gymnasium.Space):
+                raise ConfigError(f"The environment needs an `{kind}`, from gymnasium.spaces.")
         super().__init__(envs, envs[0].observation_space, envs[0].action_space, len(envs))
 
     def reset(self, seed: int) -> Step:
-        for slot, env in enumerate(self.wrapped):
-            self._observe(slot, *env.reset(seed=seed + slot))
+        for slot, (obs, info) in enumerate(self._reset_each(range(seed, seed + self.spec.slots))):
+            self._observe(slot, obs, info)
         return self._first_step()
 
     def step(self, action: Control) -> Step:
@@ -31,17 +68,20 @@ class GymEnvs(Adapter):
         actions = native_actions(self.spec, action)
         if isinstance(action, dict):
             actions = [row_of(actions, slot) for slot in range(self.spec.slots)]
-        for slot, (env, row) in enumerate(zip(self.wrapped, actions, strict=True)):
-            obs, reward, terminated, truncated, info = env.step(row)
-            self._reward[slot] = reward.item() if isinstance(reward, np.ndarray) else reward
-            self._terminated[slot], self._truncated[slot] = terminated, truncated
-            if truncated:
-                self._final_obs.write(slot, obs)
+        for slot, outcome in enumerate(self._step_each(actions)):
+            obs, info, self._reward[slot], self._terminated[slot], self._truncated[slot], final = outcome
+            if final is not None:
+                self._final_obs.write(slot, final)
                 self._step.final_obs = self._final_obs.tensors
-            if terminated or truncated:
-                obs, info = env.reset()
             self._observe(slot, obs, info)
         return self._step
+
+    def _reset_each(self, seeds: Sequence[int]) -> Iterable[tuple[Any, Any]]:
+        return map(reset_one, self.wrapped, seeds)
+
+    def _step_each(self, actions: Sequence[Any]) -> Iterable[Outcome]:
+        """Lazily, so that each observation is copied before the next environment, which may share its array, steps."""
+        return map(step_one, self.wrapped, actions)
 
 
 class GymVectorEnv(Adapter):
@@ -59,7 +99,7 @@ class GymVectorEnv(Adapter):
         return self._first_step()
 
     def step(self, action: Control) -> Step:
-        outcome = self._step_all(native_actions(self.spec, action))
+        outcome = self.wrapped[0].step(native_actions(self.spec, action))
         obs, self._reward[:], self._terminated[:], self._truncated[:], info = outcome
         self._observe_all(obs, info)
         done = self._terminated | self._truncated
@@ -74,16 +114,13 @@ class GymVectorEnv(Adapter):
     def _reset_all(self, seed: int) -> tuple[Any, Any]:
         return self.wrapped[0].reset(seed=seed)
 
-    def _step_all(self, actions: Any) -> tuple[Any, ...]:
-        return self.wrapped[0].step(actions)
-
     def _observe_all(self, obs: Any, info: Mapping[str, Any], rows: np.ndarray | slice = slice(None)) -> None:
         """`rows` are the slots that `info` speaks for."""
         self._obs.write(slice(None), obs)
         if (given := self._mask_in(obs, info)) is not None:
+            if not self._mask_is_observed:
+                given = _without_filler(info, MASK)
             masks = flat_masks(self.spec, given, self.spec.slots)
-            if not self._mask_is_observed and f"_{MASK}" in info:
-                masks[~info[f"_{MASK}"]] = True
             self._mask[rows] = masks[rows]
         elif self._masked:
             self._mask[rows] = True
@@ -109,3 +146,14 @@ class GymVectorEnv(Adapter):
         else:
             for slot in np.flatnonzero(self._truncated).tolist():
                 self._final_obs.write(slot, final[slot])
+
+
+def _without_filler(info: Mapping[str, Any], key: str) -> Any:
+    """A VectorEnv fills in zeros for the environments that gave no `key`, and lists the others in `_key`."""
+    value, present = info[key], info.get(f"_{key}")
+    if isinstance(value, Mapping):
+        flags = {f"_{inner}" for inner in value}
+        return {inner: _without_filler(value, inner) for inner in value if inner not in flags}
+    if present is None or np.all(present):
+        return value
+    return np.fromiter((row if given else None for row, given in zip(value, present, strict=True)), object)

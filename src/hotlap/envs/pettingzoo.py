@@ -36,6 +36,7 @@ class ParallelEnvs(Adapter):
 
     def step(self, action: Control) -> Step:
         actions, self._step.final_obs = native_actions(self.spec, action), None
+        self._reward[:] = self._terminated[:] = self._truncated[:] = False
         for number, env in enumerate(self.wrapped):
             slots = self._slots(number, env.agents)
             obs, rewards, terminated, truncated, infos = env.step(

@@ -8,14 +8,16 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from hotlap.envs.adapter import LATE_MASK, Adapter
-from hotlap.envs.findings import Findings
+from hotlap.envs.adapter import Adapter
+from hotlap.envs.findings import Findings, time_limit
 from hotlap.envs.guard import LIMIT
 from hotlap.envs.protocol import Control, Env, Observations, Step
 from hotlap.envs.spaces import observation_parts
 from hotlap.envs.spec import Action, ContinuousAction, DiscreteAction, mask_width
+from hotlap.errors import RunError
 
 SLACK = 1e-6  # relative, for bounds that rounding has crossed
+NO_LIMIT = 10**6  # a time limit this far off stands for none
 
 
 class Probe:
@@ -42,14 +44,13 @@ class Probe:
 
     def wait_for_an_end(self, steps: int, seconds: float) -> None:
         self.run(steps, seconds, until_an_end=True)
-        if not self.episodes:
+        # A declared limit may be further off than there was time to go.
+        if not (self.episodes or self.steps < time_limit(self._env) < NO_LIMIT):
             self._findings.add(
                 "endless",
                 f"No episode ended in {self.steps:,} steps. If they never end, there is no return to log or evaluate.",
                 "Add a time limit that sets `truncated`, such as gymnasium.wrappers.TimeLimit.",
             )
-        if isinstance(self._env, Adapter) and self._env.mask_came_late:
-            self._findings.add("late mask", LATE_MASK, "Return info['action_mask'] from reset too.")
 
     def summary(self) -> str:
         return f"Took {self.steps:,} random steps in {self._env.spec.slots} slots; {self.episodes:,} episodes ended."
@@ -58,6 +59,11 @@ class Probe:
         valid = _array(before.valid).copy()
         step = self._env.step(self._random_action(before, valid))
         self.steps += 1
+        for name in ("reward", "terminated", "truncated", "valid"):
+            if (shape := tuple(getattr(step, name).shape)) != valid.shape:
+                raise RunError(f"The environment's '{name}' has shape {shape}, not {valid.shape}.")
+        if (step.action_mask is not None) != self.masked:
+            raise RunError("The environment must give an action_mask in every step, the first included, or in none.")
         self._require_finite("The reward", _array(step.reward), valid)
         terminated, truncated = _array(step.terminated) != 0, _array(step.truncated) != 0
         self.episodes += int((valid & (terminated | truncated)).sum())
@@ -71,6 +77,8 @@ class Probe:
     def _random_action(self, step: Step, valid: np.ndarray) -> Control:
         spec, self.masked = self._env.spec, step.action_mask is not None
         mask = np.ones((spec.slots, spec.mask_width), bool) if step.action_mask is None else _array(step.action_mask)
+        if mask.shape != (shape := (spec.slots, spec.mask_width)):
+            raise RunError(f"The environment's 'action_mask' has shape {mask.shape}, not {shape}.")
         edges = np.cumsum([mask_width(part) for part in spec.action_parts.values()])
         shares = zip(spec.action_parts.items(), np.split(mask != 0, edges, axis=1), strict=False)
         parts = {name: torch.from_numpy(self._random_part(part, share, valid)) for (name, part), share in shares}
@@ -95,6 +103,8 @@ class Probe:
 
     def _look_at(self, obs: Observations, rows: np.ndarray, kind: str) -> None:
         for name, group in self._env.spec.observations.items():
+            if name not in obs:
+                raise RunError(f"{kind} '{name}' is in the spec, but the environment left it out.")
             values = _array(obs[name])
             if values.shape != (shape := (len(rows), *group.shape)):
                 problem = f"{kind} '{name}' has shape {values.shape}, not {shape}."
@@ -136,11 +146,12 @@ def _bounds(env: Env) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     for name, space in observation_parts(env.observation_space)[1].items() if isinstance(env, Adapter) else ():
         if isinstance(space, spaces.Box):
             low, high = space.low.astype(float), space.high.astype(float)
-            bounds[name] = (np.asarray(low - SLACK * np.abs(low)), np.asarray(high + SLACK * np.abs(high)))
+            with np.errstate(over="ignore"):
+                bounds[name] = (np.asarray(low - SLACK * np.abs(low)), np.asarray(high + SLACK * np.abs(high)))
         elif isinstance(space, spaces.MultiBinary):
             bounds[name] = (np.zeros(space.shape), np.ones(space.shape))
     return bounds
 
 
 def _array(values: Tensor) -> np.ndarray:
-    return values.numpy(force=True)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)

@@ -12,9 +12,10 @@ from hotlap.envs.layouts import Layout, parts_of
 from hotlap.envs.protocol import Env, Observations, Step
 from hotlap.envs.spaces import is_image_shape
 from hotlap.envs.spec import ContinuousAction, Group, Spec
-from hotlap.errors import ConfigError
+from hotlap.errors import ConfigError, RunError
 
 INTERFACE = ("get_observations", "step", "num_envs", "num_actions")
+ACTOR = ("actor", "policy")  # the groups that rsl_rl gives its actor by default, in order of preference
 PRIVILEGED = ("critic", "privileged", "teacher", "rnd_state")
 
 
@@ -31,35 +32,42 @@ class RslRlEnv(Env):
             raise ConfigError(
                 "get_observations must return a TensorDict, or a dict of tensors, as in rsl_rl 3 or later."
             )
+        actor = next((name for name in ACTOR if isinstance(self._layout, dict) and name in self._layout), None)
         unbounded = np.full(env.num_actions, np.inf)
         step_seconds = getattr(self._core, "step_dt", None)
         self.spec = Spec(
             slots=env.num_envs,
-            observations={name: _group(name, values) for name, values in obs.items()},
+            observations={name: _group(name, values, actor) for name, values in obs.items()},
             action=ContinuousAction.between(-unbounded, unbounded),
             observation_layout=self._layout,
             deployment={"control_hz": 1 / float(step_seconds)} if step_seconds else {},
         )
         self._obs: Observations = {}
-        self._gives_final_obs = False
+        self._given_final: set[str] = set()
         self._valid = torch.ones(env.num_envs, dtype=torch.bool, device=self._device)
 
     def reset(self, seed: int) -> Step:
         (env,) = self.wrapped
         if callable(getattr(env, "seed", None)):
             env.seed(seed)
-        self._obs = parts_of(self._layout, env.get_observations())
+        self._obs = self._groups(env.get_observations())
         return Step.first(self._obs)
 
     def step(self, action: Tensor) -> Step:
         # Without final_obs, a time-out bootstraps from the observation before the step, as in rsl_rl.
-        final = self._obs if self._gives_final_obs else {name: values.clone() for name, values in self._obs.items()}
-        obs, reward, done, extras = self.wrapped[0].step(action.to(self._device))
-        self._obs = parts_of(self._layout, obs)
+        final = {name: values if name in self._given_final else values.clone() for name, values in self._obs.items()}
+        outcome = self.wrapped[0].step(action.to(self._device))
+        if len(outcome) != 4:
+            raise RunError(
+                "A VecEnv's step must return four values, as in rsl_rl 3 or later: obs, rewards, dones, extras."
+            )
+        obs, reward, done, extras = outcome
+        self._obs = self._groups(obs)
         if extras.get("final_obs") is not None:
-            final, self._gives_final_obs = final | parts_of(self._layout, extras["final_obs"]), True
-        done = done.bool().flatten()
-        truncated = done & extras["time_outs"].bool().flatten() if "time_outs" in extras else torch.zeros_like(done)
+            given = parts_of(self._layout, extras["final_obs"])
+            final, self._given_final = final | given, set(given)
+        done, time_outs = done.bool().flatten(), extras.get("time_outs")
+        truncated = torch.zeros_like(done) if time_outs is None else done & time_outs.bool().flatten()
         terminated = done & ~truncated
         if isinstance(failed := getattr(self._core, "reset_terminated", None), Tensor):
             terminated = terminated | (done & failed.bool())  # time_outs alone hides a fall at the last step
@@ -73,6 +81,12 @@ class RslRlEnv(Env):
             metrics=self._metrics(extras.get("log") or extras.get("episode") or {}),
         )
 
+    def _groups(self, obs: Any) -> Observations:
+        groups = parts_of(self._layout, obs)
+        if missing := self.spec.observations.keys() - groups.keys():
+            raise RunError(f"Observation '{min(missing)}' was in get_observations, but the environment left it out.")
+        return groups
+
     def _metrics(self, log: Mapping[str, Any]) -> dict[str, Tensor]:
         numbers = {name: value for name, value in log.items() if isinstance(value, Tensor | np.number | int | float)}
         return {name: torch.as_tensor(value).float().mean().expand(self.spec.slots) for name, value in numbers.items()}
@@ -82,7 +96,7 @@ class RslRlEnv(Env):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.wrapped[0].load_state_dict(state)
-        self._obs = parts_of(self._layout, self.wrapped[0].get_observations())
+        self._obs = self._groups(self.wrapped[0].get_observations())
 
     def close(self) -> None:
         if hasattr(self.wrapped[0], "close"):
@@ -96,11 +110,13 @@ def _layout(obs: Any, prefix: str) -> Layout:
     }
 
 
-def _group(name: str, values: Tensor) -> Group:
-    shape = tuple(values.shape[1:])
+def _group(name: str, values: Tensor, actor: str | None) -> Group:
+    """A robot must not come to depend on a group that it lacks, so beside the actor's own only cameras count as its."""
+    shape, top = tuple(values.shape[1:]), name.partition("/")[0]
+    image = is_image_shape(shape)
     return Group(
         shape=shape,
         dtype="uint8" if values.dtype == torch.uint8 else "float32",
-        image=is_image_shape(shape),
-        privileged=name.partition("/")[0] in PRIVILEGED,
+        image=image,
+        privileged=top.startswith(PRIVILEGED) or (actor not in (None, top) and not image),
     )

@@ -1,126 +1,178 @@
-"""Gymnasium environments that each step in a process of their own."""
+"""Gymnasium environments that each step in a process of their own.
 
-import copy
+Gymnasium's AsyncVectorEnv waits without a deadline while it starts and closes, and can't say which process died.
+"""
+
+import atexit
 import multiprocessing
+import os
+import pickle
 import signal
+import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector.utils import CloudpickleWrapper
 
 from hotlap.envs.adapter import saved_state
-from hotlap.envs.gym import GymVectorEnv
-from hotlap.envs.spec import MASK
-from hotlap.errors import RunError
+from hotlap.envs.gym import GymEnvs, Outcome, reset_one, step_one
+from hotlap.errors import HotlapError, RunError
 
 DEADLINE_SECONDS = 600.0
 CLOSE_SECONDS = 5.0
 
 
-class SubprocessEnvs(GymVectorEnv):
-    """Gives the same transitions as `GymEnvs`."""
+class SubprocessEnvs(GymEnvs):
+    """Gives the same transitions as `GymEnvs`. `example` is read for its spaces, and is neither stepped nor closed."""
 
-    def __init__(self, make_env: Callable[[], Any], copies: int) -> None:
-        with _explained():
-            self._pool = AsyncVectorEnv(
-                [partial(_Remote, make_env)] * copies,
-                shared_memory=False,  # it can't hold every dtype, and leaks if killed
-                copy=False,
-                autoreset_mode=AutoresetMode.SAME_STEP,
-            )
+    def __init__(self, make_env: Callable[[], Any], example: gymnasium.Env, copies: int) -> None:
+        super().__init__([example] * copies)
+        self._workers: list[_Worker] = []
+        atexit.register(self.close)  # or multiprocessing would wait for them at exit
         try:
-            super().__init__(self._pool)
+            for slot in range(copies):
+                self._workers.append(_Worker(make_env, slot))
+            self._answers()
         except BaseException:
             self.close()
             raise
 
-    def _reset_all(self, seed: int) -> tuple[Any, Any]:
-        with _explained():
-            self._pool.reset_async(seed=seed)
-            return self._pool.reset_wait(DEADLINE_SECONDS)
+    def _reset_each(self, seeds: Sequence[int]) -> Iterable[tuple[Any, Any]]:
+        return self._call(reset_one, seeds)
 
-    def _step_all(self, actions: Any) -> tuple[Any, ...]:
-        with _explained():
-            self._pool.step_async(actions)
-            return self._pool.step_wait(DEADLINE_SECONDS)
+    def _step_each(self, actions: Sequence[Any]) -> Iterable[Outcome]:
+        return self._call(step_one, actions)
 
     def state_dict(self) -> dict[str, Any] | None:
-        states = self._call("saved_state")
-        return None if any(state is None for state in states) else {"envs": list(states)}
+        if any(worker.busy for worker in self._workers):
+            return None
+        states = self._call(_save, [None] * self.spec.slots)
+        return None if any(state is None for state in states) else {"envs": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._pool.set_attr("restored_state", state["envs"])
+        self._call(_load, state["envs"])
 
-    def _call(self, name: str) -> tuple[Any, ...]:
-        with _explained():
-            self._pool.call_async(name)
-            return self._pool.call_wait(DEADLINE_SECONDS)
+    def _call(self, function: Callable[[Any, Any], Any], arguments: Iterable[Any]) -> list[Any]:
+        for worker, argument in zip(self._workers, arguments, strict=True):
+            worker.send((function, argument))
+        return self._answers()
+
+    def _answers(self) -> list[Any]:
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        return [worker.receive(deadline) for worker in self._workers]
 
     def close(self) -> None:
-        """Asks the idle processes to close their environments, and kills what is left."""
-        pool, pool.closed = self._pool, True  # Gymnasium's own close waits without a deadline
-        for pipe, process in zip(pool.parent_pipes, pool.processes, strict=True):
-            if pipe is not None and process.is_alive():
+        """Gives the processes a moment to close their environments, and kills what is left."""
+        atexit.unregister(self.close)
+        workers, self._workers = self._workers, []
+        try:
+            for worker in workers:
+                worker.send(None)
+            deadline = time.monotonic() + CLOSE_SECONDS
+            for worker in workers:
+                worker.finish(deadline)
+        finally:
+            for worker in workers:
+                worker.kill()
+
+
+class _Worker:
+    def __init__(self, make_env: Callable[[], Any], slot: int) -> None:
+        self._name, self.busy = f"The environment in subprocess {slot}", True
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            arguments = (CloudpickleWrapper(make_env), slot, theirs)  # lambdas too, where processes don't fork
+            self._process = multiprocessing.Process(
+                target=_serve, args=arguments, name=f"hotlap-env-{slot}", daemon=True
+            )
+            self._process.start()
+
+    def send(self, request: Any) -> None:
+        self.busy = True
+        with suppress(ConnectionError):  # `receive` reports a dead process
+            self._pipe.send_bytes(pickle.dumps(request))  # `send` would move tensors to shared memory
+
+    def receive(self, deadline: float) -> Any:
+        try:
+            # A simulator that the environment started may hold the pipe open, so silence doesn't prove life.
+            while not self._pipe.poll(0.1):
+                if not (self._process.is_alive() or self._pipe.poll()):
+                    raise EOFError
+                if time.monotonic() > deadline:
+                    raise RunError(f"{self._name} did not answer within {DEADLINE_SECONDS:g} s.")
+            failure, answer = pickle.loads(self._pipe.recv_bytes())
+        except (EOFError, ConnectionError):
+            self._process.join(1)
+            code = self._process.exitcode
+            how = f"from signal {-code}" if code is not None and code < 0 else f"with exit status {code}"
+            raise RunError(f"{self._name} died {how}.") from None
+        if failure:
+            raise RunError(f"{self._name} failed. {failure}")
+        self.busy = False
+        return answer
+
+    def finish(self, deadline: float) -> None:
+        """Reads on until the process ends, since an unread answer could block it."""
+        with suppress(EOFError, ConnectionError):
+            while self._pipe.poll(max(deadline - time.monotonic(), 0)):
+                self._pipe.recv_bytes()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._process.close()
+        self._pipe.close()
+
+
+def _serve(make_env: Callable[[], Any], slot: int, pipe: Any) -> None:
+    _set_up_process(slot)
+    try:
+        with closing(make_env()) as env:
+            pipe.send_bytes(pickle.dumps((None, None)))
+            while (request := pickle.loads(pipe.recv_bytes())) is not None:
+                function, argument = request
                 try:
-                    pipe.send(("close", None))
-                except OSError:
-                    process.kill()
-        for process in pool.processes:
-            process.join(CLOSE_SECONDS)
-            process.kill()
-            process.join()
+                    answer = pickle.dumps((None, function(env, argument)))
+                except Exception as error:  # told before closing, which may fail or hang too
+                    answer = _failure(error)
+                pipe.send_bytes(answer)
+    except Exception as error:
+        with suppress(ConnectionError):
+            pipe.send_bytes(_failure(error))
 
 
-class _Remote(gymnasium.Wrapper):
-    """Sends back only what hotlap reads."""
-
-    def __init__(self, make_env: Callable[[], Any]) -> None:
-        if multiprocessing.parent_process() is not None:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the run decides when to stop
-            torch.set_num_threads(1)  # a forked thread pool would hang
-        super().__init__(make_env())
-
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        with _with_traceback():
-            obs, info = self.env.reset(**arguments)
-        return obs, _mask_only(info)
-
-    def step(self, action: Any) -> tuple[Any, ...]:
-        with _with_traceback():
-            obs, reward, terminated, truncated, info = self.env.step(action)
-        kept = copy.deepcopy(obs) if truncated else obs  # the reset that follows may overwrite it
-        return kept, getattr(reward, "item", lambda: reward)(), terminated, truncated, _mask_only(info)
-
-    def saved_state(self) -> Any:
-        return saved_state(self.env)
-
-    restored_state = property(lambda self: None, lambda self, state: self.env.load_state_dict(state))
+def _failure(error: Exception) -> bytes:
+    """As text, since not every exception survives pickling."""
+    return pickle.dumps((str(error) if isinstance(error, HotlapError) else traceback.format_exc().rstrip(), None))
 
 
-def _mask_only(info: dict[str, Any]) -> dict[str, Any]:
-    return {MASK: info[MASK]} if info and info.get(MASK) is not None else {}
+def _set_up_process(slot: int) -> None:
+    # Signals often reach the whole process group. The run decides when to stop, and saves these environments first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    multiprocessing.current_process().daemon = False  # so that the environment may start processes too
+    torch.set_num_threads(1)  # a forked thread pool would hang
+    # Forked copies would all draw the same numbers from the global generators.
+    np.random.seed([np.random.randint(2**31), slot])
+    torch.default_generator.manual_seed(np.random.randint(2**31))
 
 
-@contextmanager
-def _with_traceback() -> Iterator[None]:
-    """Only an error's text survives the way back."""
-    try:
-        yield
-    except Exception:
-        name = multiprocessing.current_process().name.rpartition("-")[2]
-        raise RunError(f"The environment in subprocess {name} failed.\n{traceback.format_exc()}") from None
+def _exit_with_parent() -> None:
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except multiprocessing.TimeoutError:
-        raise RunError(f"An environment's subprocess did not answer within {DEADLINE_SECONDS:g} s.") from None
-    except (EOFError, ConnectionError):
-        raise RunError("An environment's subprocess died. Set subprocesses=false to see why.") from None
+def _save(env: Any, _: None) -> Any:
+    return saved_state(env)
+
+
+def _load(env: Any, state: Any) -> None:
+    env.load_state_dict(state)

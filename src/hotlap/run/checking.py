@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hotlap.envs.findings import Findings, unbounded_actions
+from hotlap.envs.findings import Findings, Recording, unbounded_actions, unread_masks
 from hotlap.envs.probe import Probe
+from hotlap.envs.rsl_rl import RslRlEnv
 from hotlap.envs.spec import ContinuousAction, Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.config import ModelConfig
@@ -32,29 +33,36 @@ class Report:
 
 def check_target(target: object, settings: Mapping[str, Any]) -> Report:
     config, source, _, _ = configure(target, settings)
-    findings, probes, description = Findings(), [], []
+    findings, description = Findings(), []
+    recordings: list[Recording] = []
     # New environments each time, as some take their seed only once.
     for seed in (config.seed, config.seed, config.seed + 1000):
+        probe = None
         try:
             with source.opened(config.env, ENVS) as env:
-                probes.append(probe := Probe(env, seed, findings))
+                model = config.model.resolved(env.spec)
+                probe = Probe(env, seed, findings)
                 probe.run(COMPARED_STEPS, MIN_SECONDS, record=True)
-                if len(probes) == 1:
+                if not recordings:
                     unbounded_actions(env, findings)
                     probe.run(MIN_STEPS, MIN_SECONDS)
                     probe.wait_for_an_end(MAX_STEPS, MAX_SECONDS)
-                    description = [*_describe(env.spec, config.model, probe.masked), probe.summary()]
-        except ConfigError:
-            raise
+                    unread_masks(env, probe.masked, findings)
+                    description = [*_describe(env.spec, model, probe.masked), probe.summary()]
+                recordings.append(probe.recorded)
         except Exception as error:
-            findings.failure(error, probes[-1].steps if probes else 0)
+            if probe is None and isinstance(error, ConfigError):  # a mistake in the call
+                raise
+            findings.failure(error, probe.steps if probe else 0)
             return Report(description, findings)
-    findings.compare_seeds(*(probe.recorded for probe in probes))
+        if isinstance(env, RslRlEnv):  # its protocol has no seed, and Isaac Sim can't be started twice
+            return Report(description, findings)
+    findings.compare_seeds(env, *recordings)
     return Report(description, findings)
 
 
 def _describe(spec: Spec, model: ModelConfig, masked: bool) -> list[str]:
-    model, lines = model.resolved(spec), []
+    lines = []
     for name, group in spec.observations.items():
         reading = "an image" if name in (model.cnn.groups or ()) else "classes" if group.classes else "numbers"
         readers = " and ".join(each for each in ("actor", "critic") if name in getattr(model, f"{each}_groups"))

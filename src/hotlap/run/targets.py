@@ -2,7 +2,6 @@
 
 import inspect
 import pkgutil
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -134,10 +133,11 @@ class EnvPoolTarget(Target):
             raise ConfigError(ONLY_GYMNASIUM)
         known = {*self._library.make_spec(self._id).config._fields, "render_mode"} - {"seed", "num_envs"}
         for key in env:
+            if key in ("seed", "num_envs"):
+                raise ConfigError(f"The run sets the pool's {key}. Give {key}={env[key]} without 'env.'")
             if key not in known:
                 raise ConfigError(f"Unknown key 'env.{key}' for {self._id}. {suggest(key, known)}")
-        with warnings.catch_warnings(action="ignore"):  # about the precision of its own spaces
-            return EnvPool(partial(self._make_pool, env, num_envs))
+        return EnvPool(partial(self._make_pool, env, num_envs))
 
     def rendering(self, mode: str) -> dict[str, Any]:
         return {"render_mode": mode}
@@ -157,7 +157,7 @@ class FactoryTarget(Target):
 
     def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
         try:
-            inspect.signature(self._factory).bind(**env)
+            _signature(self._factory).bind(**env)
         except TypeError as error:
             _check_keywords(env, self.name or "the factory", self._factory)
             raise ConfigError(f"Can't call {self.name or 'the factory'}: {error}. Give it as env.KEY=VALUE.") from None
@@ -165,12 +165,12 @@ class FactoryTarget(Target):
 
     def inherited(self, saved: RunConfig) -> Mapping[str, Any]:
         """A function may have no name to recognise it by, so it gets the saved settings that it accepts."""
-        parameters = inspect.signature(self._factory).parameters
+        parameters = _signature(self._factory).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         return {key: value for key, value in saved.env.items() if takes_any or key in parameters}
 
     def rendering(self, mode: str) -> dict[str, Any]:
-        return {"render_mode": mode} if "render_mode" in inspect.signature(self._factory).parameters else {}
+        return {"render_mode": mode} if "render_mode" in _signature(self._factory).parameters else {}
 
 
 def resolve_target(target: object) -> Target:
@@ -204,8 +204,15 @@ def target_of(config: RunConfig, given: object = None) -> Target:
     return resolve_target(config.target if given is None else given)
 
 
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # a compiled extension's class or function may have none
+        return inspect.signature(lambda **_: None)
+
+
 def _check_keywords(env: Mapping[str, Any], owner: str, *functions: Callable[..., Any]) -> None:
-    parameters = [parameter for function in functions for parameter in inspect.signature(function).parameters.values()]
+    parameters = [parameter for function in functions for parameter in _signature(function).parameters.values()]
     known = {f"env.{each.name}" for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
     for key in (f"env.{name}" for name in env):
         if key not in known:
