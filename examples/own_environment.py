@@ -39,6 +39,6 @@ def make_env():
 
 
 if __name__ == "__main__":
-    agent = hotlap.train(make_env, steps=int(sys.argv[1]) if sys.argv[1:] else 50_000)
+    agent = hotlap.train(make_env, steps=int(sys.argv[1]) if sys.argv[1:] else 200_000)
     print(agent.act({"position": [[0.0, 0.0]], "depot": [2]}))
     print(hotlap.evaluate(agent, make_env))

@@ -70,7 +70,7 @@ def test_list_names_the_recipes(command):
         ([CARTPOLE, "algo.gama=0.9"], "Did you mean 'algo.gamma'"),
         ([CARTPOLE, "algo.gamma=1.5"], "Bad value 1.5 for 'algo.gamma'"),
         ([CARTPOLE, "algo.lr=.nan"], "'algo.lr'"),
-        ([CARTPOLE, "algo=ppp"], "'ppo'"),
+        ([CARTPOLE, "algo=ppp"], "expected ppo or package.module:Class"),
         ([CARTPOLE, "steps=0"], "'steps'"),
         ([CARTPOLE, "steps=1.5"], "'steps'"),
         ([CARTPOLE, "steps=true"], "'steps'"),

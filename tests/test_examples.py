@@ -30,7 +30,9 @@ def test_every_example_has_a_test():
 
 
 def test_own_environment(example):
-    assert ast.literal_eval(example("own_environment", 20_000)[0])["return_mean"] > 0  # only a delivery pays
+    printed, folder = example("own_environment", 20_000)
+    first, *_, last = (line["return_mean"] for line in read_metrics(folder))
+    assert last > first + 2 and ast.literal_eval(printed)["episodes"] == 100
 
 
 def test_own_loss(example):

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from helpers import TINY, assert_same_state
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from test_export import Noise, open_export
 
@@ -30,6 +30,8 @@ KEYS = [
     "linear",
     "a.b",
     "a_b",
+    "nan",
+    "pytree",
     "recurrent_state",
 ]
 
@@ -78,9 +80,15 @@ def assert_alike(first, second):
         np.testing.assert_allclose(first.astype(float), second.astype(float), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*Casting input x")
 @pytest.mark.parametrize("format", FORMATS)
-@settings(max_examples=6)
+@settings(max_examples=4)
+@example(
+    observations=spaces.Dict({key: spaces.Discrete(2) for key in KEYS}),
+    actions=spaces.Discrete(3),
+    memory="gru",
+    shared=False,
+)
 @given(
     observations=nests(boxes | choices | images),
     actions=nests(boxes | choices),

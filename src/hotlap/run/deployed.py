@@ -16,6 +16,8 @@ from hotlap.nn.policy import Policy
 
 STATE = "recurrent_state"
 METADATA_FORMAT = 1
+# An argument of such a name would shadow something in the code that PyTorch generates.
+RESERVED = {"torch", "pytree", "fx_pytree", "math", "operator", "device", "getattr", "slice", "inf", "nan"}
 
 
 class Deployed(nn.Module):
@@ -92,7 +94,7 @@ class Deployed(nn.Module):
 
 def _identifier(name: str) -> str:
     plain = re.sub(r"\W", "_", name, flags=re.ASCII)
-    return f"input_{plain}" if not plain[0].isalpha() or keyword.iskeyword(plain) or plain == "torch" else plain
+    return f"input_{plain}" if not plain[0].isalpha() or keyword.iskeyword(plain) or plain in RESERVED else plain
 
 
 def _unused(name: str, taken: Any, variant: str) -> str:

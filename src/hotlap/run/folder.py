@@ -63,8 +63,13 @@ class RunFolder:
         return validate(RunConfig, read_yaml(self.path / CONFIG))
 
     def write_config(self, config: RunConfig) -> None:
+        values = config.model_dump(mode="json")
+        # These have no one value to resolve to: transitions need no segment, and each image has its own layout.
+        for section, key in ((values["algo"], "segment"), (values["model"]["cnn"], "channels")):
+            if section[key] == "auto":
+                del section[key]
         with written_atomically(self.path / CONFIG) as draft:
-            draft.write_text(dump_yaml(config.model_dump(mode="json")), encoding="utf-8")
+            draft.write_text(dump_yaml(values), encoding="utf-8")
 
     def upgrade(self) -> None:
         """Before writing to a run that may be older, so that older releases say why they can't open it."""
