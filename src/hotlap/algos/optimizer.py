@@ -1,28 +1,40 @@
 """Adam with gradient clipping, over one flat vector and with no host read."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
-BETAS = (0.9, 0.999)
-EPSILON = 1e-5
+
+def flatten(parameters: Iterable[nn.Parameter]) -> Tensor:
+    """Moves the trainable parameters into one vector, of which they become views."""
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    weights = nn.utils.parameters_to_vector(trainable).detach()
+    nn.utils.vector_to_parameters(weights, trainable)
+    return weights
 
 
 class FlatAdam:
-    """Moves a module's parameters into one vector, of which they become views.
+    """A step is a few kernels however many layers there are, and a gradient is one tensor to reduce."""
 
-    A step is then a few kernels however many layers there are, and a gradient is one tensor to reduce.
-    """
-
-    def __init__(self, module: nn.Module, lr: float, max_grad_norm: float) -> None:
-        self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self._max_grad_norm = max_grad_norm
-        self._weights = nn.utils.parameters_to_vector(self._parameters).detach()
-        nn.utils.vector_to_parameters(self._weights, self._parameters)
-        self._mean = torch.zeros_like(self._weights)
-        self._mean_square = torch.zeros_like(self._weights)
-        self._beta_powers = self._weights.new_ones(2)
-        self._betas = self._weights.new_tensor(BETAS)
-        self.lr = self._weights.new_tensor(lr)
+    def __init__(
+        self,
+        trained: nn.Module | Iterable[nn.Parameter],
+        lr: float,
+        max_grad_norm: float | None,
+        beta2: float = 0.999,
+        epsilon: float = 1e-5,
+        weight_decay: float = 0.0,
+    ) -> None:
+        parameters = trained.parameters() if isinstance(trained, nn.Module) else trained
+        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self._max_grad_norm, self._epsilon, self._weight_decay = max_grad_norm, epsilon, weight_decay
+        self.weights = flatten(self._parameters)
+        self._mean = torch.zeros_like(self.weights)
+        self._mean_square = torch.zeros_like(self.weights)
+        self._beta_powers = self.weights.new_ones(2)
+        self._betas = self.weights.new_tensor([0.9, beta2])
+        self.lr = self.weights.new_tensor(lr)
 
     def gradient(self, loss: Tensor) -> Tensor:
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
@@ -32,7 +44,11 @@ class FlatAdam:
         """Take a step if it is wanted and the gradient is finite. Returns the norm before clipping, and whether."""
         norm = torch.linalg.vector_norm(gradient)
         taken = wanted & norm.isfinite()
-        gradient = torch.where(taken, gradient * (self._max_grad_norm / (norm + 1e-6)).clamp(max=1), 0.0)
+        if self._max_grad_norm is not None:
+            gradient = gradient * (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        gradient = torch.where(taken, gradient, 0.0)
+        if self._weight_decay:
+            self.weights.mul_(torch.where(taken, 1 - self.lr * self._weight_decay, 1.0))
 
         # A skipped step has betas of 1 and a rate of 0, which leaves everything as it was.
         betas = torch.where(taken, self._betas, 1.0)
@@ -42,8 +58,8 @@ class FlatAdam:
         # Bias corrections are folded into two scalars, which leaves one division per weight.
         corrections = (1 - self._beta_powers).clamp(min=1e-12)
         root = corrections[1].sqrt()
-        rate, epsilon = torch.stack([torch.where(taken, self.lr * root / corrections[0], 0.0), EPSILON * root])
-        self._weights.sub_(rate * self._mean / (self._mean_square.sqrt() + epsilon))
+        rate, epsilon = torch.stack([torch.where(taken, self.lr * root / corrections[0], 0.0), self._epsilon * root])
+        self.weights.sub_(rate * self._mean / (self._mean_square.sqrt() + epsilon))
         return norm, taken
 
     def state_dict(self) -> dict[str, Tensor]:

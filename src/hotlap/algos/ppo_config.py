@@ -4,18 +4,18 @@ from typing import Any, Literal, Self
 
 from pydantic import field_validator
 
+from hotlap.algos.config import AlgoConfig
 from hotlap.errors import ConfigError
-from hotlap.settings import Count, Fraction, NonNegative, Positive, Settings
+from hotlap.nn.policy import Policy
+from hotlap.settings import Count, Fraction, NonNegative, Positive
 
 
-class PPOConfig(Settings):
+class PPOConfig(AlgoConfig):
     """The `algo.*` settings of PPO."""
 
     name: Any = "ppo"  # or an algorithm's class, or its name; only the name is saved
-    lr: Fraction = 1e-3
     schedule: Literal["constant", "linear", "cosine", "adaptive"] = "linear"
     target_kl: Positive = 0.01
-    gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
     horizon: Count = 64
     epochs: Count = 5
@@ -37,6 +37,16 @@ class PPOConfig(Settings):
         if not (isinstance(name, type) or (isinstance(name, str) and (name == "ppo" or ":" in name))):
             raise ValueError("expected ppo or package.module:Class")
         return name
+
+    @property
+    def rollout_steps(self) -> int:
+        return self.horizon
+
+    def updates(self, slots: int) -> tuple[float, int]:
+        return self.epochs * self.minibatches / self.horizon, self.horizon * slots // self.minibatches
+
+    def resolved_for(self, policy: Policy, steps: int) -> Self:
+        return self.resolved(policy.spec.slots, bool(policy.memories))
 
     def resolved(self, slots: int, has_memory: bool) -> Self:
         """Choose what a minibatch is made of: single rows, or the longest segments that fill every minibatch."""
@@ -60,5 +70,4 @@ class PPOConfig(Settings):
 
     @property
     def segment_length(self) -> int:
-        """Once resolved. A transition is a segment of one step."""
         return self.segment if self.granularity == "trajectory" and self.segment != "auto" else 1

@@ -29,6 +29,8 @@ class Batch:
     terminated: Tensor
     truncated: Tensor
     valid: Tensor
+    valid_after: Tensor  # [slots], of obs[T]
+    continues: bool  # obs[0] is the previous batch's obs[T]
     extras: dict[str, Tensor]  # [T, slots, ...], such as log_prob
     # Truncation is rare, so its observations are kept apart instead of doubling the batch.
     final_rows: Tensor  # [k], as t * slots + slot; includes every truncated row
@@ -36,4 +38,6 @@ class Batch:
     steps: int  # the number of valid rows
     metrics: dict[str, float | None]
     action_mask: Tensor | None = None  # [T + 1, slots, width]
+    final_action_mask: Tensor | None = None  # [k, width]
+    version: int = 0  # how many batches had been learned from when its policy was published
     memories: Memories | None = None

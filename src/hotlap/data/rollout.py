@@ -10,7 +10,6 @@ from hotlap.envs.protocol import Observations, Step
 from hotlap.envs.spec import MASK, Spec
 from hotlap.errors import RunError
 
-FINAL_STATE = ""  # among the final observations, under a name that no group has
 
 
 class Rollout:
@@ -47,7 +46,7 @@ class Rollout:
         self.terminated, self.truncated = flags(horizon, slots), flags(horizon, slots)
         self.metrics: dict[str, Tensor] = {}
         self._starts = action if state is None else state.new_zeros(horizon // segment + 1, *state.shape)
-        self._finals: list[tuple[Tensor, Observations]] = []
+        self._finals: list[Any] = []  # rows, observations and context
 
         # Indexing costs as much as a small copy, so each step's views are made once.
         self.obs_at = [{name: values[t] for name, values in self.obs.items()} for t in range(horizon + 1)]
@@ -88,13 +87,21 @@ class Rollout:
             keep = step.truncated
             slots = keep.nonzero().flatten() if keep.is_cpu else torch.arange(len(keep), device=keep.device)
             final = {name: step.final_obs[name][slots] for name in self.obs}
-            if self.state is not None:
-                final[FINAL_STATE] = self.state[slots.to(self.state.device)]
-            self._finals.append((t * len(keep) + slots, final))
+            self._finals.append((t * len(keep) + slots, final, self._final_context(t, step, slots)))
         for name, values in step.metrics.items():
             if name not in self.metrics:
                 self.metrics[name] = torch.full_like(self.reward, torch.nan)
             self.metrics[name][t].copy_(values)
+
+    def _final_context(self, t: int, step: Step, slots: Tensor) -> dict[str, Tensor]:
+        slots = slots.to(self.action.device)
+        context = {} if self.state is None else {"state": self.state[slots]}
+        if self.mask is not None:
+            context["mask"] = self.mask[t][slots]  # stands in where the last observation came with none, or an empty one
+            if step.final_action_mask is not None:
+                given = step.final_action_mask.to(self.mask)[slots]
+                context["mask"] = torch.where(given.any(-1, keepdim=True), given, context["mask"])
+        return context
 
     def _mask_of(self, step: Step) -> list[Tensor]:
         if (step.action_mask is None) != (self.mask is None):
@@ -127,23 +134,23 @@ class Rollout:
         for values in self.metrics.values():
             values.fill_(torch.nan)
 
-    def finish(self) -> tuple[Tensor, Observations, Memories | None]:
-        """Blank every invalid row. Returns the rows that have a final observation, those observations, and memory."""
+    def finish(self) -> tuple[Tensor, Observations, Tensor | None, Memories | None]:
+        """Blank every invalid row. Returns the rows with a final observation, those, their masks, and memory."""
         if not (self.valid.is_cpu and self.valid.numpy().all()):  # looking costs nothing on the CPU
             for values in self.obs.values():
                 _blank(values, self.valid)
             for values in (self.reward, self.terminated, self.truncated):
                 _blank(values, self.valid[:-1])
-        like = self.obs_at[0] if self.state is None else {**self.obs_at[0], FINAL_STATE: self.state}
-        rows, finals = self.valid.new_zeros(0, dtype=torch.int64), {name: row[:0] for name, row in like.items()}
-        if self._finals:
-            rows = torch.cat([rows for rows, _ in self._finals]).to(rows)
-            bootstraps = (self.truncated & ~self.terminated).flatten()[rows]
-            for name, row in like.items():
-                finals[name] = _blank(torch.cat([final.pop(name) for _, final in self._finals]).to(row), bootstraps)
-        if self.state is None:
-            return rows, finals, None
-        return rows, finals, Memories(first=self._first, starts=self._starts, final=finals.pop(FINAL_STATE))
+        rows = torch.cat([self.valid.new_zeros(0, dtype=torch.int64), *(each[0].to(self.valid.device) for each in self._finals)])
+        bootstraps = (self.truncated & ~self.terminated).flatten()[rows] if len(rows) else self.valid[0, :0]
+
+        def joined(part: int, like: dict[str, Tensor]) -> dict[str, Tensor]:
+            pieces = {name: [each[part].pop(name).to(row) for each in self._finals] for name, row in like.items()}
+            return {name: _blank(torch.cat([row[:0], *pieces.pop(name)]), bootstraps) for name, row in like.items()}
+
+        context = joined(2, {name: row for name, row in self.context_at[0].items() if name != "first"})
+        memories = None if self.state is None else Memories(first=self._first, starts=self._starts, final=context["state"])
+        return rows, joined(1, self.obs_at[0]), context.get("mask"), memories
 
 
 def _blank(values: Tensor, keep: Tensor) -> Tensor:

@@ -28,11 +28,25 @@ class CNNConfig(Settings):
     activation: Activation = "relu"
 
 
+class Design(Settings):
+    """What the algorithm decides about a policy. It is saved with the weights, so loading needs no algorithm."""
+
+    kind: Literal["value", "soft", "q"] = "value"
+    atoms: int = 1
+    value_range: float = 0.0
+    action_bounds: tuple[float, ...] | None = None
+    dueling: bool = False
+    temperature: float | None = None
+    top_p: float = 1.0
+
+
 class ModelConfig(Settings):
     """The `model.*` settings."""
 
     hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] = (64, 64)
+    critic_hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] | None = None
     activation: Activation = "tanh"
+    layer_norm: bool = False
     memory: Annotated[Literal["none", "lstm", "gru"], NoneAsWord] = "none"
     memory_size: Annotated[Count, Field(le=4096)] = 64
     shared: bool = False
@@ -52,6 +66,10 @@ class ModelConfig(Settings):
             raise ValueError("expected package.module:Class, or an nn.Module")
         return encoder
 
+    @property
+    def critic_widths(self) -> tuple[int, ...]:
+        return self.hidden if self.critic_hidden is None else self.critic_hidden
+
     def resolved(self, spec: Spec) -> Self:
         """Name the groups that each part reads."""
         groups = spec.observations
@@ -70,8 +88,8 @@ class ModelConfig(Settings):
         for name in images:
             if groups[name].classes or len(groups[name].shape) not in (2, 3, 4):
                 raise ConfigError(f"model.cnn.groups: '{name}' is not an array of two to four dimensions.")
-        if self.shared and actor != critic:
-            raise ConfigError("model.shared=true needs the same model.actor_groups and model.critic_groups.")
+        if self.shared and (actor != critic or self.critic_widths != self.hidden):
+            raise ConfigError("model.shared=true needs the same groups and widths for actor and critic.")
         if encoded and not (self.encoder and (set(encoded) <= set(actor) or set(encoded) <= set(critic))):
             raise ConfigError("model.encoder_groups needs a model.encoder, and a network that reads all of them.")
         named = {"actor_groups": actor, "critic_groups": critic, "encoder_groups": encoded}

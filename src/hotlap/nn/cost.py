@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from hotlap.nn.critics import TwinLinear
 from hotlap.nn.memory import Memory
 from hotlap.nn.policy import Policy
 
@@ -14,14 +15,16 @@ def row_cost(policy: Policy) -> tuple[int, int]:
 
     def count(layer: nn.Module, _: object, output: Tensor) -> None:
         nonlocal multiplies, activations
-        multiplies += output.numel() * layer.get_parameter("weight")[0].numel()
+        weight = layer.get_parameter("weight")
+        multiplies += output.numel() * (weight.shape[1] if isinstance(layer, TwinLinear) else weight[0].numel())
         activations += output.numel()
 
-    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    kinds = (nn.Linear, TwinLinear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
     hooks = [layer.register_forward_hook(count) for layer in policy.modules() if type(layer) in kinds]
     groups = {name: policy.spec.observations[name] for name in policy.groups}
     obs = {name: torch.zeros(rows, *group.shape, dtype=group.torch_dtype) for name, group in groups.items()}
-    policy.forward_with_value(obs, policy.initial_state(rows))
+    everything = policy.forward_with_value if policy.recorded else policy.value  # an action's value needs the actor
+    everything(obs, policy.initial_state(rows))
     for hook in hooks:
         hook.remove()
     recurrent = sum(memory.recurrent.numel() for memory in policy.modules() if isinstance(memory, Memory))

@@ -4,7 +4,7 @@ Sampling takes its noise as an argument, so that eager and compiled code draw th
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,38 +12,67 @@ from torch import Tensor, nn
 
 from hotlap.envs.spec import Action, ContinuousAction, DiscreteAction, MultiDiscreteAction, mask_width
 from hotlap.nn.layers import linear
+from hotlap.ops.sampling import HALF_LOG_TWO_PI
 
 LOG_STD_RANGE = (-10.0, 4.0)
-HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 OUTPUT_GAIN = 0.01  # so that the first policy is the same everywhere: centred, or uniform
 # Its probability is exactly 0, like that of -inf, but 0 times its logarithm is not NaN, and the guard lets it pass.
 ILLEGAL_LOGIT = -1e14
 
 
-class GaussianHead(nn.Module):
-    """A diagonal Gaussian over raw actions; its parameters are the mean. The spread is learned apart from state."""
+class BaseHead(nn.Module):
+    width: int
+
+    @property
+    def noise_width(self) -> int:
+        return self.width
+
+
+class ContinuousHead(BaseHead):
+    """Scales and clips raw actions. Subclasses say how they are distributed."""
 
     offset: Tensor
     scale: Tensor
     low: Tensor
     high: Tensor
+    sample: Any
+    mode: Any
+    log_prob: Any
+    entropy: Any
 
-    def __init__(self, features: int, action: ContinuousAction, initial_std: float) -> None:
+    def __init__(self, action: ContinuousAction) -> None:
         super().__init__()
-        self.width, self.shape, self.rounds = len(action.low), action.shape, "float" not in action.dtype
-        self.output = linear(features, self.width, OUTPUT_GAIN)
-        self.log_std = nn.Parameter(torch.full((self.width,), math.log(initial_std)))
+        self.shape, self.rounds = action.shape, "float" not in action.dtype
         for name in ("offset", "scale", "low", "high"):
             self.register_buffer(name, torch.tensor(getattr(action, name), dtype=torch.float32))
 
-    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self.output(features).float()
-
     def empty_actions(self, *rows: int) -> Tensor:
-        return self.offset.new_zeros(*rows, self.width)
+        return self.offset.new_zeros(*rows, len(self.offset))
 
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
         noise.normal_(generator=generator)
+
+    def control(self, parameters: Tensor, action: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """What the environment receives, and the fields to guard. Those are unclipped, as clipping hides infinity."""
+        scaled = self.offset + self.scale * action
+        control = scaled.clamp(self.low, self.high).reshape(-1, *self.shape)
+        return control.round().long() if self.rounds else control, {"action": action, "control": scaled}
+
+    def no_legal_action(self, mask: Tensor) -> Tensor:
+        return mask.new_zeros(len(mask))
+
+
+class GaussianHead(ContinuousHead):
+    """A diagonal Gaussian over raw actions; its parameters are the mean. The spread is learned apart from state."""
+
+    def __init__(self, features: int, action: ContinuousAction, initial_std: float) -> None:
+        super().__init__(action)
+        self.width = len(action.low)
+        self.output = linear(features, self.width, OUTPUT_GAIN)
+        self.log_std = nn.Parameter(torch.full((self.width,), math.log(initial_std)))
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.output(features).float()
 
     def sample(self, mean: Tensor, noise: Tensor) -> Tensor:
         return mean + self._log_std().exp() * noise
@@ -59,20 +88,11 @@ class GaussianHead(nn.Module):
     def entropy(self, mean: Tensor) -> Tensor:
         return (self._log_std().sum() + self.width * (0.5 + HALF_LOG_TWO_PI)).expand(len(mean))
 
-    def control(self, mean: Tensor, action: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """What the environment receives, and the fields to guard. Those are unclipped, as clipping hides infinity."""
-        scaled = self.offset + self.scale * action
-        control = scaled.clamp(self.low, self.high).reshape(-1, *self.shape)
-        return control.round().long() if self.rounds else control, {"action": action, "control": scaled}
-
-    def no_legal_action(self, mask: Tensor) -> Tensor:
-        return mask.new_zeros(len(mask))
-
     def _log_std(self) -> Tensor:
         return self.log_std.clamp(*LOG_STD_RANGE)
 
 
-class CategoricalHead(nn.Module):
+class CategoricalHead(BaseHead):
     """One of `width` actions; its parameters are logits."""
 
     start: Any
@@ -155,15 +175,15 @@ class MultiCategoricalHead(CategoricalHead):
         return spread.masked_fill(~self.exists, padding)
 
 
-SingleHead = GaussianHead | CategoricalHead
+SingleHead = ContinuousHead | CategoricalHead
 
 
-class MixedHead(nn.Module):
+class MixedHead(BaseHead):
     """Independent, named parts. Their parameters lie end to end, and so do their raw actions, all as floats."""
 
-    def __init__(self, features: int, actions: dict[str, Action], initial_std: float) -> None:
+    def __init__(self, parts: Mapping[str, SingleHead], actions: dict[str, Action]) -> None:
         super().__init__()
-        self.part_of = {name: _single_head(features, action, initial_std) for name, action in actions.items()}
+        self.part_of = dict(parts)
         self.parts = nn.ModuleList(self.part_of.values())
         self._widths = [part.width for part in self.part_of.values()]
         self._mask_widths = [mask_width(action) for action in actions.values()]
@@ -220,7 +240,7 @@ Head = SingleHead | MixedHead
 
 def make_head(features: int, action: Action | dict[str, Action], initial_std: float) -> Head:
     if isinstance(action, dict):
-        return MixedHead(features, action, initial_std)
+        return MixedHead({name: _single_head(features, part, initial_std) for name, part in action.items()}, action)
     return _single_head(features, action, initial_std)
 
 

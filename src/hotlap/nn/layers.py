@@ -33,9 +33,10 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return orthogonal(nn.Linear(inputs, outputs), gain)
 
 
-def mlp(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
+def mlp(inputs: int, hidden: Sequence[int], activation: str, layer_norm: bool = False) -> nn.Sequential:
     layers = nn.Sequential()
     for width in hidden:
-        layers.extend([linear(inputs, width, HIDDEN_GAIN), ACTIVATIONS[activation]()])
+        norm = [nn.LayerNorm(width)] if layer_norm else []
+        layers.extend([linear(inputs, width, HIDDEN_GAIN), *norm, ACTIVATIONS[activation]()])
         inputs = width
     return layers

@@ -11,7 +11,7 @@ from hotlap.envs.protocol import Observations
 from hotlap.envs.spaces import channels_come_first
 from hotlap.envs.spec import Spec
 from hotlap.nn.cnn import CNN
-from hotlap.nn.config import ModelConfig
+from hotlap.nn.config import Design, ModelConfig
 from hotlap.nn.encoders import EncoderSource, Flat, UserEncoder
 from hotlap.nn.heads import make_head
 from hotlap.nn.inputs import ClassInput, GroupInput, ImageInput
@@ -34,37 +34,60 @@ class Policy(nn.Module):
     episode. It is [n] for one step, or [T, n] for a sequence, whose observations are then [T * n, ...].
     """
 
-    def __init__(self, spec: Spec, config: ModelConfig, encoder: EncoderSource | None = None) -> None:
+    def __init__(
+        self, spec: Spec, config: ModelConfig, encoder: EncoderSource | None = None, design: Design | None = None
+    ) -> None:
         super().__init__()
-        self.spec, self.config = spec, (config := config.resolved(spec))
+        self.spec, self.config, self.design = spec, (config := config.resolved(spec)), design or Design()
         self.actor_groups, self.critic_groups = config.actor_groups or (), config.critic_groups or ()
         self.groups = tuple(dict.fromkeys(self.actor_groups + self.critic_groups))
         self.input_of = {name: self._input(name) for name in self.groups}
         self.inputs = nn.ModuleList(self.input_of.values())  # by position: a group's name may not be a legal attribute
         self.encoders, self.memories = nn.ModuleList(), nn.ModuleList()
         self._branches: list[list[Branch]] = []
-
-        self.actor, features = self._network(self.actor_groups, encoder)
-        self.head = make_head(features, spec.action, config.initial_std)
-        self.critic: nn.Sequential | None
-        self.critic, features = (None, features) if config.shared else self._network(self.critic_groups, encoder)
-        self.value_head = linear(features, 1, gain=1.0)
+        self._add_networks(encoder)
         self.return_scale = ReturnScale()
         self.state_widths = [memory.state_width for memory in self.memories.children() if isinstance(memory, Memory)]
 
+    def _add_networks(self, encoder: EncoderSource | None) -> None:
+        config = self.config
+        self.actor, features = self._network(self.actor_groups, encoder, config.hidden)
+        self.head = make_head(features, self.spec.action, config.initial_std)
+        self.critic: nn.Sequential | None = None
+        if not config.shared:
+            self.critic, features = self._network(self.critic_groups, encoder, config.critic_widths)
+        self.value_head = linear(features, 1, gain=1.0)
+
     @classmethod
-    def seeded(cls, spec: Spec, config: ModelConfig, seed: int, encoder: EncoderSource | None = None) -> Self:
+    def seeded(
+        cls,
+        spec: Spec,
+        config: ModelConfig,
+        seed: int,
+        encoder: EncoderSource | None = None,
+        design: Design | None = None,
+    ) -> Self:
         """Build without touching the caller's random state."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return cls(spec, config, encoder)
+            return cls(spec, config, encoder, design)
 
     @property
-    def is_mlp(self) -> bool:
-        return not (self.encoders or self.memories)
+    def recorded(self) -> tuple[str, ...]:
+        """What acting keeps for learning. An MLP's values are cheaper in one pass afterwards."""
+        return ("log_prob", "value") if self.encoders or self.memories else ("log_prob",)
+
+    @property
+    def value_groups(self) -> tuple[str, ...]:
+        return self.critic_groups
+
+    def acting_state(self) -> dict[str, Tensor]:
+        """The part of `state_dict` that a collector needs."""
+        unused = () if "value" in self.recorded else ("critic.", "value_head.")
+        return {name: values for name, values in self.state_dict().items() if not name.startswith(unused)}
 
     def initial_state(self, rows: int) -> Tensor | None:
-        return self.value_head.bias.new_zeros(rows, sum(self.state_widths)) if self.memories else None
+        return self.return_scale.unit.new_zeros(rows, sum(self.state_widths)) if self.memories else None
 
     def forward(
         self, obs: Observations, state: Tensor | None = None, first: Tensor | None = None, mask: Tensor | None = None
@@ -73,7 +96,9 @@ class Policy(nn.Module):
         features, state = self._features(ACTOR, self._encode(ACTOR, obs, {}), state, first)
         return self.head(features, mask), state
 
-    def value(self, obs: Observations, state: Tensor | None = None, first: Tensor | None = None) -> Tensor:
+    def value(
+        self, obs: Observations, state: Tensor | None = None, first: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
         """The critic's estimate in units of `return_scale`: [n]."""
         network = ACTOR if self.critic is None else CRITIC
         return self._value_of(self._features(network, self._encode(network, obs, {}), state, first)[0])
@@ -123,19 +148,25 @@ class Policy(nn.Module):
             group, config.normalize_obs, {"auto": guess, "first": True, "last": False}[config.cnn.channels]
         )
 
-    def _network(self, groups: Sequence[str], encoder: EncoderSource | None) -> tuple[nn.Sequential, int]:
+    def _network(
+        self, groups: Sequence[str], encoder: EncoderSource | None, hidden: Sequence[int]
+    ) -> tuple[nn.Sequential, int]:
         """Adds its encoders and memory, and returns its layers and their last width."""
-        config, together = self.config, self.config.encoder_groups or ()
+        config, width = self.config, self._add_encoders(groups, encoder)
+        if config.memory != "none":
+            self.memories.append(Memory(config.memory, width, config.memory_size))
+            width = config.memory_size
+        return mlp(width, hidden, config.activation, config.layer_norm), (width, *hidden)[-1]
+
+    def _add_encoders(self, groups: Sequence[str], encoder: EncoderSource | None) -> int:
+        """For one network. Returns the width of its features."""
+        together = self.config.encoder_groups or ()
         if not set(together) <= set(groups):
             together = ()
         branches = [self._branch(together, encoder)] if together else []
         branches += [self._branch((name,), None) for name in groups if name not in together]
         self._branches.append(branches)
-        width = sum(branch.encoder.width for branch in branches)
-        if config.memory != "none":
-            self.memories.append(Memory(config.memory, width, config.memory_size))
-            width = config.memory_size
-        return mlp(width, config.hidden, config.activation), (width, *config.hidden)[-1]
+        return sum(branch.encoder.width for branch in branches)
 
     def _branch(self, groups: tuple[str, ...], source: EncoderSource | None) -> Branch:
         for branch in self._branches[ACTOR] if self._branches else ():

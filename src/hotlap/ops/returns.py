@@ -52,3 +52,17 @@ def generalized_advantages(
     errors = torch.where(valid, reward + gamma * next_value - value[:-1], 0.0)
     continues = valid & ~(terminated | truncated)
     return sum_backward(errors, gamma * gae_lambda * continues.to(errors.dtype))
+
+
+def n_step_returns(reward: Tensor, terminated: Tensor, done: Tensor, gamma: float, n: int) -> tuple[Tensor, ...]:
+    """From [T + n - 1, slots], for each of the first T rows: what its next n steps, or those before an end, add up to.
+
+    Returns the discounted sum, the discount of whatever follows (zero after termination), and the last row summed.
+    """
+    rows = len(reward) - n + 1
+    total, length, running = reward[:rows], torch.ones_like(reward[:rows], dtype=torch.int64), ~done[:rows]
+    for ahead in range(1, n):
+        total = total + torch.where(running, gamma**ahead * reward[ahead : ahead + rows], 0.0)
+        length, running = length + running, running & ~done[ahead : ahead + rows]
+    last = torch.arange(rows, device=reward.device)[:, None] + length - 1
+    return total, torch.where(terminated.gather(0, last), 0.0, gamma**length), last

@@ -37,16 +37,14 @@ class Collector:
         if first_step.action_mask is not None and not env.spec.mask_width:
             raise RunError("The environment gives an action_mask, but its actions are continuous.")
         policy.spec = policy.spec.model_copy(update={"masked": first_step.action_mask is not None})
-        # An MLP's values are cheaper in one pass afterwards. Encoders are shared, and memory needs every step.
-        extras = ("log_prob",) if policy.is_mlp else ("log_prob", "value")
         actions, state = policy.head.empty_actions(horizon, slots), policy.initial_state(slots)
-        self._rollout = Rollout(policy.spec, policy.groups, actions, extras, state, segment or horizon)
+        self._rollout = Rollout(policy.spec, policy.groups, actions, policy.recorded, state, segment or horizon)
         self._rollout.start_episodes(first_step)
         self._episodes = EpisodeTracker(slots, accel.device)
         self._noise_stream = RandomStream(seed, "actions", accel.device)
-        self._noise = torch.zeros(horizon, slots, policy.head.width, device=accel.device)
+        self._noise = torch.zeros(horizon, slots, policy.head.noise_width, device=accel.device)
         self._noise_at = self._noise.unbind()
-        self._between_rollouts = True
+        self._between_rollouts, self._continues = True, False
         self._act_step = accel.compile(self._act)
 
     @torch.no_grad()
@@ -66,7 +64,7 @@ class Collector:
             rollout.write_step(t, action, extras, guard.step_env(self._env, control, self._env_steps + t + 1))
         batch = self._checked_batch()
         self._env_steps += len(self._noise_at)
-        self._between_rollouts = True
+        self._between_rollouts = self._continues = True
         return batch
 
     def _act(self, obs: Observations, valid: Tensor, noise: Tensor, context: Named) -> tuple[Any, ...]:
@@ -81,21 +79,22 @@ class Collector:
         policy, extras = self._policy, {}
         obs = {name: guard.blank_invalid(values, valid) for name, values in obs.items()}
         with self._accel.autocast():
-            if policy.is_mlp:
-                parameters, state = policy(obs, **context)
-            else:
+            if "value" in policy.recorded:
                 parameters, extras["value"], state = policy.forward_with_value(obs, **context)
+            else:
+                parameters, state = policy(obs, **context)
         if state is not None:
             extras["state"] = state
         action = policy.head.sample(parameters, noise)
         control, fields = policy.head.control(parameters, action)
-        extras["log_prob"] = policy.head.log_prob(parameters, action)
+        if "log_prob" in policy.recorded:
+            extras["log_prob"] = policy.head.log_prob(parameters, action)
         return control, action, extras, policy.input_fields(obs, context.get("mask"), valid) | fields
 
     def _checked_batch(self) -> Batch:
         """Guard what no acting step has seen, and read that verdict and the rollout's statistics in one transfer."""
         rollout = self._rollout
-        final_rows, final_obs, memories = rollout.finish()
+        final_rows, final_obs, final_mask, memories = rollout.finish()
         valid = rollout.valid[:-1]
         unseen = {"reward": rollout.reward, **guard.observation_fields(rollout.obs_at[-1])}
         if len(final_rows):
@@ -120,12 +119,15 @@ class Collector:
             terminated=rollout.terminated,
             truncated=rollout.truncated,
             valid=valid,
+            valid_after=rollout.valid_at[-1],
+            continues=self._continues,
             extras=rollout.extras,
             final_rows=final_rows,
             final_obs=final_obs,
             steps=int(steps),
             metrics=episodes | {name: mean for name, mean in metrics.items() if name not in episodes},
             action_mask=rollout.mask,
+            final_action_mask=final_mask,
             memories=memories,
         )
 
@@ -161,6 +163,7 @@ class Collector:
         if state["env"] is not None:
             self._env.load_state_dict(state["env"])
             self._rollout.load_state_dict(state)
+            self._continues = True
         elif self._env_steps:
             logger.warning(
                 "The checkpoint has no state of the environment, so its episodes restart. All else is restored."

@@ -1,0 +1,141 @@
+"""The `algo.*` settings of the algorithms that learn from replay."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from hotlap.algos.config import AlgoConfig
+from hotlap.data.replay import row_bytes
+from hotlap.errors import ConfigError
+from hotlap.nn.config import Design
+from hotlap.nn.policy import Policy
+from hotlap.settings import Count, Fraction, Integer, Listed, NonNegative, Positive, Real
+
+ROLLOUT_ROWS = 64  # with fewer, an iteration is mostly bookkeeping
+AUTO_BUFFER_ROWS, AUTO_BUFFER_BYTES = 1_000_000, 2_000_000_000
+
+
+class OffPolicyConfig(AlgoConfig):
+    horizon: Count | Literal["auto"] = "auto"
+    batch_size: Annotated[Count, Field(le=2**20)] = 256
+    updates_per_step: Annotated[Positive, Field(le=1024)] = 1.0
+    warmup_steps: Annotated[Integer, Field(ge=0)] = 1000
+    buffer_size: Count | Literal["auto"] = "auto"
+    n_step: Annotated[Count, Field(le=256)] = 1
+    tau: Annotated[Positive, Field(le=1)] = 0.005
+    max_grad_norm: Positive | None = None
+    normalize_reward: bool = False
+
+    default_num_envs: ClassVar[int] = 1
+
+    @property
+    def rollout_steps(self) -> int:
+        return int(self.horizon)
+
+    def resolved_for(self, policy: Policy, steps: int) -> Self:
+        slots = policy.spec.slots
+        horizon = max(1, ROLLOUT_ROWS // slots) if self.horizon == "auto" else self.horizon
+        least, size = 2 * (horizon + self.n_step) * slots, self.buffer_size
+        if size == "auto":
+            size = max(least, min(AUTO_BUFFER_ROWS, AUTO_BUFFER_BYTES // _row_bytes(policy)))
+        if size < least:
+            raise ConfigError(f"algo.buffer_size={size} is too small for {slots} slots. It needs {least:,} at least.")
+        return self.model_copy(update={"horizon": horizon, "buffer_size": size})
+
+    def updates(self, slots: int) -> tuple[float, int]:
+        return self.updates_per_step, self.batch_size
+
+    def stored_bytes(self, policy: Policy) -> int:
+        return int(self.buffer_size) * _row_bytes(policy)
+
+
+class SACConfig(OffPolicyConfig):
+    """The `algo.*` settings of SAC."""
+
+    name: Any = "sac"
+    actor_every: Count = 1
+    critics: Literal["min", "mean"] = "min"
+    atoms: Annotated[Count, Field(le=1024)] = 1
+    value_range: Positive = 20.0
+    initial_alpha: Positive = 1.0
+    target_entropy: Real = -1.0  # per action dimension
+    action_bounds: Annotated[tuple[Positive, ...], Listed, Field(min_length=1)] | None = None
+    beta2: Annotated[Fraction, Field(lt=1)] = 0.999
+    weight_decay: NonNegative = 0.0
+
+    run_defaults: ClassVar[Mapping[str, Any]] = {
+        "steps": 100_000,
+        "model": {"hidden": (256, 256), "activation": "relu"},
+    }
+
+    @property
+    def design(self) -> Design:
+        return Design(kind="soft", atoms=self.atoms, value_range=self.value_range, action_bounds=self.action_bounds)
+
+
+class FastSACConfig(SACConfig):
+    """SAC with the choices of Seo et al. (2025) for many parallel environments, at sizes that suit a CPU."""
+
+    name: Any = "fastsac"
+    gamma: Fraction = 0.97
+    batch_size: Annotated[Count, Field(le=2**20)] = 512
+    updates_per_step: Annotated[Positive, Field(le=1024)] = 2.0
+    tau: Annotated[Positive, Field(le=1)] = 0.125
+    normalize_reward: bool = True
+    actor_every: Count = 2
+    critics: Literal["min", "mean"] = "mean"
+    atoms: Annotated[Count, Field(le=1024)] = 101
+    initial_alpha: Positive = 0.001
+    target_entropy: Real = 0.0
+    beta2: Annotated[Fraction, Field(lt=1)] = 0.95
+    weight_decay: NonNegative = 0.001
+
+    default_num_envs: ClassVar[int] = 16
+    run_defaults: ClassVar[Mapping[str, Any]] = {
+        "steps": 100_000,
+        "model": {"hidden": (256, 128), "activation": "silu", "layer_norm": True},
+    }
+
+
+class DQNConfig(OffPolicyConfig):
+    """The `algo.*` settings of DQN."""
+
+    name: Any = "dqn"
+    lr: Fraction = 5e-4
+    batch_size: Annotated[Count, Field(le=2**20)] = 64
+    updates_per_step: Annotated[Positive, Field(le=1024)] = 0.5
+    n_step: Annotated[Count, Field(le=256)] = 3
+    tau: Annotated[Positive, Field(le=1)] = 1.0
+    target_every: Count = 128
+    max_grad_norm: Positive | None = 10.0
+    double: bool = True
+    dueling: bool = True
+    epsilon_start: Fraction = 1.0
+    epsilon_end: Fraction = 0.04
+    epsilon_steps: Count | Literal["auto"] = "auto"
+    temperature: Positive | None = None
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+
+    run_defaults: ClassVar[Mapping[str, Any]] = {
+        "steps": 100_000,
+        "model": {"hidden": (256, 256), "activation": "relu"},
+    }
+
+    @model_validator(mode="after")
+    def _top_p_needs_a_ranking(self) -> Self:
+        if self.top_p < 1 and self.temperature is None:
+            raise ValueError("algo.top_p cuts a Boltzmann distribution, so it needs algo.temperature")
+        return self
+
+    @property
+    def design(self) -> Design:
+        return Design(kind="q", dueling=self.dueling, temperature=self.temperature, top_p=self.top_p)
+
+    def resolved_for(self, policy: Policy, steps: int) -> Self:
+        falling = max(1, round(0.16 * steps)) if self.epsilon_steps == "auto" else self.epsilon_steps
+        return super().resolved_for(policy, steps).model_copy(update={"epsilon_steps": falling})
+
+
+def _row_bytes(policy: Policy) -> int:
+    return row_bytes(policy.spec, policy.groups, policy.head.empty_actions(1))

@@ -1,0 +1,103 @@
+"""Soft actor-critic (Haarnoja et al., 2018), with the options that make it FastSAC (Seo et al., 2025)."""
+
+import copy
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.off_policy import Named, OffPolicy
+from hotlap.algos.off_policy_config import SACConfig
+from hotlap.algos.optimizer import FlatAdam, flatten
+from hotlap.data.replay import Transitions
+from hotlap.nn.soft_policy import SoftPolicy
+from hotlap.ops.projection import project
+
+
+class SAC(OffPolicy):
+    policy: SoftPolicy
+    config: SACConfig
+
+    def __init__(self, policy: SoftPolicy, config: SACConfig, accel: Accelerator, seed: int) -> None:
+        super().__init__(policy, config, accel, seed)
+        self.target = copy.deepcopy(policy.twins)  # over the encoders' current features, as in DrQ-v2
+        self.targets = flatten(self.target.parameters())
+        self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha), device=accel.device))
+        critic = policy.critic_parameters()
+        actor = [parameter for parameter in policy.parameters() if parameter not in set(critic)]
+        options = (config.lr, config.max_grad_norm, config.beta2, 1e-8)
+        self.optimizers = {
+            "critic": FlatAdam(critic, *options, config.weight_decay),
+            "actor": FlatAdam(actor, *options, config.weight_decay),
+            "alpha": FlatAdam([self.log_alpha], *options),
+        }
+        self._normal = torch.zeros(config.batch_size, policy.action_size, device=accel.device)
+        self._critic_step, self._actor_step = accel.compile(self._update_critics), accel.compile(self._update_actor)
+        self._set_exploration()
+
+    def _learn(self, rows: Transitions, generator: torch.Generator) -> Iterator[Named]:
+        yield from self._critic_step(*rows, self._normal.normal_(generator=generator))
+        if self._attempts % self.config.actor_every == 0:
+            yield from self._actor_step(rows.obs, self._normal.normal_(generator=generator))
+
+    def _update_critics(
+        self, obs: Named, action: Tensor, reward: Tensor, discount: Tensor, next_obs: Named, normal: Tensor
+    ) -> tuple[Named]:
+        """With the temperature and the targets."""
+        policy, config, critic = self.policy, self.config, self.optimizers["critic"]
+        target, log_prob = self.critic_targets(reward, discount, next_obs, normal)
+        with torch.enable_grad():
+            with self._accel.autocast():
+                outputs = policy.twins(policy.critic_features(obs, {}), action)  # [2, n, atoms]
+            errors = 0.5 * (outputs - target).square() if config.atoms == 1 else -target * outputs.log_softmax(-1)
+            loss = errors.sum() / len(action)
+            gradient = critic.gradient(loss)
+        norm, taken = critic.apply(gradient, wanted=loss.isfinite())
+        self.targets.lerp_(critic.weights[: len(self.targets)], taken * config.tau)
+
+        alpha, entropy = self.log_alpha.exp()[0], -log_prob.mean()
+        excess = entropy - config.target_entropy * policy.action_size
+        self.optimizers["alpha"].apply(excess[None], wanted=taken)
+        return self._report("critic", taken, value_loss=loss.detach(), grad_norm=norm, entropy=entropy, alpha=alpha)
+
+    def critic_targets(self, reward: Tensor, discount: Tensor, next_obs: Named, normal: Tensor) -> tuple[Tensor, ...]:
+        """What each twin should output [2 or 1, n, atoms], and the next actions' log-densities [n]."""
+        policy, twins = self.policy, self.target
+        known: dict[object, Tensor] = {}
+        with self._accel.autocast():
+            next_action, log_prob = policy.sample(next_obs, normal, known)
+            outputs = twins(policy.critic_features(next_obs, known), next_action)
+        if self.config.critics == "min":
+            first, second = twins.expected(outputs)
+            outputs = torch.where(((first < second) | first.isnan())[:, None], outputs[:1], outputs[1:])
+        gain = (reward / policy.return_scale.unit - discount * self.log_alpha.exp() * log_prob)[:, None]
+        if twins.atoms == 1:
+            return gain + discount[:, None] * outputs, log_prob
+        return project(outputs.softmax(-1), gain + discount[:, None] * twins.support, twins.limit), log_prob
+
+    def _update_actor(self, obs: Named, normal: Tensor) -> tuple[Named]:
+        policy, actor = self.policy, self.optimizers["actor"]
+        known: dict[object, Tensor] = {}
+        with self._accel.autocast():
+            features = policy.critic_features(obs, known)  # first, so that shared encoders get no gradient
+        with torch.enable_grad():
+            with self._accel.autocast():
+                action, log_prob = policy.sample(obs, normal, known)
+                outputs = policy.twins(features, action)
+            first, second = policy.twins.expected(outputs)
+            value = torch.minimum(first, second) if self.config.critics == "min" else (first + second) / 2
+            loss = (self.log_alpha.detach().exp() * log_prob - value).mean()
+            gradient = actor.gradient(loss)
+        taken = actor.apply(gradient, wanted=loss.isfinite())[1]
+        value = value.detach().mean() * policy.return_scale.unit
+        return self._report("actor", taken, policy_loss=loss.detach(), value_mean=value)
+
+    def _set_exploration(self) -> Named:
+        for part in self.policy.parts:
+            part.warming_up.fill_(self._steps < self.config.warmup_steps)
+        return {}
+
+    def _tensors(self) -> Named:
+        return super()._tensors() | {"log_alpha": self.log_alpha}

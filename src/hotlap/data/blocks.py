@@ -1,0 +1,13 @@
+"""State that is too large to write whole at every checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Pieces by name, each read only when needed. A name always means the same content, so checkpoints share them."""
+
+    readers: dict[str, Callable[[], dict[str, Tensor]]]

@@ -1,0 +1,135 @@
+"""Replay: a ring of observations, each stored once, and a ring of n-step transitions that point into it.
+
+Only the learner writes and reads it, between one another, so no reader meets a half-written row.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotlap.data.batch import Batch
+from hotlap.data.ring import Columns, Ring
+from hotlap.envs.spec import Spec
+from hotlap.ops.returns import n_step_returns
+
+MASK_COLUMN = ""  # beside the observations, under a name that no group has
+
+
+class Transitions(NamedTuple):
+    """Everything is [n, ...]. With masks, `obs` and `next_obs` have them under MASK_COLUMN."""
+
+    obs: Columns
+    action: Tensor
+    reward: Tensor  # discounted over up to n steps
+    discount: Tensor  # of the value of next_obs
+    next_obs: Columns
+
+
+def row_bytes(spec: Spec, groups: Iterable[str], action: Tensor) -> int:
+    """action: an example [1, ...]."""
+    observed = (spec.observations[name] for name in groups)
+    obs = sum(math.prod(group.shape) * group.torch_dtype.itemsize for group in observed)
+    return obs + spec.masked * spec.mask_width + action.nbytes + 2 * 8 + 2 * 4
+
+
+class Replay:
+    """`capacity` counts observations. The last one of a truncated episode takes a row, and an invalid one takes none."""
+
+    def __init__(self, spec: Spec, groups: Iterable[str], action: Tensor, capacity: int, gamma: float, n: int) -> None:
+        """action: an example [1, ...], on the device to keep everything on."""
+        self._gamma, self._n = gamma, n
+        observed = {name: spec.observations[name] for name in groups}
+        obs = {name: action.new_empty(0, *group.shape, dtype=group.torch_dtype) for name, group in observed.items()}
+        if spec.masked:
+            obs[MASK_COLUMN] = action.new_empty(0, spec.mask_width, dtype=torch.bool)
+        pairs = {"rows": action.new_empty(0, 2, dtype=torch.int64), "sums": action.new_empty(0, 2, dtype=torch.float32)}
+        self._observations, self._transitions = Ring(obs, capacity), Ring({"action": action, **pairs}, capacity)
+        self._first = 0  # the oldest transition whose observation is still there
+        self._latest: Tensor | None = None  # [slots], the rows of the observations that the next batch starts from
+        self._waiting: Columns = {}  # [n - 1, slots, ...], steps whose returns are not complete yet
+
+    def __len__(self) -> int:
+        return self._transitions.written - self._first
+
+    def add(self, batch: Batch) -> None:
+        if not batch.continues:
+            self._latest, self._waiting = None, {}
+        before = self._observations.written
+        steps = self._store_observations(batch)
+        self._forget(self._observations.written - before)
+        if self._waiting:
+            steps = {name: torch.cat([self._waiting[name], column]) for name, column in steps.items()}
+        ready = max(len(steps["valid"]) - self._n + 1, 0)
+        self._waiting = {name: column[ready:].clone() for name, column in steps.items()} if self._n > 1 else {}
+        if ready:
+            *sums, last = n_step_returns(steps["reward"], steps["terminated"], steps["done"], self._gamma, self._n)
+            columns = {
+                "action": steps["action"][:ready],
+                "rows": torch.stack([steps["row"][:ready], steps["successor"].gather(0, last)], -1),
+                "sums": torch.stack(sums, -1),
+            }
+            self._transitions.append(_where(steps["valid"][:ready], columns))
+
+    def sample(self, count: int, generator: torch.Generator) -> Transitions:
+        """Uniformly, with replacement."""
+        chosen = torch.randint(
+            self._first, self._transitions.written, (count,), generator=generator, device=generator.device
+        )
+        found = self._transitions.read(chosen)
+        obs, next_obs = map(self._observations.read, found["rows"].unbind(1))
+        reward, discount = found["sums"].T.contiguous()
+        return Transitions(obs, found["action"], reward, discount, next_obs)
+
+    def _store_observations(self, batch: Batch) -> Columns:
+        """Returns the batch's steps [T, slots, ...], with row numbers in place of observations."""
+        ring, known = self._observations, 0 if self._latest is None else 1
+        present = torch.cat([batch.valid, batch.valid_after[None]])
+        obs, final = dict(batch.obs), dict(batch.final_obs)
+        if batch.action_mask is not None and batch.final_action_mask is not None:
+            obs[MASK_COLUMN], final[MASK_COLUMN] = batch.action_mask, batch.final_action_mask
+        rows = (ring.written - 1 + present[known:].flatten().cumsum(0)).view(-1, present.shape[1])
+        rows = rows if self._latest is None else torch.cat([self._latest[None], rows])
+        self._latest = rows[-1]
+        ring.append(_where(present[known:], {name: values[known:] for name, values in obs.items()}))
+
+        # An agent that vanishes in mid-episode leaves nothing to bootstrap from.
+        terminated = batch.terminated | ~(batch.truncated | present[1:])
+        successor = torch.where(terminated, rows[:-1], rows[1:])
+        if len(batch.final_rows):
+            needed = (batch.truncated & ~terminated).flatten()[batch.final_rows]
+            places = batch.final_rows[needed]
+            successor.view(-1)[places] = ring.written + torch.arange(len(places), device=places.device)
+            ring.append(_where(needed, final))
+        steps = {"valid": batch.valid, "row": rows[:-1], "successor": successor, "action": batch.action}
+        return steps | {"reward": batch.reward, "terminated": terminated, "done": terminated | batch.truncated}
+
+    def _forget(self, at_most: int) -> None:
+        """Drop the transitions whose observations were just overwritten. They are in order, so those come first."""
+        if self._observations.oldest:
+            rows = self._transitions.columns["rows"]
+            oldest = torch.arange(self._first, self._first + min(at_most, len(self)), device=rows.device)
+            self._first += int((rows[oldest % len(rows), 0] < self._observations.oldest).sum())
+
+    def state_dict(self) -> dict[str, Any]:
+        rings = {"observations": self._observations.state_dict(), "transitions": self._transitions.state_dict()}
+        return {**rings, "first": self._first, "latest": self._latest, "waiting": self._waiting}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Without its blocks, it stays empty."""
+        if state["observations"]["blocks"] is None:
+            return
+        self._observations.load_state_dict(state["observations"])
+        self._transitions.load_state_dict(state["transitions"])
+        device = self._transitions.columns["rows"].device
+        self._first, self._latest = state["first"], None if state["latest"] is None else state["latest"].to(device)
+        self._waiting = {name: column.to(device) for name, column in state["waiting"].items()}
+
+
+def _where(keep: Tensor, columns: Columns) -> Columns:
+    """The rows that `keep` marks, over however many leading dimensions it has."""
+    rows = {name: column.flatten(0, keep.ndim - 1) for name, column in columns.items()}
+    index = keep.flatten().nonzero().flatten()
+    return rows if len(index) == keep.numel() else {name: column[index] for name, column in rows.items()}
