@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hotlap.errors import ConfigError, GuardError, HotlapError, RunError
 
 if TYPE_CHECKING:
+    from hotlap.algos.off_policy_config import DQNConfig, FastSACConfig, SACConfig
     from hotlap.algos.ppo import PPO, Minibatch
     from hotlap.algos.ppo_config import PPOConfig
     from hotlap.envs.protocol import Env, Step
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `hotlap --help` doesn't wait for PyTorch.
 _LAZY = {
+    "algos.off_policy_config": ("DQNConfig", "FastSACConfig", "SACConfig"),
     "algos.ppo": ("PPO", "Minibatch"),
     "algos.ppo_config": ("PPOConfig",),
     "envs.protocol": ("Env", "Step"),
@@ -40,7 +42,10 @@ __all__ = [
     "ConfigError",
     "ContinuousAction",
     "DiscreteAction",
+    "DQNConfig",
     "Env",
+    "FastSACConfig",
+    "SACConfig",
     "Group",
     "GuardError",
     "HotlapError",

@@ -55,11 +55,17 @@ def _dotted_keys(cls: type[BaseModel], prefix: str) -> list[str]:
     for name, field in cls.model_fields.items():
         keys.append(prefix + name)
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys += _dotted_keys(field.annotation, f"{prefix}{name}.")
+            keys += [key for kind in _family(field.annotation) for key in _dotted_keys(kind, f"{prefix}{name}.")]
     return keys
 
 
+def _family(cls: type[BaseModel]) -> list[type[BaseModel]]:
+    return [cls, *(kind for child in cls.__subclasses__() for kind in _family(child))]
+
+
 def _describe(cls: type[BaseModel], details: ErrorDetails, prefix: str) -> tuple[str, str]:
+    if isinstance(inner := details.get("ctx", {}).get("error"), ConfigError):  # already in the user's terms
+        return str(inner), str(inner)
     known = _dotted_keys(cls, prefix)
     path = [str(part) for part in details["loc"]]
     key = prefix + ".".join(path)

@@ -26,6 +26,7 @@ class Compiler:
         self.mode = mode
         self.seconds = 0.0
         self.graphs = 0
+        self.announce: Callable[[str], None] = lambda state: None  # told "compiling", and then "working"
 
     def __call__(self, step: StepFunction) -> StepFunction:
         return step if self.mode == "off" else cast(StepFunction, _CompiledStep(step, self))
@@ -49,6 +50,7 @@ class _CompiledStep:
 
     def _first_call(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
         started = time.perf_counter()
+        self._compiler.announce("compiling")
         try:
             outputs = self._compile_and_run(arguments)
         except Exception as error:
@@ -59,6 +61,7 @@ class _CompiledStep:
             return self._step(*arguments)
         finally:
             self._compiler.seconds += time.perf_counter() - started
+            self._compiler.announce("working")
         self._compiler.graphs += 1
         return outputs
 

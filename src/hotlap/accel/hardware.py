@@ -1,11 +1,13 @@
 """What `auto` means on this machine. It follows from hardware and shapes, never from a timing, so runs repeat."""
 
 import ctypes
+import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -21,6 +23,9 @@ COMPILE_SECONDS = 25.0
 
 MULTIPLIES_PER_THREAD = 4e6  # in one forward pass over a minibatch; with less, threads mostly wait for each other
 
+CORES_VARIABLE = "HOTLAP_WORKER_CORES"
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -34,9 +39,9 @@ class Workload:
     unrolled: int = 0  # steps of recurrent cells per update
 
 
-def choose_device(setting: str) -> str:
+def choose_device(setting: str, key: str = "device") -> str:
     if setting == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("device=cuda, but PyTorch finds no CUDA device. The README says how to get a CUDA build.")
+        raise ConfigError(f"{key}=cuda, but PyTorch finds no CUDA device. The README says how to get a CUDA build.")
     return setting if setting != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -63,11 +68,34 @@ def choose_compile_mode(setting: str, work: Workload) -> str:
     return "default" if work.acts * SAVED_PER_ACT + work.updates * per_update > COMPILE_SECONDS else "off"
 
 
-def choose_threads(setting: int | str, work: Workload) -> int:
+def usable_cores() -> int:
+    """In a collector process, its share."""
+    if CORES_VARIABLE in os.environ:
+        return int(os.environ[CORES_VARIABLE])
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def divide_cores(workers: int) -> tuple[int, int]:
+    """The learner's, and each collector's."""
+    each = max(1, usable_cores() // (workers + 1))
+    return max(1, usable_cores() - workers * each), each
+
+
+def choose_threads(setting: int | str, work: Workload, cores: int) -> int:
     if isinstance(setting, int):
         return setting
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else torch.get_num_threads()
-    return max(1, min(torch.get_num_threads(), usable, int(work.rows * work.multiplies / MULTIPLIES_PER_THREAD)))
+    return max(1, min(torch.get_num_threads(), cores, int(work.rows * work.multiplies / MULTIPLIES_PER_THREAD)))
+
+
+def memory_bytes(device: str) -> float:
+    """All that there is, within a container's limit."""
+    if device == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf]
+    for path in CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(path.read_text()))
+    return min(limits)
 
 
 @contextmanager

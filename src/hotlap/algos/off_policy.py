@@ -65,10 +65,12 @@ class OffPolicy(ABC):
         """Make the updates that the steps since the warm-up have earned."""
         config, generator = self.config, self._draws.next()
         earned = int((self._steps - config.warmup_steps) * config.updates_per_step / self.policy.spec.slots + 1e-6)
+        if len(self.replay) <= min(config.warmup_steps, int(config.buffer_size)) // 4:
+            self._attempts = max(earned, self._attempts)  # too little to learn from, as after losing the buffer
         for counts in self._counts.values():
             counts[1].zero_()
         reports: dict[tuple[str, ...], list[Tensor]] = {}
-        for rows in self._minibatches(earned - self._attempts if len(self.replay) else 0, generator):
+        for rows in self._minibatches(earned - self._attempts, generator):
             self._attempts += 1
             for report in self._learn(rows, generator):
                 reports.setdefault(tuple(report), []).extend(report.values())

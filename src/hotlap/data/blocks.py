@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+Reader = Callable[[], dict[str, Tensor]]
+
 
 @dataclass(frozen=True)
 class Blocks:
     """Pieces by name, each read only when needed. A name always means the same content, so checkpoints share them."""
 
-    readers: dict[str, Callable[[], dict[str, Tensor]]]
+    readers: dict[str, Reader]

@@ -13,6 +13,7 @@ from torch import Tensor
 from hotlap.data.batch import Batch
 from hotlap.data.ring import Columns, Ring
 from hotlap.envs.spec import Spec
+from hotlap.errors import ConfigError
 from hotlap.ops.returns import n_step_returns
 
 MASK_COLUMN = ""  # beside the observations, under a name that no group has
@@ -41,6 +42,7 @@ class Replay:
     def __init__(self, spec: Spec, groups: Iterable[str], action: Tensor, capacity: int, gamma: float, n: int) -> None:
         """action: an example [1, ...], on the device to keep everything on."""
         self._gamma, self._n = gamma, n
+        self._settings = {"buffer_size": capacity, "gamma": gamma, "n_step": n}
         observed = {name: spec.observations[name] for name in groups}
         obs = {name: action.new_empty(0, *group.shape, dtype=group.torch_dtype) for name, group in observed.items()}
         if spec.masked:
@@ -115,10 +117,13 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         rings = {"observations": self._observations.state_dict(), "transitions": self._transitions.state_dict()}
-        return {**rings, "first": self._first, "latest": self._latest, "waiting": self._waiting}
+        return {**rings, "first": self._first, "latest": self._latest, "waiting": self._waiting, "settings": self._settings}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Without its blocks, it stays empty."""
+        for key, saved in state["settings"].items():
+            if self._settings[key] != saved:
+                raise ConfigError(f"The saved replay buffer has algo.{key}={saved}. Change config.yaml back.")
         if state["observations"]["blocks"] is None:
             return
         self._observations.load_state_dict(state["observations"])

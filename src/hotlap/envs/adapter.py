@@ -93,6 +93,7 @@ class Adapter(Env):
             valid=torch.from_numpy(self._valid),
         )
         self._mask = np.ones((slots, self.spec.mask_width), bool)
+        self._final_mask = np.zeros_like(self._mask)
         self._takes_masks = self.spec.mask_width > 0
         self._mask_is_observed = isinstance(observations, gymnasium.spaces.Dict) and MASK in observations.spaces
         self._masked = self._started = self.mask_came_late = False
@@ -100,12 +101,20 @@ class Adapter(Env):
     def _first_step(self) -> Step:
         self._started = True
         self._step.action_mask = torch.from_numpy(self._mask) if self._masked else None
+        self._step.final_action_mask = torch.from_numpy(self._final_mask) if self._masked else None
         return Step.first(self._step.obs, self._step.valid, self._step.action_mask)
 
     def _observe(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
         self._obs.write(slot, obs)
         if (mask := self._mask_in(obs, info)) is not None or self._masked:
             self._mask[slot] = flat_mask(self.spec, mask)
+
+    def _observe_final(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
+        self._final_obs.write(slot, obs)
+        self._step.final_obs = self._final_obs.tensors
+        if self._masked:
+            mask = self._mask_in(obs, info)
+            self._final_mask[slot] = False if mask is None else flat_mask(self.spec, mask)
 
     def _mask_in(self, obs: Any, info: Mapping[str, Any]) -> Any:
         """Compiled steps have fixed inputs, so the first reset decides whether there are masks."""

@@ -15,7 +15,7 @@ from hotlap.envs.protocol import Control, Observations, Step
 from hotlap.envs.spec import MASK
 from hotlap.errors import ConfigError, RunError
 
-# The next observation and its info, the reward, terminated, truncated, and a truncated episode's last observation.
+# The next observation and its info, the reward, terminated, truncated, and a truncated episode's last two.
 Outcome = tuple[Any, Any, Any, bool, bool, Any]
 NO_INFO: Mapping[str, Any] = {}
 
@@ -40,7 +40,7 @@ def step_one(env: gymnasium.Env, action: Any) -> Outcome:
     terminated, truncated = bool(terminated), bool(truncated)
     if not (terminated or truncated):
         return obs, _mask_only(info), reward, False, False, None
-    final = copy.deepcopy(obs) if truncated else None  # the reset may overwrite it
+    final = copy.deepcopy((obs, _mask_only(info))) if truncated else None  # the reset may overwrite it
     return *reset_one(env), reward, terminated, truncated, final
 
 
@@ -71,8 +71,7 @@ class GymEnvs(Adapter):
         for slot, outcome in enumerate(self._step_each(actions)):
             obs, info, self._reward[slot], self._terminated[slot], self._truncated[slot], final = outcome
             if final is not None:
-                self._final_obs.write(slot, final)
-                self._step.final_obs = self._final_obs.tensors
+                self._observe_final(slot, *final)
             self._observe(slot, obs, info)
         return self._step
 
@@ -127,6 +126,7 @@ class GymVectorEnv(Adapter):
 
     def _finish_episodes(self, obs: Any, info: Mapping[str, Any], done: np.ndarray) -> Observations:
         """Restart the slots that need it, and return the observations that ended their episodes."""
+        self._final_mask[:] = False if self._mode is AutoresetMode.SAME_STEP else self._mask
         if self._mode is AutoresetMode.NEXT_STEP:
             return self._obs.tensors
         if self._mode is AutoresetMode.DISABLED:
@@ -142,10 +142,11 @@ class GymVectorEnv(Adapter):
             raise RunError("A same-step VectorEnv truncated an episode without giving info['final_obs'].")
         final = info["final_obs"]
         if isinstance(final, Mapping) or (isinstance(final, tuple) and isinstance(self.spec.observation_layout, list)):
-            self._final_obs.write(slice(None), final)
-        else:
-            for slot in np.flatnonzero(self._truncated).tolist():
-                self._final_obs.write(slot, final[slot])
+            final = {slot: row_of(final, slot) for slot in np.flatnonzero(self._truncated).tolist()}
+        last_info = info.get("final_info") if self._masked else None
+        masks = _without_filler(last_info, MASK) if isinstance(last_info, Mapping) and MASK in last_info else None
+        for slot in np.flatnonzero(self._truncated).tolist():
+            self._observe_final(slot, final[slot], NO_INFO if masks is None else {MASK: row_of(masks, slot)})
 
 
 def _without_filler(info: Mapping[str, Any], key: str) -> Any:

@@ -28,6 +28,8 @@ class ParallelEnvs(Adapter):
         self._index = {name: index for index, name in enumerate(names)}
         spaces = (env.observation_space(names[0]), env.action_space(names[0]))
         super().__init__(envs, *spaces, slots=len(envs) * len(names), agents=len(names))
+        limit = getattr(env.unwrapped, "max_cycles", None)
+        self.max_cycles = limit if isinstance(limit, int) and limit > 0 else None
 
     def reset(self, seed: int) -> Step:
         for number, env in enumerate(self.wrapped):
@@ -48,7 +50,7 @@ class ParallelEnvs(Adapter):
                 # An agent that vanishes unannounced has ended too.
                 self._terminated[slot] = terminated.get(name) or not (name in staying or self._truncated[slot])
                 if self._truncated[slot]:
-                    self._keep_final(slot, obs.get(name))
+                    self._keep_final(slot, obs.get(name), (infos or {}).get(name, {}))
             if staying:
                 self._seat(number, staying, obs, infos)
             else:
@@ -68,14 +70,14 @@ class ParallelEnvs(Adapter):
             self._observe(slot, obs[name], (infos or {}).get(name, {}))
             self._valid[slot] = True
 
-    def _keep_final(self, slot: int, obs: Any) -> None:
+    def _keep_final(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
         """With no last observation, the one before stands in."""
         if obs is not None:
-            self._final_obs.write(slot, obs)
-        else:
-            for name, array in self._final_obs.arrays.items():
-                array[slot] = self._obs.arrays[name][slot]
-        self._step.final_obs = self._final_obs.tensors
+            self._observe_final(slot, obs, info)
+            return
+        for name, array in self._final_obs.arrays.items():
+            array[slot] = self._obs.arrays[name][slot]
+        self._step.final_obs, self._final_mask[slot] = self._final_obs.tensors, self._mask[slot]
 
     def _slots(self, number: int, names: Any) -> dict[Any, int]:
         try:

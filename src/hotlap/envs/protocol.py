@@ -36,6 +36,7 @@ class Step:
     final_obs: Observations | None = None
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
     action_mask: Tensor | None = None  # [slots, spec.mask_width], true where legal; in every step, or in none
+    final_action_mask: Tensor | None = None  # of final_obs; without it, the mask of the step before stands in
 
     @classmethod
     def first(cls, obs: Observations, valid: Tensor | None = None, action_mask: Tensor | None = None) -> Self:
@@ -55,6 +56,7 @@ class Env(ABC):
     frames_per_second: float = 30.0
     # True if `step` uses every core. The policy then acts on one thread, as PyTorch's others would spin in its way.
     multithreaded: bool = False
+    max_cycles: int | None = None  # PettingZoo's time limit, which the default discount follows
 
     @abstractmethod
     def reset(self, seed: int) -> Step:

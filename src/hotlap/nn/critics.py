@@ -19,6 +19,8 @@ class TwinLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(TWINS, 1, outputs).uniform_(-bound, bound))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.weight.shape[-1] == 1:  # a value needs more digits than bf16 has, and this fuses with the layer before
+            return (inputs * self.weight.mT).sum(-1, keepdim=True) + self.bias
         product = torch.bmm(inputs, self.weight)
         return product + self.bias.to(product.dtype)
 

@@ -30,13 +30,16 @@ class QHead(CategoricalHead):
         return self.width + 1
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
-        values = self.output(features).float()
+        if torch.is_autocast_enabled(features.device.type):  # actions' values differ by less than bf16 resolves
+            with torch.autocast(features.device.type, enabled=False):
+                return self.forward(features.float(), mask)
+        values = self.output(features)
         if self.state_value is not None:
             if mask is None:
                 center = values.mean(-1, keepdim=True)
             else:
                 center = torch.where(mask, values, 0.0).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
-            values = values - center + self.state_value(features).float()
+            values = values - center + self.state_value(features)
         return values if mask is None else torch.where(mask, values, ILLEGAL_LOGIT)
 
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:

@@ -40,26 +40,26 @@ class Agent:
         policy, parts = self._policy, self._parts(obs)
         tensors = self._tensors(parts, policy.actor_groups)
         rows = len(next(iter(tensors.values())))
-        if mask is None and policy.spec.mask_width and isinstance(obs, Mapping):
-            mask = obs.get(MASK)
-        legal, (state, first) = self._mask(mask, rows), self._memory(first, rows)
+        legal, (state, first) = self._mask(mask, obs, rows), self._memory(first, rows)
         control, next_state = guarded_control(policy, tensors, state, first, legal)
         if state is not None and state.shape[1] == sum(policy.state_widths) and set(policy.groups) <= set(parts):
             next_state = policy.forward_with_value(self._tensors(parts, policy.groups), state, first)[2]
         self._state = next_state
         return native_actions(policy.spec, control)
 
-    def value(self, obs: Any, first: Any = None) -> np.ndarray:
+    def value(self, obs: Any, first: Any = None, mask: Any = None) -> np.ndarray:
         """The critic's estimate of the discounted return, in the environment's reward units: [n].
 
-        With memory, ask before acting on `obs`. Asking changes nothing.
+        With memory, ask before acting on `obs`. Asking changes nothing. SAC and DQN value the action that `act` takes.
         """
         policy = self._policy
-        tensors = self._tensors(self._parts(obs), policy.critic_groups)
-        state, first = self._memory(first, len(next(iter(tensors.values()))))
+        tensors = self._tensors(self._parts(obs), policy.value_groups)
+        rows = len(next(iter(tensors.values())))
+        state, first = self._memory(first, rows)
+        legal = self._mask(mask, obs, rows) if policy.design.kind == "q" else None
         if state is not None and state.shape[1] < sum(policy.state_widths):
             raise ConfigError(f"The critic has memory, so each `act` needs its groups: {', '.join(policy.groups)}.")
-        return (policy.value(tensors, state, first) * policy.return_scale.unit).numpy()
+        return (policy.value(tensors, state, first, legal) * policy.return_scale.unit).numpy()
 
     def state_dict(self) -> dict[str, Tensor]:
         """Weights, normalisers and action scaling."""
@@ -92,7 +92,9 @@ class Agent:
             raise ConfigError(f"The observations have different numbers of rows: {sizes}.")
         return tensors
 
-    def _mask(self, mask: Any, rows: int) -> Tensor | None:
+    def _mask(self, mask: Any, obs: Any, rows: int) -> Tensor | None:
+        if mask is None and self._policy.spec.mask_width and isinstance(obs, Mapping):
+            mask = obs.get(MASK)
         if mask is None:
             return None
         if not self._policy.spec.mask_width:

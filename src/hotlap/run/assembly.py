@@ -3,46 +3,60 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-
-import torch
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.config import AlgoConfig
 from hotlap.algos.ppo_config import PPOConfig
+from hotlap.algos.registry import CONFIGS
 from hotlap.data.randomness import derive_seed
 from hotlap.envs.protocol import Env
-from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.cost import row_cost
+from hotlap.nn.policies import build_policy
 from hotlap.nn.policy import Policy
 from hotlap.run.config import RunConfig
-from hotlap.run.loop import Loop
+from hotlap.run.loop import Loop, Source
 from hotlap.run.modules import Modules
 from hotlap.run.periodic import Evaluator
+from hotlap.run.signals import StopRequest
 from hotlap.run.targets import Target
 from hotlap.runtime.collector import Collector
+from hotlap.runtime.pool import Pool
 from hotlap.settings import validate
-
-DEFAULT_NUM_ENVS = 16
 
 
 @contextmanager
 def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Loop]:
     """Writes nothing, so that a mistake found here leaves no folder behind."""
     device, algorithm_class = hardware.choose_device(config.device), modules.algorithm(config.algo)
+    worker_device = hardware.choose_device(config.worker_device, "worker_device")
     given = config.algo.model_dump(exclude_unset=True, warnings=False)
-    algo = validate(getattr(algorithm_class, "Config", PPOConfig), given, "algo.")
-    with opened(config, target) as env:
+    algo = validate(CONFIGS.get(config.algo.name) or getattr(algorithm_class, "Config", PPOConfig), given, "algo.")
+    stop, (learner_cores, worker_cores) = StopRequest(), hardware.divide_cores(config.workers)
+    with _environments(config, target, worker_cores, stop) as envs:
+        if config.num_envs not in ("auto", envs.spec.num_envs):
+            over = f" over {config.workers} workers" * (config.workers > 1)
+            raise ConfigError(
+                f"num_envs={config.num_envs}, but the environment is already a batch of {envs.spec.num_envs}{over}."
+            )
+        if "gamma" not in given and envs.max_cycles:
+            # A value that looks far past the time limit is mostly guesswork, which agents learn to exploit.
+            algo = algo.model_copy(update={"gamma": min(algo.gamma, max(0.9, 1 - 2.5 / envs.max_cycles))})
         with hardware.using_threads(1):  # orthogonal initialisation rounds differently at each thread count
-            policy = Policy.seeded(env.spec, config.model, derive_seed(config.seed, "weights"), modules.encoder)
-        config = config.model_copy(update={"algo": algo.resolved(env.spec.slots, bool(policy.memories))})
-        work = _workload(config, policy)
-        _require_memory(config, env.spec, policy, device)
-        threads = hardware.choose_threads(config.threads, work)
+            seed = derive_seed(config.seed, "weights")
+            policy = build_policy(envs.spec, config.model, algo.design, seed, modules.encoder)
+        algo = algo.resolved_for(policy, config.steps)
+        work = _workload(algo, policy, config.steps)
+        _require_memory(algo, policy, device)
+        threads = hardware.choose_threads(config.threads, work, learner_cores)
         resolved = {
             "target": target.name,
-            "num_envs": env.spec.num_envs,
+            "num_envs": envs.spec.num_envs,
+            "algo": algo,
             "model": policy.config,
             "env": target.complete(config.env),
             "device": device,
@@ -51,58 +65,67 @@ def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Lo
             "threads": threads,
         }
         config = config.model_copy(update=resolved)
-        evaluator = Evaluator(config, target, policy, env) if config.eval_every else None
+        inline = envs if isinstance(envs, Env) else None
+        evaluator = Evaluator(config, target, policy, inline) if config.eval_every else None
 
         hardware.keep_freed_memory()
         with hardware.using_threads(threads):
-            accel = Accelerator(device, config.precision, config.compile)
-            source = Collector(
-                env, policy.to(device), config.algo.horizon, accel, config.seed, config.algo.segment_length
-            )
-            algorithm = algorithm_class(policy, config.algo, accel, config.seed)
-            yield Loop(config, source, algorithm, accel.compile, evaluator)
+            accel, shape = Accelerator(device, config.precision, config.compile), (algo.rollout_steps, algo.segment_length)
+            source: Source
+            if isinstance(envs, Pool):
+                precision = config.precision if worker_device == device else "fp32"
+                acting = {"device": worker_device, "precision": precision, "compile_mode": config.compile}
+                share = replace(work, rows=envs.spec.slots // config.workers)
+                envs.start(policy, *shape, config.seed, accel, acting, hardware.choose_threads("auto", share, worker_cores))
+                source = envs
+            else:
+                source = Collector(envs, policy.to(device), shape[0], accel, config.seed, shape[1])
+            algorithm = algorithm_class(policy.to(device), algo, accel, config.seed)
+            yield Loop(config, source, algorithm, accel.compile, stop, evaluator)
 
 
 @contextmanager
-def opened(config: RunConfig, target: Target) -> Iterator[Env]:
-    num_envs = DEFAULT_NUM_ENVS if config.num_envs == "auto" else config.num_envs
-    with target.opened(config.env, num_envs, config.subprocesses) as env:
-        if config.num_envs not in ("auto", env.spec.num_envs):
-            raise ConfigError(
-                f"num_envs={config.num_envs}, but the environment is already a batch of {env.spec.num_envs}."
-            )
-        yield env
+def _environments(config: RunConfig, target: Target, cores: int, stop: StopRequest) -> Iterator[Env | Pool]:
+    workers = config.workers
+    num_envs = max(config.algo.default_num_envs, workers) if config.num_envs == "auto" else config.num_envs
+    if not workers:
+        with target.opened(config.env, num_envs, config.subprocesses) as env:
+            yield env
+        return
+    if os.name != "posix":
+        raise ConfigError("workers needs Linux or macOS. On Windows, use WSL or subprocesses=true.")
+    if workers > num_envs:
+        raise ConfigError(f"workers={workers} needs num_envs={workers} or more, as that counts those of all workers.")
+    target.complete(config.env)  # finds mistakes before any process starts
+    shares = [num_envs // workers + (number < num_envs % workers) for number in range(workers)]
+    with closing(Pool(cores, config.worker_timeout, lambda: stop.signal is not None)) as pool:
+        pool.open([partial(target.opened, config.env, share, config.subprocesses) for share in shares])
+        yield pool
 
 
-def _workload(config: RunConfig, policy: Policy) -> hardware.Workload:
-    algo = config.algo
-    rows = algo.horizon * policy.spec.slots
-    iterations = math.ceil(config.steps / rows)
+def _workload(algo: AlgoConfig, policy: Policy, steps: int) -> hardware.Workload:
+    acts = algo.rollout_steps * math.ceil(steps / (algo.rollout_steps * policy.spec.slots))
+    updates_per_act, rows = algo.updates(policy.spec.slots)
     multiplies, activations = row_cost(policy)
     return hardware.Workload(
-        acts=iterations * algo.horizon,
-        updates=iterations * algo.epochs * algo.minibatches,
-        rows=rows // algo.minibatches,
+        acts=acts,
+        updates=round(acts * updates_per_act),
+        rows=rows,
         multiplies=multiplies,
         activations=activations,
         unrolled=algo.segment_length * len(policy.memories),
     )
 
 
-def _require_memory(config: RunConfig, spec: Spec, policy: Policy, device: str) -> None:
-    """Refuse a rollout that can't fit, instead of being killed while filling it."""
-    if device == "cuda":
-        available = torch.cuda.get_device_properties(device).total_memory
-    elif hasattr(os, "sysconf"):
-        available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    else:
-        return
-    groups = [spec.observations[name] for name in policy.groups]
+def _require_memory(algo: AlgoConfig, policy: Policy, device: str) -> None:
+    """Refuse what can't fit, instead of being killed while filling it."""
+    groups = [policy.spec.observations[name] for name in policy.groups]
     row_bytes = sum(math.prod(group.shape) * group.torch_dtype.itemsize for group in groups)
-    row_bytes += 4 * (2 * policy.head.width + sum(config.model.hidden))
-    needed = config.algo.horizon * spec.slots * row_bytes
-    if needed > available:
+    row_bytes += 4 * (2 * policy.head.width + sum(policy.config.hidden))
+    rollout, replay = algo.rollout_steps * policy.spec.slots * row_bytes, algo.stored_bytes(policy)
+    if rollout + replay > (available := hardware.memory_bytes(device)):
+        what, keys = ("The replay buffer", "algo.buffer_size") if replay > rollout else ("A rollout", "num_envs or algo.horizon")
         raise ConfigError(
-            f"A rollout needs about {needed / 1e9:,.1f} GB, and the {device} has {available / 1e9:,.1f} GB. "
-            "Lower num_envs or algo.horizon."
+            f"{what} needs about {max(rollout, replay) / 1e9:,.1f} GB, and the {device} has {available / 1e9:,.1f} GB. "
+            f"Lower {keys}."
         )

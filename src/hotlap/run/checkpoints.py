@@ -13,11 +13,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from hotlap.data.blocks import Reader
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError, RunError
-from hotlap.nn.config import ModelConfig
+from hotlap.nn.config import Design, ModelConfig
 from hotlap.nn.encoders import EncoderSource
+from hotlap.nn.policies import build_policy
 from hotlap.nn.policy import Policy
+from hotlap.run import block_files
 from hotlap.run.files import SCRATCH_PREFIX, written_atomically
 from hotlap.run.modules import pass_again
 from hotlap.run.state import join_state, split_state
@@ -33,12 +36,14 @@ class Checkpoint:
     path: Path
     spec: Spec
     model: ModelConfig
+    design: Design
     weights: dict[str, Tensor]
     training: dict[str, Any]
+    blocks: dict[str, int]  # the files that `training` reads as it needs them, with their checksums
 
     def policy(self, encoder: EncoderSource | None = None) -> Policy:
         self.require_encoder(encoder)
-        return self.fill(Policy.seeded(self.spec, self.model, 0, encoder if self.model.encoder else None))
+        return self.fill(build_policy(self.spec, self.model, self.design, 0, encoder if self.model.encoder else None))
 
     def require_encoder(self, encoder: EncoderSource | None) -> None:
         if self.model.encoder and encoder is None:
@@ -58,6 +63,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._latest: tuple[Path, dict[str, int]] = (folder, {})  # the checkpoint to share blocks with, and those
 
     def paths(self) -> list[Path]:
         """Newest first."""
@@ -74,39 +80,44 @@ class Checkpoints:
             if name not in constants and not tensor.isfinite().all():
                 raise RunError(f"Non-finite weights in '{name}' at step {step} were not saved.")
         tensors: dict[str, Tensor] = {}
+        blocks: dict[str, Reader] = {}
         manifest = {
             "step": step,
             "score": score,
             "evaluated": evaluated,
             "spec": policy.spec.model_dump(mode="json"),
             "model": policy.config.model_dump(mode="json"),
-            "training": split_state(training, tensors),
+            "design": policy.design.model_dump(mode="json"),
+            "training": split_state(training, tensors, blocks),
         }
         files = {POLICY: safetensors.torch.save(weights), TRAINING: safetensors.torch.save(tensors)}
-        manifest["sha256"] = _checksums(manifest, files)
-        files[MANIFEST] = json.dumps(manifest).encode()
 
         self.folder.mkdir(exist_ok=True)
-        with written_atomically(self.folder / f"{step:015d}") as draft:
+        with written_atomically(path := self.folder / f"{step:015d}") as draft:
             draft.mkdir()
+            manifest["blocks"] = written = block_files.write(draft, blocks, *self._latest)
+            manifest["sha256"] = _checksums(manifest, files)
+            files[MANIFEST] = json.dumps(manifest).encode()
             for name, content in files.items():
                 (draft / name).write_bytes(content)
+        self._latest = path, written
         self._prune()  # only now, so that a full disk costs nothing that was already saved
 
-    def load(self, which: str = "last") -> Checkpoint:
-        """The last or the best checkpoint that is whole."""
+    def load(self, which: str = "last", for_training: bool = False) -> Checkpoint:
+        """The last or the best checkpoint that is whole. Only training needs its blocks."""
         if which not in ("last", "best"):
             raise ConfigError(f"The checkpoint is 'last' or 'best', not '{which}'.")
         paths = self.paths()
         for path in paths if which == "last" else sorted(paths, key=_score, reverse=True):
             try:
-                return _read(path)
+                return _read(path, for_training)
             except (OSError, ValueError, KeyError, TypeError) as error:
                 logger.warning("Checkpoint %s is damaged (%s), so hotlap falls back to the one before.", path, error)
         raise RunError(f"There is no whole checkpoint in {self.folder}.")
 
     def rewind_to(self, checkpoint: Checkpoint) -> None:
         """Clear the way for training on from here: set damaged newer ones aside, and drop unfinished writes."""
+        self._latest = checkpoint.path, checkpoint.blocks
         for path in self.paths():
             if path.name > checkpoint.path.name:
                 shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
@@ -118,7 +129,10 @@ class Checkpoints:
         paths = self.paths()
         best = max(paths, key=_score)
         for path in paths[KEEP_LATEST:]:
-            if path != best:
+            if path == best:  # it is kept for its policy
+                for file in set(path.glob("*.safetensors")) - {path / POLICY, path / TRAINING}:
+                    file.unlink()
+            else:
                 # Renamed first, so that a kill midway leaves no half of a checkpoint.
                 shutil.rmtree(path.rename(path.with_name(SCRATCH_PREFIX + path.name)))
 
@@ -137,7 +151,7 @@ def _checksums(manifest: dict[str, Any], files: dict[str, bytes]) -> dict[str, s
     return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
 
-def _read(path: Path) -> Checkpoint:
+def _read(path: Path, with_blocks: bool) -> Checkpoint:
     manifest = dict(json.loads((path / MANIFEST).read_bytes()))
     files = {name: (path / name).read_bytes() for name in (POLICY, TRAINING)}
     saved = manifest.pop("sha256")
@@ -145,10 +159,13 @@ def _read(path: Path) -> Checkpoint:
         if checksum != saved[name]:
             raise ValueError(f"{name} doesn't match its checksum")
     tensors = {name: safetensors.torch.load(content) for name, content in files.items()}
+    blocks = block_files.readers(path, manifest.get("blocks", {})) if with_blocks else None
     return Checkpoint(
         path=path,
         spec=Spec.model_validate(manifest["spec"]),
         model=ModelConfig.model_validate(manifest["model"]),
+        design=Design.model_validate(manifest.get("design", {})),
         weights=tensors[POLICY],
-        training=join_state(manifest["training"], tensors[TRAINING]),
+        training=join_state(manifest["training"], tensors[TRAINING], blocks),
+        blocks=manifest["blocks"] if blocks else {},
     )

@@ -4,9 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, JsonValue, SerializeAsAny, field_validator
 
+from hotlap.algos.config import AlgoConfig
 from hotlap.algos.ppo_config import PPOConfig
+from hotlap.algos.registry import CONFIGS
+from hotlap.errors import ConfigError, suggest
 from hotlap.nn.config import ModelConfig
-from hotlap.settings import Count, Integer, NonNegative, Settings
+from hotlap.settings import Count, Integer, NonNegative, Positive, Settings, validate
 
 CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
@@ -24,14 +27,16 @@ class RunConfig(Settings):
     steps: Count = 300_000
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     num_envs: Annotated[Count, Field(le=2**20)] | Literal["auto"] = "auto"
-    algo: SerializeAsAny[PPOConfig] = Field(default_factory=PPOConfig)
+    algo: SerializeAsAny[AlgoConfig] = Field(default_factory=PPOConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     env: dict[str, JsonValue] = Field(default_factory=dict)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: Literal["auto", "off", "default", "max-autotune-no-cudagraphs"] = "auto"
     threads: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
-    workers: Integer = 0
+    workers: Annotated[Integer, Field(ge=0, le=256)] = 0
+    worker_device: Literal["cpu", "cuda"] = "cpu"
+    worker_timeout: Positive = 60.0
     learners: Integer = 1
     cluster: str | None = None
     subprocesses: bool = False
@@ -41,9 +46,17 @@ class RunConfig(Settings):
 
     @field_validator("algo", mode="before")
     @classmethod
-    def _own_algorithm(cls, algo: Any) -> Any:
-        is_own = isinstance(algo, dict) and isinstance(algo.get("name"), str) and ":" in algo["name"]
-        return UncheckedAlgo.model_construct(**algo) if is_own else algo
+    def _by_name(cls, algo: Any) -> Any:
+        if not isinstance(algo, dict):
+            return algo
+        name = algo.get("name", "ppo")
+        if isinstance(name, str) and ":" in name:
+            return UncheckedAlgo.model_construct(**algo)
+        if not isinstance(name, str) or name not in CONFIGS:
+            raise ConfigError(
+                f"Bad value {name!r} for 'algo'. {suggest(str(name).lower(), CONFIGS)} Your own is package.module:Class."
+            )
+        return validate(CONFIGS[name], algo, "algo.")
 
     @field_validator("compile", mode="before")
     @classmethod
@@ -56,9 +69,9 @@ class RunConfig(Settings):
         # YAML reads a bare `off` as false and `on` as true.
         return "off" if mode is None or mode is False else "default" if mode is True else mode
 
-    @field_validator("workers", "learners", "cluster")
+    @field_validator("learners", "cluster")
     @classmethod
-    def _inline_only(cls, value: Any, info: Any) -> Any:
+    def _one_learner(cls, value: Any, info: Any) -> Any:
         if value != cls.model_fields[info.field_name].default:
-            raise ValueError("this version collects and learns in one process")
+            raise ValueError("this version learns in one process")
         return value

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotlap.errors import RunError
-from hotlap.nn.heads import GaussianHead, MixedHead, SingleHead
+from hotlap.nn.heads import ContinuousHead, MixedHead, SingleHead
 from hotlap.nn.inputs import ClassInput, GroupInput, ImageInput
 from hotlap.run.deployed import Deployed
 
@@ -73,15 +73,16 @@ def _observation(reader: GroupInput, shape: tuple[int, ...], generator: torch.Ge
 def _action_error(head: SingleHead, parameters: Tensor, exported: Tensor) -> Tensor:
     expected = head.control(parameters, head.mode(parameters))[0]
     exported = _same_shape(exported, expected).to(expected.dtype)
-    if isinstance(head, GaussianHead):
+    if isinstance(head, ContinuousHead):
         if head.rounds:  # rounding may go either way at a half
-            expected = (head.offset + head.scale * parameters).clamp(head.low, head.high).view(expected.shape)
+            expected = (head.offset + head.scale * head.mode(parameters)).clamp(head.low, head.high).view(expected.shape)
         miss = ((exported - expected).abs() - 0.5 * head.rounds).clamp(min=0)
         return miss / (expected.abs() + head.scale.abs().view(head.shape)).clamp(min=1e-12)
     # Rounding may break a tie either way, so compare how good the chosen action is.
     logits = head.by_choice(parameters)
     chosen = (exported.view(logits.shape[:-1]) - head.start).unsqueeze(-1) == torch.arange(logits.shape[-1])
-    return logits.amax(-1) - logits.masked_fill(~chosen, -torch.inf).amax(-1)
+    best = logits.amax(-1)
+    return (best - logits.masked_fill(~chosen, -torch.inf).amax(-1)) / best.abs().clamp(min=1)
 
 
 def _same_shape(exported: Tensor, expected: Tensor) -> Tensor:

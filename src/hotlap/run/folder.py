@@ -66,7 +66,7 @@ class RunFolder:
         values = config.model_dump(mode="json")
         # These have no one value to resolve to: transitions need no segment, and each image has its own layout.
         for section, key in ((values["algo"], "segment"), (values["model"]["cnn"], "channels")):
-            if section[key] == "auto":
+            if section.get(key) == "auto":
                 del section[key]
         with written_atomically(self.path / CONFIG) as draft:
             draft.write_text(dump_yaml(values), encoding="utf-8")

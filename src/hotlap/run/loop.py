@@ -14,7 +14,7 @@ from torch import Tensor
 from hotlap.accel.compiler import Compiler
 from hotlap.data.batch import Batch
 from hotlap.envs.spec import require_same_spaces
-from hotlap.errors import ConfigError, RunError
+from hotlap.errors import ConfigError, HotlapError, RunError
 from hotlap.nn.policy import Policy
 from hotlap.run.checkpoints import Checkpoint
 from hotlap.run.config import RunConfig
@@ -24,6 +24,7 @@ from hotlap.run.metrics import Metrics, MetricsLog
 from hotlap.run.signals import StopRequest
 
 MAX_EMPTY_BATCHES = 1000
+MAX_SKIPPED_IN_A_ROW = 50
 
 Callback = Callable[[dict[str, Any]], Any]
 
@@ -61,9 +62,10 @@ class Loop:
         source: Source,
         algorithm: Algorithm,
         compiler: Compiler,
+        stop: StopRequest,
         evaluate: Callable[[], dict[str, float]] | None = None,
     ) -> None:
-        self.config, self.progress = config, Progress()
+        self.config, self.progress, self._stop = config, Progress(), stop
         self._source, self._algorithm, self._compiler, self._evaluate = source, algorithm, compiler, evaluate
         self._saved_step: int | None = None
         self._evaluation_seconds = 0.0
@@ -73,6 +75,8 @@ class Loop:
         require_same_spaces(checkpoint.spec, policy.spec, policy.groups)
         if checkpoint.spec.slots != policy.spec.slots:
             raise ConfigError("num_envs in config.yaml differs from the checkpoint's. Change it back.")
+        if checkpoint.design != policy.design:
+            raise ConfigError("algo.* in config.yaml describes other networks than the checkpoint's. Change it back.")
         checkpoint.fill(policy)
         self._algorithm.load_state_dict(checkpoint.training["algorithm"])
         self._source.load_state_dict(checkpoint.training["source"])
@@ -94,7 +98,7 @@ class Loop:
 
     def run(self, folder: RunFolder, display: Display, callback: Callback | None = None) -> None:
         """Train on from the saved checkpoint until `steps` is reached, the callback says stop, or a signal comes."""
-        progress, total, stop = self.progress, self.config.steps, StopRequest()
+        progress, total, stop = self.progress, self.config.steps, self._stop
         with writing_to(folder):
             log = MetricsLog(folder.path, progress.step, progress.log_size)
         try:
@@ -127,9 +131,12 @@ class Loop:
             if stop.signal is not None:
                 stop.stop()
         except (KeyboardInterrupt, SystemExit):
-            how = f"hotlap resume {shlex.quote(str(folder.path))}" if self.config.target else "hotlap.resume"
-            display.say(f"Stopped. Step {self._saved_step:,} is saved; continue with: {how}")
+            display.say(f"Stopped. {self._how_to_continue(folder)}")
             raise
+
+    def _how_to_continue(self, folder: RunFolder) -> str:
+        how = f"hotlap resume {shlex.quote(str(folder.path))}" if self.config.target else "hotlap.resume"
+        return f"Step {self._saved_step:,} is saved; continue with: {how}"
 
     def _log(self, folder: RunFolder, log: MetricsLog, metrics: Metrics) -> None:
         with writing_to(folder):
@@ -156,10 +163,13 @@ class Loop:
     def _collect(self, folder: RunFolder, stop: StopRequest) -> Batch:
         try:
             return self._source.next()
-        except BaseException:
+        except BaseException as error:  # collecting leaves the learner whole
             if stop.signal is None:
+                if self.config.workers and isinstance(error, HotlapError):
+                    self.save(folder)
+                    raise type(error)(f"{error}\n{self._how_to_continue(folder)}") from None
                 raise
-        # The signal ended the environment's own processes too. Collecting leaves the learner whole, so save it.
+        # The signal ended the environment's own processes too, or the wait for them.
         self.save(folder)
         stop.stop()
 
@@ -175,11 +185,7 @@ class Loop:
             if empty_batches >= MAX_EMPTY_BATCHES:
                 raise RunError(f"No slot of the environment was valid in {MAX_EMPTY_BATCHES} rollouts in a row.")
             learned.setdefault("updates", progress.updates + 1)
-            if learned.get("skipped_updates") and learned["updates"] == progress.updates:
-                raise RunError(
-                    f"Every gradient was non-finite in the iteration after step {progress.step}, so none was applied. "
-                    "Try a lower algo.lr, or turn on model.normalize_obs and algo.normalize_reward."
-                )
+            _require_learning(learned, progress)
 
             before, clock = clock, self._clock()
             progress.step += batch.steps
@@ -194,6 +200,17 @@ class Loop:
             }
             # First in order, and never shadowed by an environment's names.
             yield own | batch.metrics | learned | own
+
+
+def _require_learning(learned: dict[str, float], progress: Progress) -> None:
+    advice = "Try a lower algo.lr, or turn on model.normalize_obs and algo.normalize_reward."
+    if "skipped_in_a_row" in learned:  # an off-policy iteration may be a single update
+        if (count := learned["skipped_in_a_row"]) >= MAX_SKIPPED_IN_A_ROW:
+            raise RunError(f"{count} updates in a row were non-finite by step {progress.step}, and skipped. {advice}")
+    elif learned.get("skipped_updates") and learned["updates"] == progress.updates:
+        raise RunError(
+            f"Every gradient was non-finite in the iteration after step {progress.step}, so none was applied. {advice}"
+        )
 
 
 @contextmanager

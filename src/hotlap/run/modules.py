@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from hotlap.algos.ppo import PPO
 from hotlap.algos.ppo_config import PPOConfig
+from hotlap.algos.config import AlgoConfig
+from hotlap.algos.registry import ALGORITHMS
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.encoders import EncoderSource
 from hotlap.run.config import RunConfig
@@ -33,13 +35,13 @@ class Modules:
 
     def or_named_in(self, config: RunConfig, *roles: str) -> Self:
         """Import those of `roles` that are missing by the names in a saved config, where they have one."""
-        names = {"encoder": config.model.encoder, "algo": None if config.algo.name == "ppo" else config.algo.name}
+        names = {"encoder": config.model.encoder, "algo": None if config.algo.name in ALGORITHMS else config.algo.name}
         wanted = {role: names[role] for role in roles if getattr(self, role) is None and names[role]}
         return replace(self, **{role: _code(name) for role, name in wanted.items() if not name.startswith("<")})
 
-    def algorithm(self, config: PPOConfig) -> type[PPO]:
-        if config.name == "ppo":
-            return PPO
+    def algorithm(self, config: AlgoConfig) -> Any:
+        if config.name in ALGORITHMS:
+            return ALGORITHMS[config.name]
         if self.algo is None:
             raise ConfigError(pass_again("algorithm", config.name, "algo"))
         missing = [name for name in ALGORITHM_METHODS if not hasattr(self.algo, name)]

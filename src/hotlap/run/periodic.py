@@ -22,14 +22,14 @@ from hotlap.run.targets import Target
 class Evaluator:
     """Scores the policy as `hotlap eval` would: on the CPU, in a new environment, and always from the same seed."""
 
-    def __init__(self, config: RunConfig, target: Target, policy: Policy, training_env: Env) -> None:
+    def __init__(self, config: RunConfig, target: Target, policy: Policy, training_env: Env | None) -> None:
         self._target, self._settings = target, merge(config.env, target.evaluation)
         self._trial, self._subprocesses = Trial(episodes=config.eval_episodes), config.subprocesses
-        self._num_envs = min(config.eval_episodes, training_env.spec.num_envs if config.subprocesses else MAX_ENVS)
+        self._num_envs = min(config.eval_episodes, policy.spec.num_envs if config.subprocesses else MAX_ENVS)
         self._policy, self._frozen = policy, copy.deepcopy(policy).cpu().eval()
         # Now, so that a mistake doesn't wait for the first evaluation.
         with _global_generators_kept(), target.opened(self._settings, 1) as env:
-            if share_an_environment(env, training_env):
+            if training_env is not None and share_an_environment(env, training_env):
                 raise ConfigError("eval_every needs a second environment, but the factory returned the same one again.")
 
     def __call__(self) -> dict[str, float]:

@@ -22,6 +22,8 @@ class Recipe:
     env_config: type[BaseModel]  # checks the `env.*` settings
     settings: Mapping[str, Any] = field(default_factory=dict)  # defaults for any key of a run
     evaluation: Mapping[str, Any] = field(default_factory=dict)  # the `env.*` settings that eval and play change
+    # By algorithm, for when the user chooses another than that of `settings`, whose `algo` section is then left out.
+    alternatives: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 def recipe_names() -> list[str]:

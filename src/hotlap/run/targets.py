@@ -10,13 +10,15 @@ from typing import Any
 
 import gymnasium
 
+from hotlap.algos.config import AlgoConfig
+from hotlap.algos.registry import CONFIGS
 from hotlap.envs.adapt import ONLY_GYMNASIUM, adapt
 from hotlap.envs.envpool import EnvPool, require_lockstep
 from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError, require_extra, suggest
 from hotlap.run.config import RunConfig
 from hotlap.run.imports import import_named, importable_name, search_working_folder
-from hotlap.run.overrides import as_tree
+from hotlap.run.overrides import as_tree, merge
 from hotlap.run.recipes import load_recipe
 from hotlap.settings import validate
 
@@ -27,6 +29,7 @@ class Target(ABC):
     name: str | None
     settings: Mapping[str, Any] = {}
     evaluation: Mapping[str, Any] = {}
+    alternatives: Mapping[str, Mapping[str, Any]] = {}
 
     @abstractmethod
     def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
@@ -42,6 +45,15 @@ class Target(ABC):
                 made.close()
             raise
         made.close()
+
+    def defaults(self, algorithm: Any) -> dict[str, Any]:
+        """The settings beneath the user's, for the algorithm that they name, if any. Their own takes PPO's."""
+        settings = dict(self.settings)
+        usual = settings.get("algo", {}).get("name", "ppo")
+        chosen = usual if algorithm is None else algorithm if str(algorithm) in CONFIGS else "ppo"
+        if chosen != (usual if algorithm is None or usual in CONFIGS else "ppo"):
+            settings = merge(settings | {"algo": {}}, as_tree(self.alternatives.get(chosen, {})))
+        return merge(as_tree(CONFIGS.get(chosen, AlgoConfig).run_defaults), settings)
 
     def inherited(self, saved: RunConfig) -> Mapping[str, Any]:
         """The `env.*` settings for resuming or evaluating a run on this target."""
@@ -60,6 +72,7 @@ class RecipeTarget(Target):
     def __init__(self, name: str) -> None:
         self.name, self._recipe = name, load_recipe(name)
         self.settings, self.evaluation = as_tree(self._recipe.settings), as_tree(self._recipe.evaluation)
+        self.alternatives = self._recipe.alternatives
 
     def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
         if subprocesses:

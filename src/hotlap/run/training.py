@@ -25,7 +25,7 @@ from hotlap.settings import validate
 # Any other key would make the saved state mean something else.
 RESUME_KEYS = (
     *("steps", "checkpoint_seconds", "eval_every", "eval_episodes"),
-    *("compile", "device", "precision", "threads", "subprocesses"),
+    *("compile", "device", "precision", "threads", "subprocesses", "workers", "worker_device", "worker_timeout"),
 )
 
 
@@ -72,7 +72,8 @@ def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, T
     out = values.pop("out", None)
     if not isinstance(out, str | None):
         raise ConfigError(f"Bad value {out!r} for 'out': expected a path, in quotes if it looks like a number.")
-    values = merge(source.settings, values)
+    algo = values.get("algo")
+    values = merge(source.defaults(algo.get("name") if isinstance(algo, dict) else None), values)
     own = take_modules(values)
     return validate(RunConfig, merge(values, named_settings(own))), source, Modules.given(own), out
 
@@ -111,7 +112,7 @@ def continue_run(
     with folder.locked():
         saved = folder.read_config()
         config = validate(RunConfig, saved.model_dump(warnings=False) | changes)
-        checkpoint = folder.checkpoints.load()
+        checkpoint = folder.checkpoints.load(for_training=True)
         if make_env is None:
             modules = modules.or_named_in(saved, "encoder", "algo")
         result = partial(load, folder.path, modules={"encoder": modules.encoder})
@@ -166,9 +167,10 @@ def _create_folder(path: Path, loop: Loop) -> RunFolder:
 
 def _train(loop: Loop, folder: RunFolder, display: Display, callback: Callback | None) -> None:
     config = loop.config
+    workers = f" workers={config.workers}" * bool(config.workers)
     display.say(
         f"Training {config.target or 'your environment'} with {config.algo.name} in {folder.path} "
-        f"(device={config.device} threads={config.threads} precision={config.precision} compile={config.compile})"
+        f"(device={config.device} threads={config.threads} precision={config.precision} compile={config.compile}{workers})"
     )
     if config.compile != "off":
         display.say("The first iteration includes compiling, which is cached for next time and left out of the rates.")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
@@ -21,16 +22,21 @@ from hotlap.runtime.episodes import EpisodeTracker
 
 logger = logging.getLogger(__name__)
 
+RESTARTING = "The checkpoint has no state of the environment, so its episodes restart. All else is restored."
+
 Named = dict[str, Tensor]
 
 
 class Collector:
-    """The inline source of batches. It shares the learner's policy, so it always acts with the newest weights."""
+    """Inline, it shares the learner's policy, and so always acts with the newest weights."""
 
     def __init__(
-        self, env: Env, policy: Policy, horizon: int, accel: Accelerator, seed: int, segment: int | None = None
+        self, env: Env, policy: Policy, horizon: int, accel: Accelerator, seed: int, segment: int | None = None,
+        after_step: Callable[[], None] = lambda: None,
     ) -> None:
         """Recurrent state is stored every `segment` steps, by default once per rollout."""
+        self._after_step = after_step
+        self.finished: list[float] = []  # the last rollout's episodes: their count, summed return and summed length
         self._env, self._policy, self._accel, self._seed = env, policy, accel, seed
         self._env_steps = 0
         slots, first_step = env.spec.slots, self._reset_env()
@@ -62,6 +68,7 @@ class Collector:
             if not safe.item():  # the step's only host read
                 guard.explain(self._decide(*inputs)[-1], self._env_steps + t)
             rollout.write_step(t, action, extras, guard.step_env(self._env, control, self._env_steps + t + 1))
+            self._after_step()
         batch = self._checked_batch()
         self._env_steps += len(self._noise_at)
         self._between_rollouts = self._continues = True
@@ -111,7 +118,8 @@ class Collector:
         if lacks_final_obs:
             raise RunError("The environment truncated an episode without giving final_obs.")
         metrics = {name: mean for name, mean in zip(rollout.metrics, means, strict=True) if math.isfinite(mean)}
-        episodes = self._episodes.report(numbers[: len(totals)])
+        self.finished = numbers[: len(totals)]
+        episodes = self._episodes.report(self.finished)
         return Batch(
             obs=rollout.obs,
             action=rollout.action,
@@ -159,14 +167,13 @@ class Collector:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._env_steps, self._noise_stream.uses = state["env_steps"], state["noise"]
-        self._episodes.load_state_dict(state["episodes"])
+        if "episodes" in state:
+            self._episodes.load_state_dict(state["episodes"])
         if state["env"] is not None:
             self._env.load_state_dict(state["env"])
             self._rollout.load_state_dict(state)
             self._continues = True
         elif self._env_steps:
-            logger.warning(
-                "The checkpoint has no state of the environment, so its episodes restart. All else is restored."
-            )
+            logger.warning(RESTARTING)
             self._rollout.start_episodes(self._reset_env())
             self._episodes.restart()

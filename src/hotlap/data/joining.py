@@ -1,0 +1,50 @@
+"""Several collectors' batches as one."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotlap.data.batch import Batch, Memories
+
+BY_TIME_AND_SLOT = ("obs", "action", "reward", "terminated", "truncated", "valid", "extras", "action_mask")
+BY_ROW = ("valid_after", "final_obs", "final_action_mask")
+
+
+def side_by_side(batches: Sequence[Batch], device: torch.device) -> Batch:
+    """The slots of the first, then those of the second, and so on. Metrics are averaged by valid steps."""
+
+    def joined(parts: Sequence[Any], dim: int) -> Any:
+        if isinstance(parts[0], Tensor):
+            return (parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)).to(device)
+        return parts[0] and {name: joined([part[name] for part in parts], dim) for name in parts[0]}
+
+    def fields(owners: Sequence[Any], names: Sequence[str], dim: int) -> dict[str, Any]:
+        return {name: joined([getattr(owner, name) for owner in owners], dim) for name in names}
+
+    widths = [batch.valid.shape[1] for batch in batches]
+    final_rows = [
+        batch.final_rows // width * sum(widths) + start + batch.final_rows % width
+        for batch, width, start in zip(batches, widths, itertools.accumulate(widths, initial=0), strict=False)
+    ]
+    states = [batch.memories for batch in batches if batch.memories]
+    return Batch(
+        **fields(batches, BY_TIME_AND_SLOT, 1),
+        **fields(batches, BY_ROW, 0),
+        final_rows=joined(final_rows, 0),
+        memories=Memories(**fields(states, ("first", "starts"), 1), **fields(states, ("final",), 0)) if states else None,
+        continues=all(batch.continues for batch in batches),
+        steps=sum(batch.steps for batch in batches),
+        metrics=_mean_metrics(batches),
+    )
+
+
+def _mean_metrics(batches: Sequence[Batch]) -> dict[str, float | None]:
+    known: dict[str, list[tuple[float, int]]] = {}
+    for batch in batches:
+        for name, value in batch.metrics.items():
+            if value is not None and batch.steps:
+                known.setdefault(name, []).append((value, batch.steps))
+    return {name: sum(value * steps for value, steps in each) / sum(steps for _, steps in each) for name, each in known.items()}

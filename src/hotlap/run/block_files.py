@@ -1,0 +1,39 @@
+"""A replay buffer's blocks as files. Checkpoints share them through hard links, so each writes only what is new."""
+
+import logging
+import os
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+
+from hotlap.data.blocks import Reader
+
+logger = logging.getLogger(__name__)
+
+
+def write(folder: Path, blocks: Mapping[str, Reader], previous: Path, known: Mapping[str, int]) -> dict[str, int]:
+    """Returns each file's checksum. `known` has those of the files in `previous`."""
+    checksums = {}
+    for name, read in blocks.items():
+        if name in known:
+            with suppress(OSError):  # some file systems have no links
+                os.link(previous / name, folder / name)
+                checksums[name] = known[name]
+                continue
+        content = safetensors.torch.save(read())
+        (folder / name).write_bytes(content)
+        checksums[name] = zlib.crc32(content)
+    return checksums
+
+
+def readers(folder: Path, checksums: Mapping[str, int]) -> dict[str, Reader] | None:
+    """None if any is damaged. Older checkpoints would be no help, as they share the file."""
+    for name, checksum in checksums.items():
+        if not (folder / name).is_file() or zlib.crc32((folder / name).read_bytes()) != checksum:
+            logger.warning("%s is missing or damaged, so the replay buffer starts empty. All else is restored.", folder / name)
+            return None
+    return {name: partial(safetensors.torch.load_file, folder / name) for name in checksums}

@@ -1,0 +1,122 @@
+"""What a collector process runs. It answers each request with one ("done", result) or ("failed", ...) message."""
+
+import ctypes
+import faulthandler
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import gymnasium
+import torch
+from torch import Tensor
+
+from hotlap.accel.accelerator import Accelerator
+from hotlap.accel.hardware import keep_freed_memory
+from hotlap.data.batch import Batch
+from hotlap.envs.protocol import Env
+from hotlap.envs.spec import Spec
+from hotlap.errors import HotlapError
+from hotlap.nn.policy import Policy
+from hotlap.runtime.collector import Collector
+from hotlap.runtime.messages import decode, encode
+
+HEARTBEAT_SECONDS = 0.2
+PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    """Its public methods are the requests, in the order in which they first come."""
+
+    def __init__(self, tell: Callable[[str], None], resources: ExitStack) -> None:
+        self._tell, self._resources, self._next_beat = tell, resources, 0.0
+
+    def open(self, opened: Callable[[], AbstractContextManager[Env]], registry: dict[str, bytes]) -> tuple[Spec, Any]:
+        """registry: what the learner's program has registered with Gymnasium."""
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        for name in registry.keys() - gymnasium.registry.keys():
+            gymnasium.registry[name] = decode(registry[name])
+        self._env = self._resources.enter_context(opened())
+        return self._env.spec, self._env.max_cycles
+
+    def start(self, policy: Policy, horizon: int, segment: int, seed: int, accel: dict[str, str], threads: int) -> bool:
+        """Returns whether the environment gives masks."""
+        torch.set_num_threads(threads)
+        keep_freed_memory()
+        accelerator = Accelerator(**accel)
+        accelerator.compile.announce = self._tell
+        policy.spec = policy.spec.model_copy(update={"slots": self._env.spec.slots})
+        self._weights = list(policy.to(accelerator.device).acting_state().values())
+        self._collector = Collector(self._env, policy, horizon, accelerator, seed, segment, self._beat)
+        return policy.spec.masked
+
+    def collect(self, weights: list[Tensor]) -> tuple[Batch, list[float]]:
+        for own, new in zip(self._weights, weights, strict=True):
+            own.copy_(new)  # in place, where the compiled step reads them
+        return self._collector.next(), self._collector.finished
+
+    def save(self) -> dict[str, Any]:
+        return self._collector.state_dict()
+
+    def load(self, state: dict[str, Any]) -> None:
+        logging.getLogger(Collector.__module__).disabled = True  # the learner says it once for all
+        self._collector.load_state_dict(state)
+
+    def _beat(self) -> None:
+        if (now := time.monotonic()) >= self._next_beat:
+            self._next_beat = now + HEARTBEAT_SECONDS
+            self._tell("working")
+
+
+def serve(pipe: Connection) -> None:
+    def send(kind: str, content: Any = None) -> None:
+        pipe.send_bytes(encode((kind, content)))
+
+    with ExitStack() as resources, suppress(EOFError, ConnectionError):  # the learner closes the pipe to say stop
+        worker = Worker(send, resources)
+        while True:
+            request = pipe.recv_bytes()
+            try:
+                method, arguments = decode(request)
+                send("working")
+                send("done", getattr(worker, method)(*arguments))
+            except BaseException as error:  # as text, since not every exception survives pickling
+                known = isinstance(error, HotlapError)
+                send("failed", (type(error), str(error)) if known else (None, traceback.format_exc().rstrip()))
+                return
+
+
+def _die_with(learner: int) -> None:
+    if sys.platform == "linux":  # this works even while an environment holds the interpreter's lock
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch() -> None:
+        while os.getppid() == learner:
+            time.sleep(1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def main() -> None:
+    learner, pipe, stack_file = map(int, sys.argv[1:])
+    _die_with(learner)
+    for descriptor in (pipe, stack_file):
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable(stack_file, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack_file, all_threads=False)
+    serve(Connection(pipe))
+    sys.stdout.flush()
+    os._exit(0)  # unloading PyTorch would keep the learner waiting
+
+
+if __name__ == "__main__":
+    main()
