@@ -1,6 +1,7 @@
 """What default settings learn on tasks that need a camera, memory, or several agents."""
 
 import argparse
+import importlib
 import tempfile
 from functools import partial
 
@@ -55,25 +56,24 @@ class Recall(gym.Env):
         return self.BLANK if self.wait else self.QUESTION, float(over and action == self.sign), over, False, {}
 
 
-def spread():
-    from mpe2 import simple_spread_v4
-
-    return simple_spread_v4.parallel_env()
+def particles(name: str):
+    return importlib.import_module(f"mpe2.{name}").parallel_env()
 
 
 TASKS = {
     "catch": (partial(Catch, 4), {}),
-    "recall-lstm": (Recall, {"memory": "lstm"}),
-    "recall-gru": (Recall, {"memory": "gru"}),
+    "recall-lstm": (Recall, {"model": {"memory": "lstm"}}),
+    "recall-gru": (Recall, {"model": {"memory": "gru"}}),
     "recall-none": (Recall, {}),
-    "spread": (spread, {}),
+    "reference": (partial(particles, "simple_reference_v3"), {}),
+    "spread": (partial(particles, "simple_spread_v4"), {}),
 }
 
 
 def score(task: str, seed: int) -> str:
-    make_env, model = TASKS[task]
+    make_env, settings = TASKS[task]
     with tempfile.TemporaryDirectory() as out:
-        agent = hotlap.train(make_env, model=model, seed=seed, out=out, quiet=True)
+        agent = hotlap.train(make_env, seed=seed, out=out, quiet=True, **settings)
         results = hotlap.evaluate(agent, make_env, episodes=EPISODES)
     return f"{results['return_mean']:.2f} ± {results['return_sem']:.2f}"
 

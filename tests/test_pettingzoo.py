@@ -10,6 +10,7 @@ from toys import box
 import hotlap
 from hotlap import ConfigError, RunError
 from hotlap.run.checking import check_target
+from hotlap.run.folder import RunFolder
 
 pettingzoo = pytest.importorskip("pettingzoo")
 
@@ -114,6 +115,15 @@ def test_mistakes_are_named(changes, error, message):
 
     with pytest.raises(error, match=message):
         hotlap.train(type("Changed", (Broken,), changes), **TINY, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("limit", "given", "gamma"), [(4, {}, 0.9), (50, {}, 0.95), (900, {}, 0.99), (None, {}, 0.99), (4, {"gamma": 1}, 1)]
+)
+def test_the_default_discount_looks_no_further_than_an_episode(limit, given, gamma):
+    limited = type("Limited", (Shifts,), {"max_cycles": limit})
+    hotlap.train(limited, **TINY | {"algo": TINY["algo"] | given}, steps=1, out="run")
+    assert RunFolder.open("run").read_config().algo.gamma == pytest.approx(gamma)
 
 
 def test_a_turn_based_environment_is_refused():

@@ -28,6 +28,8 @@ class ParallelEnvs(Adapter):
         self._index = {name: index for index, name in enumerate(names)}
         spaces = (env.observation_space(names[0]), env.action_space(names[0]))
         super().__init__(envs, *spaces, slots=len(envs) * len(names), agents=len(names))
+        limit = getattr(env.unwrapped, "max_cycles", None)
+        self.max_cycles = limit if isinstance(limit, int) and limit > 0 else None
 
     def reset(self, seed: int) -> Step:
         for number, env in enumerate(self.wrapped):

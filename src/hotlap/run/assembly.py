@@ -11,6 +11,7 @@ from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.data.randomness import derive_seed
+from hotlap.envs.pettingzoo import ParallelEnvs
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
@@ -34,6 +35,9 @@ def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Lo
     given = config.algo.model_dump(exclude_unset=True, warnings=False)
     algo = validate(getattr(algorithm_class, "Config", PPOConfig), given, "algo.")
     with opened(config, target) as env:
+        if "gamma" not in given and isinstance(env, ParallelEnvs) and env.max_cycles:
+            # A value that looks far past the time limit is mostly guesswork, which agents learn to exploit.
+            algo = algo.model_copy(update={"gamma": min(algo.gamma, max(0.9, 1 - 2.5 / env.max_cycles))})
         with hardware.using_threads(1):  # orthogonal initialisation rounds differently at each thread count
             policy = Policy.seeded(env.spec, config.model, derive_seed(config.seed, "weights"), modules.encoder)
         config = config.model_copy(update={"algo": algo.resolved(env.spec.slots, bool(policy.memories))})
