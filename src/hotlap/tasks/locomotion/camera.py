@@ -6,21 +6,23 @@ import mujoco
 import numpy as np
 
 from hotlap.errors import RunError
-from hotlap.tasks.locomotion.model import build_model
-from hotlap.tasks.locomotion.robot import Robot
+from hotlap.tasks.locomotion.robot import FLOOR
+from hotlap.tasks.locomotion.walker import Walker
 
 WIDTH, HEIGHT = 640, 480
+HIDDEN_GROUPS = 3  # and up; files keep their collision shapes there, and may have no others
 ARROW_COLOUR = np.array([0.2, 0.85, 0.3, 1], np.float32)
 
 
 class Camera:
     """Follows the base. A green arrow shows the commanded planar velocity."""
 
-    def __init__(self, robot: Robot) -> None:
-        self._model = build_model(robot, "reference")  # the fast one has no shapes to draw
+    def __init__(self, walker: Walker) -> None:
+        self._model = _with_scenery(walker.spec.copy()).compile()  # the fast physics has no shapes to draw
         self._data = mujoco.MjData(self._model)
-        self._base = self._data.body(robot.links[0].name)
-        self._distance = 5 * robot.standing_height
+        self._base = self._data.body(walker.base)
+        self._distance = 0.65 + 2.6 * walker.standing_height
+        self._above = 0.15 if len(walker.feet.bodies) > 2 else 0.85 * walker.standing_height  # clear of a torso
         self._renderer: mujoco.Renderer | None = None
         self._viewer: Any = None
 
@@ -65,9 +67,35 @@ class Camera:
         return camera
 
     def _add_arrow(self, scene: mujoco.MjvScene, command: np.ndarray) -> None:
-        start = self._base.xpos + np.array([0, 0, 0.15])
+        start = self._base.xpos + np.array([0, 0, self._above])
         end = start + 0.6 * self._base.xmat.reshape(3, 3)[:, :2] @ command[:2]
         arrow, kind = scene.geoms[scene.ngeom], mujoco.mjtGeom.mjGEOM_ARROW
         mujoco.mjv_initGeom(arrow, kind, np.zeros(3), np.zeros(3), np.zeros(9), ARROW_COLOUR)
         mujoco.mjv_connector(arrow, kind, 0.008, start, end)
         scene.ngeom += 1
+
+
+def _with_scenery(spec: mujoco.MjSpec) -> mujoco.MjSpec:
+    """A file that has a light keeps its own looks."""
+    size = spec.visual.global_
+    size.offwidth, size.offheight = max(size.offwidth, WIDTH), max(size.offheight, HEIGHT)
+    if not any(geom.group < HIDDEN_GROUPS for geom in spec.geoms if geom.name != FLOOR):
+        for geom in spec.geoms:
+            geom.group = 0
+    if spec.lights:
+        return spec
+    kinds, patterns = mujoco.mjtTexture, mujoco.mjtBuiltin
+    for name, kind, pattern, first, second in (
+        ("hotlap sky", kinds.mjTEXTURE_SKYBOX, patterns.mjBUILTIN_GRADIENT, (0.55, 0.7, 0.9), (0.95, 0.95, 1)),
+        ("hotlap tiles", kinds.mjTEXTURE_2D, patterns.mjBUILTIN_CHECKER, (0.3, 0.33, 0.37), (0.38, 0.41, 0.45)),
+    ):
+        spec.add_texture(name=name, type=kind, builtin=pattern, rgb1=first, rgb2=second, width=128, height=128)
+    material = spec.add_material(name="hotlap tiles", texuniform=True, texrepeat=(2, 2))
+    material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "hotlap tiles"
+    spec.geom(FLOOR).material = "hotlap tiles"
+    spec.worldbody.first_body().add_light(
+        mode=mujoco.mjtCamLight.mjCAMLIGHT_TRACKCOM, pos=(0, -1, 3), dir=(0, 0.3, -1), cutoff=45
+    )
+    spec.visual.headlight.ambient = (0.4, 0.4, 0.4)
+    spec.visual.quality.shadowsize, spec.visual.quality.offsamples = 2048, 2
+    return spec

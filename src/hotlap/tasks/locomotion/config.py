@@ -1,10 +1,13 @@
 """The `env.*` settings of a walking task."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from hotlap.settings import Fraction, Listed, Positive, Real, Settings
+from hotlap.settings import Fraction, Listed, NonNegative, Positive, Real, Settings
+
+CONTROL_SECONDS = 0.02
 
 
 def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -16,6 +19,10 @@ def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
 Speed = Annotated[Real, Field(ge=-100, le=100)]
 Range = Annotated[tuple[Speed, Speed], Listed, AfterValidator(_ordered)]
 PositiveRange = Annotated[tuple[Positive, Positive], Listed, AfterValidator(_ordered)]
+Delay = Annotated[Real, Field(ge=0, le=0.2)]
+OneOrTwo = BeforeValidator(lambda value: (value, value) if isinstance(value, int | float) else value)
+# Absolute, so that a run can be resumed and evaluated from any folder.
+File = Annotated[str, Field(min_length=1), AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
 
 
 class Commands(Settings):
@@ -53,6 +60,8 @@ class RewardWeights(Settings):
     wobble: Real = -0.05
     slip: Real = -0.1
     action_rate: Real = -0.01
+    stride: Real = 0.0
+    foot_tilt: Real = 0.0
 
 
 class WalkConfig(Settings):
@@ -65,3 +74,13 @@ class WalkConfig(Settings):
     commands: Commands = Commands()
     randomize: Randomization = Randomization()
     rewards: RewardWeights = RewardWeights()
+    # For real hardware.
+    noise: Annotated[NonNegative, Field(le=100)] = 0.0  # a factor on observations.NOISE
+    latency: Annotated[tuple[Delay, Delay], Listed, OneOrTwo, AfterValidator(_ordered)] = (0.0, 0.0)  # s
+    observe_velocity: bool = True
+    # For another robot.
+    model: File | None = None
+    home: Annotated[tuple[Real, ...], Listed] | None = None
+    feet: Annotated[tuple[str, ...], Listed] | None = None
+    kp: Positive | None = None
+    kd: NonNegative | None = None

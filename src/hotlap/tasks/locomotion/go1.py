@@ -7,7 +7,7 @@ Masses, inertias, offsets, limits and collision sizes are Unitree's figures, as 
 from dataclasses import replace
 from functools import partial
 
-from hotlap.tasks.locomotion.robot import ORIGIN, Block, Foot, Joint, Link, Robot, Rod
+from hotlap.tasks.locomotion.robot import ORIGIN, Ball, Block, Joint, Link, Robot, Rod
 
 _SEGMENT = 0.213  # the length of a thigh, and of a calf
 _motor = partial(Joint, armature=0.01, friction=0.2, kp=50.0, kd=0.5)
@@ -68,18 +68,17 @@ _CALF = Link(
     products=(-6.18625e-7, -1.772e-5, -3.56628e-6),
     shapes=(Rod("capsule", 0.01, ORIGIN, (0.02, 0, -0.13)), Rod("capsule", 0.01, (0.02, 0, -0.13), (0, 0, -0.2))),
     joint=_motor(axis=(0, 1, 0), limits=(-2.818, -0.888), home=-1.8, max_torque=35.55, damping=2.0, pose_weight=0.1),
+    sole=(Ball(0.023, (0, 0, -_SEGMENT)),),
 )
-_foot = partial(Foot, center=(0, 0, -_SEGMENT), radius=0.023, friction=(0.8, 0.02, 0.01), impedance=(0.015, 1, 0.023))
 
 
 def _leg(name: str, x: int, y: int) -> tuple[Link, ...]:
     """x is 1 in front and y is 1 on the left. All four calves are the same part, and all knees point backwards."""
     hip = _HIP if x > 0 else replace(_HIP, shapes=(*_HIP.shapes, _REAR_HIP_HOUSING))
-    trot_phase = 0.5 if x == y else 0.0  # diagonal legs swing together
     return (
         replace(hip.mirrored(x, y), name=f"{name}_hip"),
         replace(_THIGH.mirrored(1, y), name=f"{name}_thigh", parent=f"{name}_hip"),
-        replace(_CALF, name=f"{name}_calf", parent=f"{name}_thigh", foot=_foot(phase=trot_phase)),
+        replace(_CALF, name=f"{name}_calf", parent=f"{name}_thigh"),
     )
 
 
@@ -87,4 +86,7 @@ GO1 = Robot(
     links=(_TRUNK, *_leg("FR", 1, -1), *_leg("FL", 1, 1), *_leg("RR", -1, -1), *_leg("RL", -1, 1)),
     standing_height=0.27,
     fallen_height=0.15,
+    options={"timestep": 0.002, "cone": "elliptic", "impratio": 100},
+    shapes={"condim": 1, "friction": (0.6, 0.005, 0.0001), "margin": 0.001},
+    soles={"condim": 6, "friction": (0.8, 0.02, 0.01), "priority": 1, "solimp": (0.015, 1, 0.023, 0.5, 2)},
 )

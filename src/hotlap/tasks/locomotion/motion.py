@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from hotlap.tasks.locomotion.config import WalkConfig
-from hotlap.tasks.locomotion.robot import Robot
+from hotlap.tasks.locomotion.walker import Walker
 
 
 @dataclass(frozen=True)
 class Motion:
     """Arrays are [slots, ...]. Vectors are in the base's frame (x forward, y left, z up) unless they say otherwise."""
 
-    robot: Robot
+    walker: Walker
     config: WalkConfig
     height: np.ndarray
     velocity: np.ndarray  # [3]
@@ -27,6 +27,7 @@ class Motion:
     clock: np.ndarray  # the share of the gait cycle that has passed
     foot_heights: np.ndarray  # [feet], above the floor
     foot_velocities: np.ndarray  # [feet, 3], in the world
+    foot_axes: np.ndarray  # [feet, 3, 3]: each foot's axes in the world, as columns
     variation: np.ndarray  # [4]: friction, and the factors on mass, kp and kd
 
     @cached_property
@@ -37,6 +38,11 @@ class Motion:
     def walking(self) -> np.ndarray:
         """False where the command is to stand still."""
         return squared_norm(self.command) > 0.05**2
+
+    @cached_property
+    def foot_angles(self) -> np.ndarray:
+        """[slots, feet]: where each foot is in its cycle. It swings from 0 to pi."""
+        return 2 * np.pi * (self.clock[:, None] + self.walker.feet.phases)
 
     @cached_property
     def squared_velocity_error(self) -> np.ndarray:

@@ -32,19 +32,29 @@ TERMS: dict[str, dict[str, Callable[[Motion], np.ndarray]]] = {
         "variation": lambda motion: motion.variation,
     },
 }
+# The actor's sensors err uniformly within these, times env.noise. The figures are legged_gym's.
+NOISE = {"velocity": 0.1, "angular_velocity": 0.2, "gravity": 0.05, "joint_offsets": 0.01, "joint_speeds": 1.5}
 
 
-def observe(motion: Motion) -> dict[str, np.ndarray]:
-    return {
-        group: np.concatenate([term(motion) for term in terms.values()], axis=1, dtype=np.float32)
-        for group, terms in TERMS.items()
-    }
+class Sensors:
+    def __init__(self, example: Motion) -> None:
+        self._terms = {group: dict(terms) for group, terms in TERMS.items()}
+        if not example.config.observe_velocity:
+            self._terms["privileged"]["velocity"] = self._terms["actor"].pop("velocity")
+        self.layout: dict[str, dict[str, slice]] = {}  # where each term lies within its group
+        for group, terms in self._terms.items():
+            edges = itertools.accumulate((term(example).shape[1] for term in terms.values()), initial=0)
+            self.layout[group] = {name: slice(*span) for name, span in zip(terms, itertools.pairwise(edges), strict=True)}
+        self.sizes = {group: max(span.stop for span in terms.values()) for group, terms in self.layout.items()}
+        self._noise = np.zeros(self.sizes["actor"], np.float32)
+        for name, span in self.layout["actor"].items():
+            self._noise[span] = example.config.noise * NOISE.get(name, 0)
 
-
-def layout(motion: Motion) -> dict[str, dict[str, slice]]:
-    """Where each term lies within its group."""
-    groups = {}
-    for group, terms in TERMS.items():
-        edges = itertools.accumulate((term(motion).shape[1] for term in terms.values()), initial=0)
-        groups[group] = {name: slice(*span) for name, span in zip(terms, itertools.pairwise(edges), strict=True)}
-    return groups
+    def observe(self, motion: Motion, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        groups = {
+            group: np.concatenate([term(motion) for term in terms.values()], axis=1, dtype=np.float32)
+            for group, terms in self._terms.items()
+        }
+        if motion.config.noise:
+            groups["actor"] += self._noise * (2 * rng.random(groups["actor"].shape, np.float32) - 1)
+        return groups

@@ -1,12 +1,17 @@
 """Walking recipes."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from hotlap.envs.protocol import Env
 from hotlap.errors import require_extra
+from hotlap.run.overrides import merge
 from hotlap.run.recipes import Recipe
 from hotlap.tasks.locomotion.config import Commands, WalkConfig
+from hotlap.tasks.locomotion.g1 import G1
 from hotlap.tasks.locomotion.go1 import GO1
+from hotlap.tasks.locomotion.go2 import GO2
 from hotlap.tasks.locomotion.robot import Robot
 
 
@@ -17,31 +22,124 @@ def make_walk_env(robot: Robot, config: WalkConfig, slots: int) -> Env:
     return WalkEnv(robot, config, slots)
 
 
-GO1_WALK = Recipe(
-    description="A Unitree Go1 learns to trot at commanded velocities (PPO; needs the robots extra)",
-    make_env=partial(make_walk_env, GO1),
-    env_config=WalkConfig,
-    settings={
-        "steps": 2_900_000,
-        "num_envs": 768,
-        "algo": {
-            "horizon": 16,
-            "epochs": 3,
-            "minibatches": 8,
-            "gamma": 0.97,
-            "gae_lambda": 0.9,
-            "lr": 3e-3,
-            "schedule": "linear",
-            "normalize_advantage": True,
+PPO = {
+    "steps": 2_900_000,
+    "num_envs": 768,
+    "algo": {
+        "horizon": 16,
+        "epochs": 3,
+        "minibatches": 8,
+        "gamma": 0.97,
+        "gae_lambda": 0.9,
+        "lr": 3e-3,
+        "schedule": "linear",
+        "normalize_advantage": True,
+    },
+    "model": {
+        "hidden": (128, 64),
+        "critic_hidden": None,
+        "activation": "elu",
+        "layer_norm": False,
+        "actor_groups": ("actor",),
+        "initial_std": 0.7,
+    },
+}
+FASTSAC = {
+    "steps": 700_000,
+    "num_envs": 128,
+    "algo": {
+        "name": "fastsac",
+        "batch_size": 512,
+        "updates_per_step": 4,
+        "actor_every": 2,
+        "n_step": 3,
+        "atoms": 48,
+        "value_range": 12.0,
+        "warmup_steps": 2560,
+        "buffer_size": 400_000,
+    },
+    "model": {
+        "hidden": (128, 128),
+        "critic_hidden": (256, 128),
+        "activation": "silu",
+        "layer_norm": True,
+        "actor_groups": ("actor",),
+        "initial_std": 0.5,
+    },
+}
+SAC = merge(FASTSAC, {"algo": {"name": "sac", "atoms": 1, "gamma": 0.97, "tau": 0.05, "initial_alpha": 0.001, "normalize_reward": True}})
+# A quadruped's raw actions go well past 1, which only SAC's need telling.
+WIDE = {"steps": 400_000, "algo": {"action_bounds": 2.0}}
+QUADRUPED = {"ppo": PPO, "fastsac": merge(FASTSAC, WIDE), "sac": merge(SAC, WIDE)}
+HUMANOID = {"ppo": merge(PPO, {"steps": 6_000_000, "model": {"initial_std": 0.4}}), "fastsac": FASTSAC, "sac": SAC}
+
+G1_COMMANDS = {"forward": (-0.6, 1.0), "sideways": (-0.4, 0.4), "yaw": (-0.8, 0.8)}
+G1_TASK = {
+    "action_scale": 0.6,
+    "gait_hz": 2.0,
+    "step_height": 0.06,
+    "commands": G1_COMMANDS,
+    "randomize": {"base_mass": (0.8, 1.4), "kp": (0.9, 1.1), "kd": (0.8, 1.2), "push_speed": 0.3},
+    "rewards": {
+        "track_velocity": 3.0,
+        "track_yaw": 2.0,
+        "gait": 2.0,
+        "stride": 2.0,
+        "pose": -1.0,
+        "foot_tilt": -1.0,
+        "height": -20.0,
+        "action_rate": -0.02,
+    },
+}
+# The sizes of Seo et al. (2025), with as many robots and steps as UniLab's G1 task.
+PUBLISHED_SIZES = {
+    "steps": 10_240_000,
+    "num_envs": 2048,
+    "algo": {"batch_size": 8192, "updates_per_step": 8, "actor_every": 4, "lr": 3e-4, "atoms": 101, "warmup_steps": 20_480, "buffer_size": 1_048_576},
+    "model": {"hidden": (512, 256, 128), "critic_hidden": (768, 384, 192)},
+}
+
+
+def _recipe(
+    description: str, robot: Robot, settings: Mapping[str, Any], alternatives: Mapping[str, Any], **commands: Any
+) -> Recipe:
+    return Recipe(
+        description=description,
+        make_env=partial(make_walk_env, robot),
+        env_config=WalkConfig,
+        settings=merge({}, settings),
+        alternatives=merge({}, alternatives),
+        # The same test whatever the training was: the published robot, and one command for each whole episode.
+        evaluation={
+            "physics": "reference",
+            "episode_seconds": 10.0,
+            "stagger": False,
+            "commands": Commands(**commands, seconds=None, standing=0).model_dump(),
+            "randomize": {"enabled": False},
         },
-        "model": {"hidden": (128, 64), "activation": "elu", "actor_groups": ("actor",), "initial_std": 0.7},
-    },
-    # The same test whatever the training was: the published robot, and one command for each whole episode.
-    evaluation={
-        "physics": "reference",
-        "episode_seconds": 10.0,
-        "stagger": False,
-        "commands": Commands(seconds=None, standing=0).model_dump(),
-        "randomize": {"enabled": False},
-    },
+    )
+
+
+GO1_WALK = _recipe(
+    "A Unitree Go1 learns to trot at commanded velocities (PPO; needs the robots extra)", GO1, PPO, QUADRUPED
+)
+GO2_WALK = _recipe(
+    "A Unitree Go2 learns the same (PPO; needs the robots extra)",
+    GO2,
+    merge(PPO, {"env": {"randomize": {"friction": (0.3, 1.2)}}}),
+    QUADRUPED,
+)
+G1_WALK = _recipe(
+    "A Unitree G1 humanoid learns to walk, on two cores (FastSAC; needs the robots extra)",
+    G1,
+    merge(FASTSAC, {"env": G1_TASK}),
+    HUMANOID,
+    **G1_COMMANDS,
+)
+G1_WALK_GPU = _recipe(
+    "g1-walk at FastSAC's published sizes, for a GPU and many cores",
+    G1,
+    merge(FASTSAC, PUBLISHED_SIZES, {"env": G1_TASK}),
+    HUMANOID | {"sac": merge(SAC, PUBLISHED_SIZES, {"algo": {"atoms": 1}})},
+    **G1_COMMANDS,
 )

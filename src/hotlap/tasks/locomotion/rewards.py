@@ -20,19 +20,18 @@ def track_yaw(motion: Motion) -> np.ndarray:
 
 def gait(motion: Motion) -> np.ndarray:
     """Each foot follows an arch during its half of the cycle, and is on the floor during the other half."""
-    phases = motion.clock[:, None] + np.array([foot.phase for foot in motion.robot.feet])
-    lift = np.sin(2 * np.pi * phases) * motion.walking[:, None]  # [slots, feet]
+    lift = np.sin(motion.foot_angles) * motion.walking[:, None]  # [slots, feet]
     arch = motion.config.step_height
     on_arch = np.exp(-np.square((motion.foot_heights - arch * lift) / (0.5 * arch)))
     return np.where(lift > 0, on_arch, motion.contacts).mean(axis=1)
 
 
 def pose(motion: Motion) -> np.ndarray:
-    return np.einsum("sj,j->s", motion.joint_offsets**2, [joint.pose_weight for joint in motion.robot.joints])
+    return np.einsum("sj,j->s", motion.joint_offsets**2, motion.walker.pose_weights)
 
 
 def height(motion: Motion) -> np.ndarray:
-    return (motion.height - motion.robot.standing_height) ** 2
+    return (motion.height - motion.walker.standing_height) ** 2
 
 
 def tilt(motion: Motion) -> np.ndarray:
@@ -55,11 +54,29 @@ def action_rate(motion: Motion) -> np.ndarray:
     return squared_norm(motion.action - motion.previous_action)
 
 
-TERMS = {
-    term.__name__: term
-    for term in (track_velocity, track_yaw, gait, pose, height, tilt, bounce, wobble, slip, action_rate)
-}
+def stride(motion: Motion) -> np.ndarray:
+    """The legs' joints follow steps that would make the commanded velocity. It gets a humanoid stepping early."""
+    return _closeness(squared_norm((motion.joint_offsets - stepping_pose(motion))[:, motion.walker.in_leg]), 0.8)
+
+
+def stepping_pose(motion: Motion) -> np.ndarray:
+    """[slots, joints], from home. Each foot goes from a quarter cycle's travel behind its place to as much ahead."""
+    (forward, sideways, yaw), (x, y, _) = motion.command.T[..., None], motion.walker.feet.places.T
+    seconds = -np.cos(motion.foot_angles) / (4 * motion.config.gait_hz)  # [slots, feet]
+    lift = motion.config.step_height * np.maximum(np.sin(motion.foot_angles), 0)
+    moves = np.stack([(forward - yaw * y) * seconds, (sideways + yaw * x) * seconds, lift, yaw * seconds], axis=-1)
+    return np.einsum("sfm,fmj->sj", moves, motion.walker.leg_movements) * motion.walking[:, None]
+
+
+def foot_tilt(motion: Motion) -> np.ndarray:
+    upright = np.einsum("sfi,fi->sf", motion.foot_axes[:, :, 2], motion.walker.feet.upward)
+    return (1 - upright**2).sum(axis=1)
+
+
+_ALL = (track_velocity, track_yaw, gait, pose, height, tilt, bounce, wobble, slip, action_rate, stride, foot_tilt)
+TERMS = {term.__name__: term for term in _ALL}
 
 
 def weighted_terms(motion: Motion) -> dict[str, np.ndarray]:
-    return {name: weight * TERMS[name](motion) for name, weight in motion.config.rewards}
+    unused = np.zeros(len(motion.height))
+    return {name: weight * TERMS[name](motion) if weight else unused for name, weight in motion.config.rewards}

@@ -1,10 +1,12 @@
-"""A legged robot as plain data: a tree of links, and the facts that a walking task needs."""
+"""A legged robot as plain data: a tree of links, and how they touch things."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 Vector = tuple[float, float, float]
 ORIGIN: Vector = (0.0, 0.0, 0.0)
+FLOOR = "floor"
 
 
 def _reflect(vector: Vector, x: int, y: int) -> Vector:
@@ -28,6 +30,15 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Ball:
+    radius: float
+    center: Vector
+
+
+Shape = Rod | Block | Ball
+
+
+@dataclass(frozen=True)
 class Joint:
     """A hinge with a position-controlled motor."""
 
@@ -41,17 +52,7 @@ class Joint:
     kp: float
     kd: float
     pose_weight: float  # how much the `pose` reward minds its leaving home
-
-
-@dataclass(frozen=True)
-class Foot:
-    """A sphere."""
-
-    center: Vector
-    radius: float
-    friction: Vector  # sliding, spinning, rolling
-    impedance: Vector  # MuJoCo's solimp: how the pad stiffens as it sinks
-    phase: float  # when it swings, as a share of the gait cycle
+    reach: float = 1.0  # a factor on env.action_scale
 
 
 @dataclass(frozen=True)
@@ -63,38 +64,44 @@ class Link:
     center_of_mass: Vector
     moments: Vector  # xx, yy, zz, about the centre of mass
     products: Vector  # xy, xz, yz
-    shapes: tuple[Rod | Block, ...]
+    shapes: tuple[Shape, ...] = ()
     joint: Joint | None = None  # the base has none, and floats
-    foot: Foot | None = None
+    sole: tuple[Shape, ...] = ()  # which makes it a foot
+    rotation: Vector = ORIGIN  # roll, pitch and yaw, about the parent's axes
 
     def mirrored(self, x: int, y: int) -> Self:
-        """Front to back where x is -1, and left to right where y is -1."""
-        shapes = tuple(
-            replace(shape, center=_reflect(shape.center, x, y))
-            if isinstance(shape, Block)
-            else replace(shape, start=_reflect(shape.start, x, y), end=_reflect(shape.end, x, y))
-            for shape in self.shapes
-        )
-        xy, xz, yz = self.products
+        """Front to back where x is -1, and left to right where y is -1. The joint stays as it is."""
+
+        def reflected(shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+            return tuple(
+                replace(shape, start=_reflect(shape.start, x, y), end=_reflect(shape.end, x, y))
+                if isinstance(shape, Rod)
+                else replace(shape, center=_reflect(shape.center, x, y))
+                for shape in shapes
+            )
+
+        (xy, xz, yz), (roll, pitch, yaw) = self.products, self.rotation
         return replace(
             self,
             offset=_reflect(self.offset, x, y),
             center_of_mass=_reflect(self.center_of_mass, x, y),
             products=(x * y * xy, x * xz, y * yz),
-            shapes=shapes,
+            shapes=reflected(self.shapes),
+            sole=reflected(self.sole),
+            rotation=(y * roll, x * pitch, x * y * yaw),
         )
 
 
 @dataclass(frozen=True)
 class Robot:
+    """The mappings hold attributes of MuJoCo's elements, where those differ from its defaults."""
+
     links: tuple[Link, ...]  # the base first, and parents before children
     standing_height: float
     fallen_height: float
-
-    @property
-    def joints(self) -> list[Joint]:
-        return [link.joint for link in self.links if link.joint]
-
-    @property
-    def feet(self) -> list[Foot]:
-        return [link.foot for link in self.links if link.foot]
+    options: Mapping[str, Any]
+    shapes: Mapping[str, Any]
+    soles: Mapping[str, Any]  # of those geoms or, with `pairs`, of their pairs with the floor
+    joints: Mapping[str, Any] = field(default_factory=dict)
+    # If there are any, only these shapes touch, and soles touch the floor. A link's third shape is "link.2".
+    pairs: tuple[tuple[str, str], ...] = ()

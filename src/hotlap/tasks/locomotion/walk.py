@@ -1,5 +1,6 @@
 """The task: walk at a commanded velocity on flat ground."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +11,13 @@ from torch import Tensor
 from hotlap.envs.protocol import Env, Step
 from hotlap.envs.spec import ContinuousAction, Group, Spec
 from hotlap.tasks.locomotion.camera import Camera
-from hotlap.tasks.locomotion.config import WalkConfig
+from hotlap.tasks.locomotion.config import CONTROL_SECONDS, WalkConfig
 from hotlap.tasks.locomotion.motion import Motion, base_axes
-from hotlap.tasks.locomotion.observations import layout, observe
+from hotlap.tasks.locomotion.observations import Sensors
 from hotlap.tasks.locomotion.rewards import weighted_terms
 from hotlap.tasks.locomotion.robot import Robot
-from hotlap.tasks.locomotion.simulator import CONTROL_SECONDS, Simulator
+from hotlap.tasks.locomotion.simulator import Simulator
+from hotlap.tasks.locomotion.walker import Walker
 
 MAX_TILT = np.radians(60)
 
@@ -27,9 +29,9 @@ class WalkEnv(Env):
     multithreaded = True
 
     def __init__(self, robot: Robot, config: WalkConfig, slots: int) -> None:
-        self.robot, self.config = robot, config
-        self.simulator = Simulator(robot, config.physics, slots)
-        self._home = np.array([joint.home for joint in robot.joints])
+        self.config, self.walker = config, (walker := Walker(robot, config))
+        self.simulator = Simulator(walker, config.physics, slots)
+        self._scale = config.action_scale * walker.reach
         self._episode_steps = round(config.episode_seconds / CONTROL_SECONDS)
         self._rng = np.random.default_rng(0)
         # With the simulator's state and the generator, this is everything that a step depends on.
@@ -37,33 +39,34 @@ class WalkEnv(Env):
             "age": np.zeros(slots, np.int64),
             "clock": np.zeros(slots),
             "command": np.zeros((slots, 3)),
-            "action": np.zeros((slots, len(self._home))),
-            "soles": np.zeros((slots, len(robot.feet), 3)),
-            "variation": np.tile([robot.feet[0].friction[0], 1.0, 1.0, 1.0], (slots, 1)),
+            "action": np.zeros((slots, len(walker.joints))),
+            "soles": np.zeros((slots, len(walker.feet.bodies), 3)),
+            "variation": np.tile([walker.friction, 1.0, 1.0, 1.0], (slots, 1)),
         }
+        if config.latency[1]:
+            periods = 1 + math.ceil(config.latency[1] / CONTROL_SECONDS)
+            self._memory |= {"delay": np.zeros(slots), "targets": np.zeros((slots, periods, len(walker.joints)))}
 
-        self.layout = layout(self._motion())
-        low, high = zip(*(joint.limits for joint in robot.joints), strict=True)
+        self._sensors = Sensors(self._motion())
+        self.layout = self._sensors.layout
+        low, high = map(tuple, walker.limits.T)
         self.spec = Spec(
             slots=slots,
-            observations={name: Group(shape=values.shape[1:]) for name, values in observe(self._motion()).items()},
+            observations={name: Group(shape=(size,)) for name, size in self._sensors.sizes.items()},
             action=ContinuousAction(
-                shape=self._home.shape,
-                low=low,
-                high=high,
-                offset=tuple(self._home),
-                scale=(config.action_scale,) * len(self._home),
+                shape=walker.home.shape, low=low, high=high, offset=tuple(walker.home), scale=tuple(self._scale)
             ),
             deployment=self._deployment(),
         )
 
     def _deployment(self) -> dict[str, Any]:
         """What a controller on the real robot needs to build observations and apply actions."""
-        joints = self.robot.joints
+        walker = self.walker
         return {
             "control_hz": 1 / CONTROL_SECONDS,
-            "joints": [f"{link.name}_joint" for link in self.robot.links if link.joint],
-            **{name: [getattr(joint, name) for joint in joints] for name in ("kp", "kd", "max_torque", "home")},
+            "joints": walker.joints,
+            **{name: getattr(walker, name).tolist() for name in ("kp", "kd", "home", "reach")},
+            "max_torque": [torque if math.isfinite(torque) else None for torque in walker.max_torque.tolist()],
             "action_scale": self.config.action_scale,
             "gait_hz": self.config.gait_hz,
             "observation_terms": {
@@ -81,20 +84,24 @@ class WalkEnv(Env):
         self._restart(np.arange(slots))
         if self.config.stagger:
             self._memory["age"][:] = self._rng.integers(self._episode_steps, size=slots)
-        return Step.first(_tensors(observe(self._motion())))
+        return Step.first(self._observe(self._motion()))
 
     def step(self, action: Tensor) -> Step:
         memory, targets = self._memory, action.numpy(force=True)
         self._push()
-        self.simulator.step(targets)
+        if "delay" in memory:
+            memory["targets"] = np.concatenate([targets[:, None], memory["targets"][:, :-1]], axis=1)
+            self.simulator.step_late(memory["targets"], memory["delay"])
+        else:
+            self.simulator.step(targets)
         before = dict(memory)
-        memory["action"] = (targets - self._home) / self.config.action_scale
+        memory["action"] = (targets - self.walker.home) / self._scale
         memory["soles"] = self.simulator.soles()
         memory["clock"] = (memory["clock"] + self.config.gait_hz * CONTROL_SECONDS) % 1
         memory["age"] += 1
 
         motion = self._motion(before)
-        fallen = (motion.gravity[:, 2] > -np.cos(MAX_TILT)) | (motion.height < self.robot.fallen_height)
+        fallen = (motion.gravity[:, 2] > -np.cos(MAX_TILT)) | (motion.height < self.walker.fallen_height)
         timed_out = memory["age"] >= self._episode_steps
         done = fallen | timed_out
         terms = weighted_terms(motion)
@@ -104,14 +111,14 @@ class WalkEnv(Env):
             "fall_rate": np.where(done, fallen, np.nan),
             **{f"reward/{name}": values for name, values in terms.items()},
         }
-        final_obs = _tensors(observe(motion)) if timed_out.any() else None
+        final_obs = self._observe(motion) if timed_out.any() else None
 
         if self.config.commands.seconds is not None:
             self._draw_commands(self._now_and_then(self.config.commands.seconds))
         if done.any():
             self._restart(np.flatnonzero(done))
         return Step(
-            obs=_tensors(observe(self._motion())),
+            obs=self._observe(self._motion()),
             # Never negative, or falling over would be a way to stop losing.
             reward=torch.from_numpy(CONTROL_SECONDS * np.maximum(sum(terms.values()), 0)).float(),
             terminated=torch.from_numpy(fallen),
@@ -121,39 +128,45 @@ class WalkEnv(Env):
             metrics=_tensors(metrics),
         )
 
+    def _observe(self, motion: Motion) -> dict[str, Tensor]:
+        return _tensors(self._sensors.observe(motion, self._rng))
+
     def _motion(self, before: dict[str, np.ndarray] | None = None) -> Motion:
         """`before` is the memory of one step ago, for the rates that rewards use."""
         qpos, qvel, now = self.simulator.qpos.copy(), self.simulator.qvel.copy(), self._memory
         before, axes = before or now, base_axes(qpos[:, 3:7])
         return Motion(
-            robot=self.robot,
+            walker=self.walker,
             config=self.config,
             height=qpos[:, 2],
             velocity=np.einsum("sij,sj->si", axes, qvel[:, :3]),
             angular_velocity=qvel[:, 3:6],  # MuJoCo keeps this one in the base's frame already
             gravity=-axes[:, :, 2],
-            joint_offsets=qpos[:, 7:] - self._home,
-            joint_speeds=qvel[:, 6:],
+            joint_offsets=qpos.take(self.walker.angles, axis=1) - self.walker.home,
+            joint_speeds=qvel.take(self.walker.speeds, axis=1),
             action=now["action"],
             previous_action=before["action"],
             command=now["command"],
             clock=now["clock"],
             foot_heights=now["soles"][..., 2],
             foot_velocities=(now["soles"] - before["soles"]) / CONTROL_SECONDS,
+            foot_axes=self.simulator.foot_axes(),
             variation=now["variation"],
         )
 
     def _restart(self, slots: np.ndarray) -> None:
         """Near the home pose. All face the same way, since nothing that they observe depends on it."""
-        count, rng, memory = len(slots), self._rng, self._memory
-        qpos = np.zeros((count, self.simulator.model.nq))
-        qpos[:, 2], qpos[:, 3] = self.robot.standing_height, 1
-        qpos[:, 7:] = self._home + rng.uniform(-0.1, 0.1, (count, len(self._home)))
+        count, rng, memory, walker = len(slots), self._rng, self._memory, self.walker
+        qpos = np.tile(walker.standing, (count, 1))
+        qpos[:, 2] = walker.standing_height
+        qpos[:, walker.angles] += walker.reach * rng.uniform(-0.1, 0.1, (count, len(walker.joints)))
         qvel = rng.uniform(-0.2, 0.2, (count, self.simulator.model.nv))
         memory["soles"][slots] = self.simulator.place(slots, qpos, qvel)
         memory["age"][slots], memory["action"][slots] = 0, 0
         memory["clock"][slots] = rng.random(count)
         self._draw_commands(slots)
+        if "delay" in memory:
+            memory["delay"][slots], memory["targets"][slots] = rng.uniform(*self.config.latency, count), walker.home
 
     def _draw_commands(self, slots: np.ndarray) -> None:
         commands = self.config.commands
@@ -184,7 +197,7 @@ class WalkEnv(Env):
 
     @cached_property
     def _camera(self) -> Camera:
-        return Camera(self.robot)
+        return Camera(self.walker)
 
     def render(self) -> np.ndarray:
         return self._camera.render(self.simulator.qpos[0], self._memory["command"][0])

@@ -1,0 +1,145 @@
+"""Finding a robot's feet, and how its legs move them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import mujoco
+import numpy as np
+
+from hotlap.errors import ConfigError, suggest
+from hotlap.tasks.locomotion.robot import FLOOR
+
+DIRECTIONS = np.array([each for each in itertools.product((-1.0, 0.0, 1.0), repeat=3) if any(each)])
+FOOT_BAND, SOLE_BAND = 0.1, 0.02  # how far above the lowest point they may be, as shares of the base's height
+MAX_FEET = 8
+
+
+@dataclass(frozen=True)
+class Feet:
+    """Each sole is a set of balls, some of no size. All feet have as many, with repeats where one has fewer."""
+
+    bodies: np.ndarray  # [feet]
+    geoms: tuple[int, ...]  # of all soles
+    centers: np.ndarray  # [feet, balls, 3], in the foot's frame
+    radii: np.ndarray  # [feet, balls]
+    upward: np.ndarray  # [feet, 3], in the foot's frame when standing
+    places: np.ndarray  # [feet, 3], each sole's middle and lowest height, from the base when standing
+
+    @cached_property
+    def phases(self) -> np.ndarray:
+        """When each swings, as a share of the cycle. Neighbours alternate, which is a walk, a trot or a tripod gait."""
+        x, left = self.places[:, 0], self.places[:, 1] > 0
+        ahead = ((x > x[:, None]) & (left == left[:, None])).sum(1)
+        return (ahead + left) % 2 / 2
+
+
+def find_feet(model: mujoco.MjModel, qpos: np.ndarray, names: Sequence[str] | None) -> Feet:
+    """Unless they are named, feet are the bodies that reach lowest in the pose `qpos`, whose base is at the origin."""
+    data = _posed(model, qpos)
+    balls = {geom: _balls(model, data, geom) for geom in range(model.ngeom) if _touches_floor(model, geom)}
+    lowest = {geom: (centers[:, 2] - radii).min() for geom, (centers, radii) in balls.items()}
+    bottom = min(lowest.values(), default=0.0)
+    if bottom >= 0:
+        raise ConfigError("env.model has no shape below its base that can touch the floor. Check contype and env.home.")
+    bodies = sorted({model.geom_bodyid[geom] for geom, z in lowest.items() if z < (1 - FOOT_BAND) * bottom})
+    bodies = [body for body in bodies if body not in model.body_parentid[bodies]]  # a shin may end near its foot
+    if names:
+        known = {model.body(body).name: body for body in model.geom_bodyid[list(balls)]}
+        for name in set(names) - set(known):
+            raise ConfigError(f"env.feet: '{name}' is no body that can touch the floor. {suggest(name, known)}")
+        bodies = [known[name] for name in dict.fromkeys(names)]
+    if not 2 <= len(bodies) <= MAX_FEET:
+        found = ", ".join(model.body(body).name for body in bodies)
+        raise ConfigError(
+            f"A robot needs 2 to {MAX_FEET} feet, and this one stands on: {found}. "
+            "Give its standing pose as env.home, or name the bodies as env.feet."
+        )
+
+    soles = []
+    for body in bodies:
+        own = {geom: z for geom, z in lowest.items() if model.geom_bodyid[geom] == body}
+        soles.append([geom for geom, z in own.items() if z < min(own.values()) - SOLE_BAND * bottom])
+    joined = [[np.concatenate(each) for each in zip(*(balls[geom] for geom in sole), strict=True)] for sole in soles]
+    most = max(len(radii) for _, radii in joined)
+    centers = np.array([np.resize(centers, (most, 3)) for centers, _ in joined])
+    radii = np.array([np.resize(radii, most) for _, radii in joined])
+    axes = data.xmat[bodies].reshape(-1, 3, 3)
+    return Feet(
+        bodies=np.array(bodies),
+        geoms=tuple(itertools.chain(*soles)),
+        centers=(centers - data.xpos[bodies, None]) @ axes,
+        radii=radii,
+        upward=axes[:, 2],
+        places=sole_points(centers, radii),
+    )
+
+
+def sole_points(centers: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    """From balls [..., balls, 3] in the world: their middle, at the height of their lowest point."""
+    points = centers.mean(-2)
+    points[..., 2] = (centers[..., 2] - radii).min(-1)
+    return points
+
+
+def leg_movements(model: mujoco.MjModel, qpos: np.ndarray, feet: Feet, step_height: float) -> np.ndarray:
+    """[feet, 4, actuators]: the joint angles per unit of moving a foot forward, left and up, and of turning it."""
+    joints = model.actuator_trnid[:, 0]
+    angles, speeds, movements = model.jnt_qposadr[joints], model.jnt_dofadr[joints], []
+    low, high = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.inf, np.inf]).T
+    start, jacobian, turn = _posed(model, qpos), np.zeros((6, model.nv)), np.zeros(3)
+    # Lifting is far from linear, so that one is solved at its real size.
+    for (body, centers), (axis, size) in itertools.product(
+        zip(feet.bodies, feet.centers, strict=True), ((0, 0.01), (1, 0.01), (2, step_height), (5, 0.01))
+    ):
+        pose = qpos.copy()
+        for _ in range(20):
+            data = _posed(model, pose)
+            before, now = (each.xpos[body] + each.xmat[body].reshape(3, 3) @ centers.mean(0) for each in (start, data))
+            mujoco.mj_jac(model, data, jacobian[:3], jacobian[3:], now, body)
+            mujoco.mju_subQuat(turn, data.xquat[body], start.xquat[body])
+            error = size * np.eye(6)[axis] - np.concatenate([now - before, start.xmat[body].reshape(3, 3) @ turn])
+            rows = 6 if jacobian[:, speeds].any(0).sum() >= 5 else 3  # a short leg can't also hold its foot level
+            leg = jacobian[:rows, speeds]
+            change = leg.T @ np.linalg.solve(leg @ leg.T + 1e-3 * np.eye(rows), error[:rows])
+            pose[angles] = np.clip(pose[angles] + change, low, high)
+        movements.append((pose - qpos)[angles] / size)
+    return np.reshape(movements, (len(feet.bodies), 4, -1))
+
+
+def _posed(model: mujoco.MjModel, qpos: np.ndarray) -> mujoco.MjData:
+    data = mujoco.MjData(model)
+    data.qpos = qpos
+    mujoco.mj_kinematics(model, data)
+    mujoco.mj_comPos(model, data)
+    return data
+
+
+def _touches_floor(model: mujoco.MjModel, geom: int) -> bool:
+    floor, own = model.geom(FLOOR), model.geom(geom)
+    paired = {floor.id, geom} in map(set, zip(model.pair_geom1, model.pair_geom2, strict=True))
+    collides = bool(own.contype & floor.conaffinity or own.conaffinity & floor.contype)
+    return model.body_rootid[model.geom_bodyid[geom]] == model.jnt_bodyid[0] and (paired or collides)
+
+
+def _balls(model: mujoco.MjModel, data: mujoco.MjData, geom: int) -> tuple[np.ndarray, np.ndarray]:
+    """Centres in the world, and radii. Spheres and capsules are exact, and other shapes give their outermost points."""
+    kinds, size, radius = mujoco.mjtGeom, model.geom_size[geom], 0.0
+    match kinds(model.geom_type[geom]):
+        case kinds.mjGEOM_SPHERE:
+            points, radius = np.zeros((1, 3)), size[0]
+        case kinds.mjGEOM_CAPSULE:
+            points, radius = np.array([[0, 0, -size[1]], [0, 0, size[1]]]), size[0]
+        case kinds.mjGEOM_CYLINDER:
+            rim = DIRECTIONS[DIRECTIONS[:, :2].any(1) & (DIRECTIONS[:, 2] != 0)]
+            points = np.column_stack([size[0] * rim[:, :2] / np.hypot(*rim[:, :2].T)[:, None], size[1] * rim[:, 2]])
+        case kinds.mjGEOM_ELLIPSOID:
+            points = size * DIRECTIONS / np.linalg.norm(DIRECTIONS, axis=1, keepdims=True)
+        case kinds.mjGEOM_MESH:
+            mesh = model.mesh(model.geom_dataid[geom])
+            vertices = model.mesh_vert[mesh.vertadr[0] :][: mesh.vertnum[0]]
+            points = vertices[np.unique((vertices @ DIRECTIONS.T).argmax(0))]
+        case _:
+            points = size * DIRECTIONS[DIRECTIONS.all(1)]
+    return data.geom_xpos[geom] + points @ data.geom_xmat[geom].reshape(3, 3).T, np.full(len(points), radius)
