@@ -27,10 +27,13 @@ test: .venv-test/installed
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/shapes.py
 	.venv-bench/bin/python benchmarks/cartpole.py
-	.venv-bench/bin/python benchmarks/go1.py
+	.venv-bench/bin/python benchmarks/walking.py
 	.venv-bench/bin/python benchmarks/defaults.py
 	.venv-bench/bin/python benchmarks/networks.py
 	.venv-bench/bin/python benchmarks/learning.py
+	.venv-bench/bin/python benchmarks/off_policy.py
+	.venv-bench/bin/python benchmarks/workers.py
+	.venv-bench/bin/python benchmarks/replay.py
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

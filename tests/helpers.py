@@ -10,7 +10,9 @@ import torch
 from hotlap import ModelConfig, PPOConfig
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.ppo import PPO
+from hotlap.algos.registry import ALGORITHMS, CONFIGS
 from hotlap.envs.adapt import adapt
+from hotlap.nn.policies import build_policy
 from hotlap.nn.policy import Policy
 from hotlap.runtime.collector import Collector
 
@@ -38,6 +40,23 @@ def engine(make_env, copies=4, accel=None, model=None, **algo):
     policy = Policy.seeded(env.spec, ModelConfig(**{"hidden": (16,), **(model or {})}), seed=0).to(accel.device)
     ppo = PPO(policy, config, accel, seed=0)
     return Collector(env, policy, config.horizon, accel, 0, ppo.config.segment_length), ppo
+
+
+def off_policy(make_env, name, copies=4, accel=None, model=None, **algo):
+    """The same for an algorithm with replay."""
+    env, accel = adapt(make_env, copies), accel or Accelerator()
+    config = CONFIGS[name](**{"horizon": 8, "batch_size": 16, "warmup_steps": 0, "buffer_size": 1000, **algo})
+    policy = build_policy(env.spec, ModelConfig(**{"hidden": (16,), **(model or {})}), config.design, seed=0)
+    collector = Collector(env, policy.to(accel.device), config.horizon, accel, 0)
+    return collector, ALGORITHMS[name](policy, config.resolved_for(policy, 1000), accel, seed=0)
+
+
+def tiny(name, **algo):
+    """TINY's like for any algorithm."""
+    if name == "ppo":
+        return TINY | {"algo": TINY["algo"] | algo}
+    usual = {"name": name, "horizon": 8, "batch_size": 16, "warmup_steps": 32, "buffer_size": 200}
+    return TINY | {"algo": usual | ({"epsilon_steps": 100} if name == "dqn" else {}) | algo}
 
 
 def iterate(collector, ppo, progress=0.0):

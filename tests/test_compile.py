@@ -245,7 +245,7 @@ def test_auto_follows_from_shapes_and_hardware(monkeypatch):
     small = hardware.Workload(acts=6_400, updates=2_000, rows=256, multiplies=9_000, activations=256)
     large = hardware.Workload(acts=24_000, updates=20_000, rows=6_144, multiplies=47_000, activations=512)
     assert [hardware.choose_compile_mode("auto", work) for work in (small, large)] == ["off", "default"]
-    assert hardware.choose_threads("auto", small) == 1
+    assert hardware.choose_threads("auto", small, cores=8) == 1
     for capable, expected in ((True, ["fp32", "bf16"]), (False, ["fp32", "fp32"])):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda capable=capable: {"avx512_bf16": capable})
         assert [hardware.choose_precision("auto", "cpu", work) for work in (small, large)] == expected

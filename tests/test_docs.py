@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from hotlap import ModelConfig, PPOConfig
+from hotlap import DQNConfig, ModelConfig, PPOConfig, SACConfig
 from hotlap.nn.config import CNNConfig
 from hotlap.run.config import RunConfig
-from hotlap.tasks.locomotion.config import Commands, Randomization, RewardWeights
+from hotlap.tasks.locomotion.config import Commands, Randomization, RewardWeights, WalkConfig
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -22,7 +22,8 @@ def test_the_python_examples_run(page, tmp_path):
     ("page", "configs"),
     [
         ("settings.md", [RunConfig, ModelConfig, CNNConfig, PPOConfig]),
-        ("locomotion.md", [Commands, Randomization, RewardWeights]),
+        ("locomotion.md", [Commands, Randomization, RewardWeights, WalkConfig]),
+        ("off-policy.md", [SACConfig, DQNConfig]),
     ],
 )
 def test_every_setting_is_documented(page, configs):

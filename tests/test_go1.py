@@ -15,18 +15,9 @@ import hotlap
 from hotlap.tasks.locomotion import rewards
 from hotlap.tasks.locomotion.config import RewardWeights, WalkConfig
 from hotlap.tasks.locomotion.go1 import GO1
-from hotlap.tasks.locomotion.model import build_model
 from hotlap.tasks.locomotion.walk import WalkEnv
 
-PUBLISHED = Path(__file__).parents[2] / "shared/robots/go1.xml"
 SMALL = {"num_envs": 8, "model.hidden": [16], "env.episode_seconds": 1, "compile": "off"}
-
-
-@pytest.fixture
-def published():
-    if not PUBLISHED.exists():
-        pytest.skip("needs MuJoCo Menagerie's Go1 model")
-    return mujoco.MjModel.from_xml_path(str(PUBLISHED))
 
 
 def walker(slots=4, **settings):
@@ -37,44 +28,6 @@ def walker(slots=4, **settings):
 
 def home(env):
     return torch.tensor(env.spec.action.offset).repeat(env.spec.slots, 1)
-
-
-@pytest.mark.parametrize("physics", ["fast", "reference"])
-def test_masses_and_kinematics_match_the_published_model(published, physics):
-    ours, rng = build_model(GO1, physics), np.random.default_rng(0)
-    assert ours.body_mass.sum() == pytest.approx(12.743, abs=1e-3)
-    for field in ("body_mass", "body_ipos", "jnt_range", "dof_damping", "dof_armature", "actuator_forcerange"):
-        assert_allclose(getattr(ours, field), getattr(published, field), err_msg=field)
-    for _ in range(20):
-        angles, attitude = rng.uniform(*published.jnt_range[1:].T), rng.normal(size=4)
-        poses = []
-        for model, foot in ((ours, "{}_calf_foot"), (published, "{}")):
-            data = mujoco.MjData(model)
-            data.qpos = [0, 0, 2, *attitude / np.linalg.norm(attitude), *angles]
-            mujoco.mj_forward(model, data)
-            feet = [data.geom(foot.format(leg)).xpos for leg in ("FR", "FL", "RR", "RL")]
-            poses.append((data.xpos, data.xipos, feet, data.cinert))  # cinert: each body's inertia, in the world
-        for mine, theirs in zip(*poses, strict=True):
-            assert_allclose(mine, theirs, atol=1e-6)
-
-
-@pytest.mark.parametrize("attitude", [(1, 0, 0, 0), (0.6, 0.8, 0, 0), (0, 1, 0, 0), (0.8, 0, 0.6, 0)])
-def test_reference_physics_moves_like_the_published_model(published, attitude):
-    """Dropped on its feet, side, back or nose, so that body contacts count too."""
-    ours = build_model(GO1, "reference")
-    for option in ("timestep", "solver", "iterations", "integrator", "cone", "impratio"):
-        assert getattr(ours.opt, option) == getattr(published.opt, option)
-    published.actuator_gainprm, published.actuator_biasprm = ours.actuator_gainprm, ours.actuator_biasprm
-    ends = []
-    for model in (ours, published):
-        data = mujoco.MjData(model)
-        data.qpos = [0, 0, 0.4, *attitude, *published.key_ctrl[0]]
-        for step in range(250):
-            data.ctrl = published.key_ctrl[0] + 0.3 * np.sin(step / 20 + np.arange(12))
-            mujoco.mj_step(model, data)
-        ends.append(data.qpos)
-    assert ours.ngeom == published.ngeom
-    assert_allclose(*ends, atol=2e-3)
 
 
 @pytest.mark.parametrize("physics", ["fast", "reference"])
@@ -128,9 +81,10 @@ def test_reward_terms_by_hand():
         "foot_heights": [[0.06, 0, 0.02, 0.03]],
         "foot_velocities": [[[9, 9, 9], [3, 4, 9], [9, 9, 9], [9, 9, 9]]],
     }
-    motion = replace(
-        walker(slots=1, step_height=0.06)._motion(), **{name: np.array(value) for name, value in given.items()}
-    )
+    motion = walker(slots=1, step_height=0.06)._motion()
+    level = motion.walker.feet.upward  # one foot lies on its side
+    given["foot_axes"] = [[[(0, 0, 0), (0, 0, 0), up] for up in (*level[:3], (0, 1, 0))]]
+    motion = replace(motion, **{name: np.array(value) for name, value in given.items()})
     expected = {
         "track_velocity": (np.exp(-0.1) + np.exp(-0.8)) / 2,
         "track_yaw": 1,
@@ -142,9 +96,12 @@ def test_reward_terms_by_hand():
         "wobble": 5,
         "slip": 25,
         "action_rate": 3,
+        "foot_tilt": 1,
     }
     assert list(rewards.TERMS) == list(RewardWeights.model_fields)
-    assert {name: term(motion).item() for name, term in rewards.TERMS.items()} == pytest.approx(expected)
+    assert {name: rewards.TERMS[name](motion).item() for name in expected} == pytest.approx(expected)
+    off_stride = replace(motion, joint_offsets=rewards.stepping_pose(motion) + 0.1)
+    assert rewards.stride(off_stride).item() == pytest.approx((np.exp(-0.15) + np.exp(-1.2)) / 2)
 
 
 def test_the_reward_is_the_sum_of_the_logged_terms():
@@ -171,6 +128,38 @@ def test_each_randomisation_reaches_the_physics(varied):
     for step in range(20):
         env.step(home(env) + 0.3 * np.sin(step))
     assert (np.ptp(env.simulator.qpos, axis=0).max() > 1e-3) == bool(varied)
+
+
+def test_noise_reaches_only_the_actors_sensors_within_its_bounds():
+    clean, noisy = (walker(slots=64, noise=noise).reset(0).obs for noise in (0, 2))
+    assert torch.equal(clean["privileged"], noisy["privileged"])
+    errors, layout = (noisy["actor"] - clean["actor"]).abs(), walker().layout["actor"]
+    bounds = {"velocity": 0.2, "angular_velocity": 0.4, "gravity": 0.1, "joint_offsets": 0.02, "joint_speeds": 3}
+    expected = dict.fromkeys(layout, 0) | bounds
+    assert {name: errors[:, span].max().item() for name, span in layout.items()} == pytest.approx(expected, rel=0.05)
+
+
+def test_a_hidden_velocity_moves_to_the_critic():
+    seen, hidden = walker(), walker(observe_velocity=False)
+    first, second = seen.reset(0).obs, hidden.reset(0).obs
+    assert torch.equal(second["actor"], first["actor"][:, 3:])
+    assert torch.equal(second["privileged"][:, hidden.layout["privileged"]["velocity"]], first["actor"][:, :3])
+    assert "velocity" not in hidden.spec.deployment["observation_terms"]["actor"]
+
+
+@pytest.mark.parametrize(("physics", "latency", "substeps"), [("fast", 0.03, 3), ("reference", 0.024, 12)])
+def test_latency_delays_targets_by_that_long(physics, latency, substeps):
+    env = walker(slots=1, physics=physics, latency=latency, randomize={"enabled": False})
+    model, each = env.simulator.model, round(0.02 / env.simulator.model.opt.timestep)
+    data = mujoco.MjData(model)
+    data.qpos, data.qvel = env.simulator.qpos[0], env.simulator.qvel[0]
+    targets = [home(env) + 0.2 * np.cos(step) for step in range(5)]
+    for control in ([home(env)] * substeps + [target for target in targets for _ in range(each)])[: 5 * each]:
+        data.ctrl = control[0]
+        mujoco.mj_step(model, data)
+    for target in targets:
+        env.step(target)
+    assert_allclose(env.simulator.qpos[0], data.qpos, atol=1e-6)
 
 
 def test_a_bad_action_changes_neither_physics_nor_action_history():

@@ -147,10 +147,10 @@ def test_the_latest_three_checkpoints_and_the_best_are_kept():
 def test_state_survives_json():
     state = {"a": [torch.ones(2), np.arange(6).reshape(2, 3).T], 3: (np.float32(0.1), 2**100, None), "$tensor": "text"}
     tensors = {}
-    restored = join_state(json.loads(json.dumps(split_state(state, tensors))), tensors)
+    restored = join_state(json.loads(json.dumps(split_state(state, tensors, {}))), tensors, None)
     assert repr(restored) == repr(state)
     with pytest.raises(RunError, match="Can't save the object at /a/0"):
-        split_state({"a": [object()]}, {})
+        split_state({"a": [object()]}, {}, {})
 
 
 def test_tensorboard_shows_the_logged_metrics():

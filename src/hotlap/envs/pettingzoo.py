@@ -29,7 +29,7 @@ class ParallelEnvs(Adapter):
         spaces = (env.observation_space(names[0]), env.action_space(names[0]))
         super().__init__(envs, *spaces, slots=len(envs) * len(names), agents=len(names))
         limit = getattr(env.unwrapped, "max_cycles", None)
-        self.max_cycles = limit if isinstance(limit, int) and limit > 0 else None
+        self.agent_time_limit = limit if isinstance(limit, int) and limit > 0 else None
 
     def reset(self, seed: int) -> Step:
         for number, env in enumerate(self.wrapped):

@@ -56,7 +56,7 @@ class Env(ABC):
     frames_per_second: float = 30.0
     # True if `step` uses every core. The policy then acts on one thread, as PyTorch's others would spin in its way.
     multithreaded: bool = False
-    max_cycles: int | None = None  # PettingZoo's time limit, which the default discount follows
+    agent_time_limit: int | None = None  # PettingZoo's time limit, which the default discount follows
 
     @abstractmethod
     def reset(self, seed: int) -> Step:

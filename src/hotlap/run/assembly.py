@@ -43,9 +43,9 @@ def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Lo
             raise ConfigError(
                 f"num_envs={config.num_envs}, but the environment is already a batch of {envs.spec.num_envs}{over}."
             )
-        if "gamma" not in given and envs.max_cycles:
+        if "gamma" not in given and envs.agent_time_limit:
             # A value that looks far past the time limit is mostly guesswork, which agents learn to exploit.
-            algo = algo.model_copy(update={"gamma": min(algo.gamma, max(0.9, 1 - 2.5 / envs.max_cycles))})
+            algo = algo.model_copy(update={"gamma": min(algo.gamma, max(0.9, 1 - 2.5 / envs.agent_time_limit))})
         with hardware.using_threads(1):  # orthogonal initialisation rounds differently at each thread count
             seed = derive_seed(config.seed, "weights")
             policy = build_policy(envs.spec, config.model, algo.design, seed, modules.encoder)

@@ -51,7 +51,7 @@ class Pool:
             self._processes.append(Process(number, self._cores, self._timeout))
         specs, limits = zip(*self._ask(requests), strict=True)
         self.spec = specs[0].model_copy(update={"slots": sum(spec.slots for spec in specs)})
-        self.max_cycles = limits[0]
+        self.agent_time_limit = limits[0]
         if any(spec.model_copy(update={"slots": self.spec.slots}) != self.spec for spec in specs):
             raise ConfigError("The collectors made environments with different spaces.")
 

@@ -40,9 +40,9 @@ class Process:
             environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
             environment |= dict.fromkeys((CORES_VARIABLE, "OMP_NUM_THREADS"), str(cores))
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "hotlap.runtime.worker", *map(str, (os.getpid(), *descriptors))],
+                [sys.executable, "-P", "-m", "hotlap.runtime.worker", *map(str, descriptors)],
                 env=os.environ | environment,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,  # never written to: its end tells of the learner's death
                 pass_fds=descriptors,
                 start_new_session=True,  # Ctrl-C is for the learner, which saves first
             )
@@ -113,6 +113,8 @@ class Process:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(CLOSE_SECONDS)
             self._stack.close()
+            if self._process.stdin:
+                self._process.stdin.close()
 
 
 def await_answers(processes: Sequence[Process], stopping: Callable[[], bool]) -> float:

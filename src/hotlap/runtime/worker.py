@@ -1,12 +1,11 @@
 """What a collector process runs. It answers each request with one ("done", result) or ("failed", ...) message."""
 
-import ctypes
 import faulthandler
 import logging
 import os
 import signal
+import subprocess
 import sys
-import threading
 import time
 import traceback
 import warnings
@@ -30,7 +29,6 @@ from hotlap.runtime.collector import Collector
 from hotlap.runtime.messages import decode, encode
 
 HEARTBEAT_SECONDS = 0.2
-PR_SET_PDEATHSIG = 1
 
 
 class Worker:
@@ -45,7 +43,7 @@ class Worker:
         for name in registry.keys() - gymnasium.registry.keys():
             gymnasium.registry[name] = decode(registry[name])
         self._env = self._resources.enter_context(opened())
-        return self._env.spec, self._env.max_cycles
+        return self._env.spec, self._env.agent_time_limit
 
     def start(self, policy: Policy, horizon: int, segment: int, seed: int, accel: dict[str, str], threads: int) -> bool:
         """Returns whether the environment gives masks."""
@@ -94,21 +92,16 @@ def serve(pipe: Connection) -> None:
                 return
 
 
-def _die_with(learner: int) -> None:
-    if sys.platform == "linux":  # this works even while an environment holds the interpreter's lock
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        while os.getppid() == learner:
-            time.sleep(1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
+def _die_with_learner() -> subprocess.Popen[bytes]:
+    """Standard input ends when the learner does. A process watches it, as a hung environment could block a thread."""
+    watcher = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"])  # the whole group, with any simulator in it
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    return watcher
 
 
 def main() -> None:
-    learner, pipe, stack_file = map(int, sys.argv[1:])
-    _die_with(learner)
+    pipe, stack_file = map(int, sys.argv[1:])
+    _watcher = _die_with_learner()
     for descriptor in (pipe, stack_file):
         os.set_inheritable(descriptor, False)
     faulthandler.enable(stack_file, all_threads=False)

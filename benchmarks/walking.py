@@ -1,4 +1,4 @@
-"""go1-walk with its defaults: scores on reference physics, time, memory, and the share of the physics' own rate."""
+"""Walking recipes with their defaults: scores on reference physics, time and memory."""
 
 import argparse
 import itertools
@@ -14,10 +14,16 @@ import hotlap
 from hotlap.tasks.locomotion.simulator import Simulator
 
 SAMPLE_EVERY = 25
+RUNS = {
+    "go1": ("go1-walk", {}),
+    "go2": ("go2-walk", {}),
+    "go1-hardware": ("go1-walk", {"env": {"noise": 1, "latency": (0, 0.02), "observe_velocity": False}}),
+    "g1": ("g1-walk", {}),
+}
 
 
-def train(seed: int, out: str) -> dict:
-    """Bare physics takes turns with training: every SAMPLE_EVERY steps, the same step is first run on its own."""
+def train(name: str, seed: int, out: str) -> dict:
+    """For Go1, bare physics takes turns with training: every SAMPLE_EVERY steps, the same step first runs on its own."""
     step, calls, alone, pauses = Simulator.step, itertools.count(1), [], []
 
     def sampling_step(simulator, targets):
@@ -32,10 +38,12 @@ def train(seed: int, out: str) -> dict:
             pauses.append(time.perf_counter() - paused)
         step(simulator, targets)
 
-    Simulator.step = sampling_step
-    last = read_metrics(hotlap.train("go1-walk", seed=seed, out=out, quiet=True).folder)[-1]
+    if name == "go1":
+        Simulator.step = sampling_step
+    recipe, settings = RUNS[name]
+    last = read_metrics(hotlap.train(recipe, **settings, seed=seed, out=out, quiet=True).folder)[-1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return last | {"seconds": last["seconds"] - sum(pauses), "physics": 1 / statistics.mean(alone), "peak": peak}
+    return last | {"paused": sum(pauses), "physics": alone and 1 / statistics.mean(alone), "peak": peak}
 
 
 def errors(run: str, **env) -> str:
@@ -45,23 +53,23 @@ def errors(run: str, **env) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     describe_machine()
-    print_header(
-        "Seed", "Errors and falls", "Randomised, pushed", "Training", "Compiling", "Steps/s", "Physics alone", "Memory"
-    )
-    for seed in range(1, arguments.seeds + 1):
+    print_header("Run", "Seed", "Scores", "Randomised, pushed", "Whole process", "Compiling", "Steps/s", "Memory")
+    for name, seed in itertools.product(arguments.runs, range(1, arguments.seeds + 1)):
         with tempfile.TemporaryDirectory() as out:
-            run = in_fresh_process(train, seed, out)
-            rate, physics = run["step"] / run["seconds"], run["physics"]
+            started = time.perf_counter()
+            run = in_fresh_process(train, name, seed, out)
+            whole, rate = time.perf_counter() - started - run["paused"], run["step"] / (run["seconds"] - run["paused"])
             print_row(
+                name,
                 seed,
                 errors(out),
                 errors(out, randomize={"enabled": True}),
-                f"{run['seconds']:.0f} s",
+                f"{whole:.0f} s",
                 f"{run['compile_seconds']:.0f} s",
-                f"{rate / 1000:.1f}k",
-                f"{physics / 1000:.1f}k ({rate / physics:.0%})",
+                f"{rate / 1000:.1f}k" + (f" ({rate / run['physics']:.0%} of physics alone)" if run["physics"] else ""),
                 f"{run['peak'] / 1e9:.2f} GB",
             )
