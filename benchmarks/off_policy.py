@@ -38,7 +38,9 @@ THEIRS = {
 
 def timed(*arguments: object, **environment: str) -> float:
     started = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, arguments)], env=os.environ | environment, stdout=subprocess.DEVNULL, check=True)
+    subprocess.run(
+        [sys.executable, *map(str, arguments)], env=os.environ | environment, stdout=subprocess.DEVNULL, check=True
+    )
     return time.perf_counter() - started
 
 
@@ -70,7 +72,9 @@ def train_peer(name: str, seed: int, steps: int, out: str) -> None:
     torch.distributions.Distribution.set_default_validate_args(False)
     network = {"net_arch": [256, 256], "optimizer_kwargs": {"fused": True}}
     algorithm = getattr(stable_baselines3, name.upper())
-    algorithm("MlpPolicy", TASKS[name][0], **THEIRS[name], policy_kwargs=network, seed=seed, device="cpu").learn(steps).save(out)
+    algorithm("MlpPolicy", TASKS[name][0], **THEIRS[name], policy_kwargs=network, seed=seed, device="cpu").learn(
+        steps
+    ).save(out)
 
 
 def compare(name: str, seeds: int) -> None:
@@ -80,7 +84,10 @@ def compare(name: str, seeds: int) -> None:
     print(f"  {name}: filling the cache, {run_hotlap(name, 0)}", file=sys.stderr)
     rows = []
     for seed in range(1, seeds + 1):
-        (ours, our_return), (theirs, their_return) = run_hotlap(name, seed), run_peer(name, seed, min(trials, key=trials.get), steps)
+        (ours, our_return), (theirs, their_return) = (
+            run_hotlap(name, seed),
+            run_peer(name, seed, min(trials, key=trials.get), steps),
+        )
         rows.append((ours, theirs, theirs / ours, our_return, their_return))
         print_row(name, seed, *(f"{value:.2f}" for value in rows[-1]))
     print_row(name, "median", *(f"{statistics.median(column):.2f}" for column in zip(*rows, strict=True)))

@@ -42,7 +42,9 @@ class Busy(gym.Env):
 def rate(name: str, seconds: float, **settings) -> float:
     with tempfile.TemporaryDirectory() as out:
         make_env = partial(Busy, seconds)
-        hotlap.train(make_env, **SETUPS[name], num_envs=ENVS, device="cpu", compile="default", out=out, quiet=True, **settings)
+        hotlap.train(
+            make_env, **SETUPS[name], num_envs=ENVS, device="cpu", compile="default", out=out, quiet=True, **settings
+        )
         _, _, first, *_, last = read_metrics(Path(out))
     return (last["step"] - first["step"]) / (last["seconds"] - first["seconds"])
 

@@ -1,7 +1,6 @@
 import json
 import signal
 from dataclasses import replace
-from pathlib import Path
 
 import imageio.v3 as imageio
 import mujoco

@@ -55,7 +55,13 @@ def test_the_manuals_robot_gets_a_floor_and_servos_and_stands(physics):
 
 
 @pytest.mark.parametrize(
-    "foot", ['type="box" size=".02 .02 .02"', 'type="cylinder" size=".02 .02"', 'type="ellipsoid" size=".02 .02 .021"', 'type="mesh" mesh="cube"']
+    "foot",
+    [
+        'type="box" size=".02 .02 .02"',
+        'type="cylinder" size=".02 .02"',
+        'type="ellipsoid" size=".02 .02 .021"',
+        'type="mesh" mesh="cube"',
+    ],
 )
 def test_a_sole_of_any_shape_is_on_the_floor_when_it_stands(foot):
     corners = " ".join(f"{x} {y} {z}" for x in (-0.02, 0.02) for y in (-0.02, 0.02) for z in (-0.02, 0.02))

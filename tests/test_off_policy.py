@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import assert_same_state, finish, iterate, off_policy, read_metrics, start, tiny, wait_for_iterations, weights
+from helpers import (
+    assert_same_state,
+    finish,
+    iterate,
+    off_policy,
+    read_metrics,
+    start,
+    tiny,
+    wait_for_iterations,
+    weights,
+)
 from test_export import Noise, open_export
 from torch.testing import assert_close
 from toys import Aim, Constant, Scripted, box
@@ -105,10 +115,16 @@ def test_a_run_of_skipped_updates_stops_training():
 
 
 @pytest.mark.parametrize(("name", "graphs"), [("sac", 3), ("fastsac", 3), ("dqn", 2)])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))])
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
+)
 def test_compiled_steps_match_eager_ones_and_skip_on_the_device(name, graphs, device):
     """Tracing fails at any host read, so a compiled step has none."""
-    accel, settings = Accelerator(device, compile_mode="default"), {"model": {"hidden": (32, 32), "activation": "silu", "layer_norm": name == "fastsac"}}
+    accel, settings = (
+        Accelerator(device, compile_mode="default"),
+        {"model": {"hidden": (32, 32), "activation": "silu", "layer_norm": name == "fastsac"}},
+    )
     fast, slow = (off_policy(aiming(name), name, accel=each, **settings) for each in (accel, Accelerator(device)))
     for _ in range(2):
         assert iterate(*fast) == pytest.approx(iterate(*slow), rel=2e-3, abs=1e-4)
@@ -121,12 +137,16 @@ def test_compiled_steps_match_eager_ones_and_skip_on_the_device(name, graphs, de
 
 @every_algorithm
 def test_bf16_stays_near_fp32(name):
-    low, high = (iterate(*off_policy(aiming(name), name, accel=Accelerator(precision=each))) for each in ("bf16", "fp32"))
+    low, high = (
+        iterate(*off_policy(aiming(name), name, accel=Accelerator(precision=each))) for each in ("bf16", "fp32")
+    )
     assert low["value_loss"] == pytest.approx(high["value_loss"], rel=0.05) and low["value_loss"] != high["value_loss"]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize(("name", "format"), [*zip(("sac", "fastsac", "dqn"), exporting.FORMATS, strict=True), ("dqn", "onnx")])
+@pytest.mark.parametrize(
+    ("name", "format"), [*zip(("sac", "fastsac", "dqn"), exporting.FORMATS, strict=True), ("dqn", "onnx")]
+)
 def test_loading_and_exporting_keep_the_normaliser_and_the_bounds(name, format):
     agent = hotlap.train(partial(aiming(name), 1000), **tiny(name, lr=0.01), steps=160, out="run")
     obs = np.float32(1000 + np.random.default_rng(0).uniform(-1, 1, (20, 2)))
@@ -149,7 +169,9 @@ def test_sac_takes_cameras_and_nested_actions():
 
 @pytest.mark.parametrize("config", [hotlap.SACConfig, hotlap.FastSACConfig, hotlap.DQNConfig])
 def test_a_typed_config_chooses_its_algorithm_and_the_saved_config_repeats_the_run(config):
-    first = hotlap.train(aiming(config().name), algo=config(warmup_steps=40, batch_size=8), steps=128, out="run", quiet=True)
+    first = hotlap.train(
+        aiming(config().name), algo=config(warmup_steps=40, batch_size=8), steps=128, out="run", quiet=True
+    )
     saved = Path("run/config.yaml").read_text()
     assert f"name: {config().name}" in saved and "auto" not in saved
     assert_same_state(hotlap.train("run/config.yaml", quiet=True), first)

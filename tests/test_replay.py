@@ -52,12 +52,16 @@ def test_the_ring_holds_the_latest_transitions_of_any_history(seed, n, horizon, 
         if number:
             step.terminated, step.truncated = torch.from_numpy(rng.random((2, 4)) < 0.15)
             step.reward, step.final_obs["seen"][:, 0] = torch.from_numpy(rng.integers(9, size=4)).float(), 1000 + number
-            step.valid = ~(step.terminated | step.truncated | ~history[-1].valid) | torch.from_numpy(rng.random(4) < 0.6)
+            step.valid = ~(step.terminated | step.truncated | ~history[-1].valid) | torch.from_numpy(
+                rng.random(4) < 0.6
+            )
         step.obs["seen"][:, 0] = torch.where(step.valid, 4 * number + torch.arange(4), torch.nan)
         history.append(step)
 
     size = 8 * (horizon + n) + spare
-    collector, sac = off_policy(partial(Scripted, tamper), "sac", horizon=horizon, n_step=n, gamma=0.5, buffer_size=size)
+    collector, sac = off_policy(
+        partial(Scripted, tamper), "sac", horizon=horizon, n_step=n, gamma=0.5, buffer_size=size
+    )
     while len(history) < 40:
         sac.observe(collector.next())
 

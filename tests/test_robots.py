@@ -64,7 +64,12 @@ def test_masses_limits_and_kinematics_match_the_published_model(name, physics):
             joints = model.actuator_trnid[:, 0]
             data = posed(model, joints, [0, 0, 2, *attitude / np.linalg.norm(attitude)], angles)
             bodies, speeds = [1, *model.jnt_bodyid[joints]], model.jnt_dofadr[joints]
-            fixed = (model.body_mass[bodies], model.jnt_range[joints], model.dof_damping[speeds], model.dof_armature[speeds])
+            fixed = (
+                model.body_mass[bodies],
+                model.jnt_range[joints],
+                model.dof_damping[speeds],
+                model.dof_armature[speeds],
+            )
             found.append((*fixed, data.xpos[bodies], data.xipos[bodies], data.cinert[bodies]))  # cinert: inertias
         for mine, original in zip(*found, strict=True):
             assert_allclose(mine, original, atol=2e-5 if name == "g1" else 1e-6)  # its shoulders differ by 0.01 mm

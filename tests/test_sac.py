@@ -39,7 +39,9 @@ def test_the_squashed_density_by_hand_and_where_tanh_saturates():
     action, log_prob = squashed_gaussian(torch.tensor([[0.5], [60]]), torch.full((2, 1), math.log(2)), torch.ones(2, 1))
     gaussian = -0.5 - math.log(2 * math.sqrt(2 * math.pi))
     assert action[:, 0].tolist() == pytest.approx([math.tanh(2.5), 1])
-    assert log_prob.tolist() == pytest.approx([gaussian - math.log(1 - math.tanh(2.5) ** 2), gaussian + 124 - math.log(4)])
+    assert log_prob.tolist() == pytest.approx(
+        [gaussian - math.log(1 - math.tanh(2.5) ** 2), gaussian + 124 - math.log(4)]
+    )
 
 
 def targets(biases, **algo):
@@ -55,14 +57,18 @@ def test_scalar_targets_by_hand():
     target, log_prob = targets([[12.0], [10]], initial_alpha=0.5)
     assert log_prob[0].item() == pytest.approx(-2 * math.log(0.6 * math.sqrt(2 * math.pi)), abs=1e-5)
     assert target.flatten().tolist() == pytest.approx([1 + 0.9 * (10 - 0.5 * log_prob[0]), 1])
-    assert_close(targets([[12.0], [10]], initial_alpha=1e-9, critics="mean")[0][..., 0], torch.tensor([[11.8, 1], [10, 1]]))
+    assert_close(
+        targets([[12.0], [10]], initial_alpha=1e-9, critics="mean")[0][..., 0], torch.tensor([[11.8, 1], [10, 1]])
+    )
 
 
 def test_categorical_targets_by_hand():
     """One twin is sure of 10 and the other of -10, on atoms at -10, 0 and 10."""
     settings = {"atoms": 3, "value_range": 10, "initial_alpha": 1e-9}
     biases, ended = [[-99.0, -99, 0], [0, -99, -99]], [0, 0.9, 0.1]
-    assert_close(targets(biases, **settings, critics="mean")[0], torch.tensor([[[0, 0, 1], ended], [[0.8, 0.2, 0], ended]]))
+    assert_close(
+        targets(biases, **settings, critics="mean")[0], torch.tensor([[[0, 0, 1], ended], [[0.8, 0.2, 0], ended]])
+    )
     assert_close(targets(biases, **settings)[0], torch.tensor([[[0.8, 0.2, 0], ended]]))
 
 
@@ -78,7 +84,14 @@ def test_one_update_moves_the_targets_by_tau_and_the_temperature_towards_its_ent
 @pytest.mark.parametrize("name", ["sac", "fastsac"])
 def test_it_learns_to_aim_within_lopsided_bounds_far_from_the_origin(name):
     """`Aim` itself refuses any action outside its space, those of the warm-up included."""
-    algo = {"gamma": 0.5, "lr": 3e-3, "batch_size": 64, "updates_per_step": 1, "initial_alpha": 0.001, "buffer_size": 4000}
+    algo = {
+        "gamma": 0.5,
+        "lr": 3e-3,
+        "batch_size": 64,
+        "updates_per_step": 1,
+        "initial_alpha": 0.001,
+        "buffer_size": 4000,
+    }
     agent = hotlap.train(partial(Aim, 1000), **tiny(name, **algo) | {"model": {"hidden": [64, 64]}}, steps=3000)
     points = np.random.default_rng(0).uniform(-0.9, 0.9, (50, 2))
     assert np.abs((agent.act(1000 + points) - Aim.best(points)) / [1, 25]).mean() < 0.06

@@ -11,10 +11,19 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
-import numpy as np
 import pytest
 import torch
-from helpers import TINY, TINY_ARGUMENTS, assert_same_state, engine, finish, read_metrics, start, tiny, wait_for_iterations
+from helpers import (
+    TINY,
+    TINY_ARGUMENTS,
+    assert_same_state,
+    engine,
+    finish,
+    read_metrics,
+    start,
+    tiny,
+    wait_for_iterations,
+)
 from test_compile import EVERYTHING, Everything
 from toys import Aim, Counter, Echo, poisoned
 
@@ -84,7 +93,9 @@ class Faulty(Aim):
 
 
 def test_joined_batches_keep_each_final_observation_with_its_row():
-    batches = [engine(partial(Counter, length=length), copies, horizon=3)[0].next() for length, copies in ((2, 1), (3, 2))]
+    batches = [
+        engine(partial(Counter, length=length), copies, horizon=3)[0].next() for length, copies in ((2, 1), (3, 2))
+    ]
     joined = side_by_side(batches, torch.device("cpu"))
     assert joined.truncated.int().tolist() == [[0, 0, 0], [1, 0, 0], [0, 1, 1]] and joined.steps == 9
     assert (joined.final_rows.tolist(), joined.final_obs["obs"].flatten().tolist()) == ([3, 7, 8], [2, 3, 3])
@@ -95,7 +106,9 @@ def test_tensors_travel_as_arrays():
     assert b"torch" not in sent and messages.decode(sent)["weights"].tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("cores", "workers", "shares"), [(2, 1, (1, 1)), (2, 4, (1, 1)), (16, 3, (4, 4)), (9, 3, (3, 2))])
+@pytest.mark.parametrize(
+    ("cores", "workers", "shares"), [(2, 1, (1, 1)), (2, 4, (1, 1)), (16, 3, (4, 4)), (9, 3, (3, 2))]
+)
 def test_cores_are_divided(monkeypatch, cores, workers, shares):
     monkeypatch.setattr(hardware, "usable_cores", lambda: cores)
     assert hardware.divide_cores(workers) == shares
@@ -165,7 +178,8 @@ def test_the_guard_speaks_through_a_collector():
 
 
 @pytest.mark.parametrize(
-    ("number", "status", "hanging"), [(signal.SIGKILL, -9, True), (signal.SIGINT, 130, True), (signal.SIGTERM, 143, False)]
+    ("number", "status", "hanging"),
+    [(signal.SIGKILL, -9, True), (signal.SIGINT, 130, True), (signal.SIGTERM, 143, False)],
 )
 def test_collectors_end_with_the_learner(number, status, hanging):
     target = ["test_workers:Faulty", "env.fault=hang"] if hanging else ["toys:Aim"]

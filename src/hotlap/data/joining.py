@@ -34,7 +34,9 @@ def side_by_side(batches: Sequence[Batch], device: torch.device) -> Batch:
         **fields(batches, BY_TIME_AND_SLOT, 1),
         **fields(batches, BY_ROW, 0),
         final_rows=joined(final_rows, 0),
-        memories=Memories(**fields(states, ("first", "starts"), 1), **fields(states, ("final",), 0)) if states else None,
+        memories=Memories(**fields(states, ("first", "starts"), 1), **fields(states, ("final",), 0))
+        if states
+        else None,
         continues=all(batch.continues for batch in batches),
         steps=sum(batch.steps for batch in batches),
         metrics=_mean_metrics(batches),
@@ -47,4 +49,7 @@ def _mean_metrics(batches: Sequence[Batch]) -> dict[str, float | None]:
         for name, value in batch.metrics.items():
             if value is not None and batch.steps:
                 known.setdefault(name, []).append((value, batch.steps))
-    return {name: sum(value * steps for value, steps in each) / sum(steps for _, steps in each) for name, each in known.items()}
+    return {
+        name: sum(value * steps for value, steps in each) / sum(steps for _, steps in each)
+        for name, each in known.items()
+    }

@@ -117,7 +117,13 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         rings = {"observations": self._observations.state_dict(), "transitions": self._transitions.state_dict()}
-        return {**rings, "first": self._first, "latest": self._latest, "waiting": self._waiting, "settings": self._settings}
+        return {
+            **rings,
+            "first": self._first,
+            "latest": self._latest,
+            "waiting": self._waiting,
+            "settings": self._settings,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Without its blocks, it stays empty."""

@@ -11,7 +11,6 @@ from hotlap.envs.spec import MASK, Spec
 from hotlap.errors import RunError
 
 
-
 class Rollout:
     """Copies what it is given at once, since environments reuse their buffers."""
 
@@ -97,7 +96,9 @@ class Rollout:
         slots = slots.to(self.action.device)
         context = {} if self.state is None else {"state": self.state[slots]}
         if self.mask is not None:
-            context["mask"] = self.mask[t][slots]  # stands in where the last observation came with none, or an empty one
+            context["mask"] = self.mask[t][
+                slots
+            ]  # stands in where the last observation came with none, or an empty one
             if step.final_action_mask is not None:
                 given = step.final_action_mask.to(self.mask)[slots]
                 context["mask"] = torch.where(given.any(-1, keepdim=True), given, context["mask"])
@@ -141,7 +142,9 @@ class Rollout:
                 _blank(values, self.valid)
             for values in (self.reward, self.terminated, self.truncated):
                 _blank(values, self.valid[:-1])
-        rows = torch.cat([self.valid.new_zeros(0, dtype=torch.int64), *(each[0].to(self.valid.device) for each in self._finals)])
+        rows = torch.cat(
+            [self.valid.new_zeros(0, dtype=torch.int64), *(each[0].to(self.valid.device) for each in self._finals)]
+        )
         bootstraps = (self.truncated & ~self.terminated).flatten()[rows] if len(rows) else self.valid[0, :0]
 
         def joined(part: int, like: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -149,7 +152,9 @@ class Rollout:
             return {name: _blank(torch.cat([row[:0], *pieces.pop(name)]), bootstraps) for name, row in like.items()}
 
         context = joined(2, {name: row for name, row in self.context_at[0].items() if name != "first"})
-        memories = None if self.state is None else Memories(first=self._first, starts=self._starts, final=context["state"])
+        memories = (
+            None if self.state is None else Memories(first=self._first, starts=self._starts, final=context["state"])
+        )
         return rows, joined(1, self.obs_at[0]), context.get("mask"), memories
 
 

@@ -70,13 +70,18 @@ def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Lo
 
         hardware.keep_freed_memory()
         with hardware.using_threads(threads):
-            accel, shape = Accelerator(device, config.precision, config.compile), (algo.rollout_steps, algo.segment_length)
+            accel, shape = (
+                Accelerator(device, config.precision, config.compile),
+                (algo.rollout_steps, algo.segment_length),
+            )
             source: Source
             if isinstance(envs, Pool):
                 precision = config.precision if worker_device == device else "fp32"
                 acting = {"device": worker_device, "precision": precision, "compile_mode": config.compile}
                 share = replace(work, rows=envs.spec.slots // config.workers)
-                envs.start(policy, *shape, config.seed, accel, acting, hardware.choose_threads("auto", share, worker_cores))
+                envs.start(
+                    policy, *shape, config.seed, accel, acting, hardware.choose_threads("auto", share, worker_cores)
+                )
                 source = envs
             else:
                 source = Collector(envs, policy.to(device), shape[0], accel, config.seed, shape[1])
@@ -124,7 +129,9 @@ def _require_memory(algo: AlgoConfig, policy: Policy, device: str) -> None:
     row_bytes += 4 * (2 * policy.head.width + sum(policy.config.hidden))
     rollout, replay = algo.rollout_steps * policy.spec.slots * row_bytes, algo.stored_bytes(policy)
     if rollout + replay > (available := hardware.memory_bytes(device)):
-        what, keys = ("The replay buffer", "algo.buffer_size") if replay > rollout else ("A rollout", "num_envs or algo.horizon")
+        what, keys = (
+            ("The replay buffer", "algo.buffer_size") if replay > rollout else ("A rollout", "num_envs or algo.horizon")
+        )
         raise ConfigError(
             f"{what} needs about {max(rollout, replay) / 1e9:,.1f} GB, and the {device} has {available / 1e9:,.1f} GB. "
             f"Lower {keys}."

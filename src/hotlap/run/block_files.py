@@ -34,6 +34,8 @@ def readers(folder: Path, checksums: Mapping[str, int]) -> dict[str, Reader] | N
     """None if any is damaged. Older checkpoints would be no help, as they share the file."""
     for name, checksum in checksums.items():
         if not (folder / name).is_file() or zlib.crc32((folder / name).read_bytes()) != checksum:
-            logger.warning("%s is missing or damaged, so the replay buffer starts empty. All else is restored.", folder / name)
+            logger.warning(
+                "%s is missing or damaged, so the replay buffer starts empty. All else is restored.", folder / name
+            )
             return None
     return {name: partial(safetensors.torch.load_file, folder / name) for name in checksums}

@@ -14,7 +14,16 @@ from rich.table import Table
 from hotlap.run.metrics import Metrics
 
 LINE_SECONDS = 5.0
-NOT_IN_PANEL = ("step", "seconds", "steps_per_second", "compile_seconds", "episodes", "updates", "skipped_updates", "skipped_in_a_row")
+NOT_IN_PANEL = (
+    "step",
+    "seconds",
+    "steps_per_second",
+    "compile_seconds",
+    "episodes",
+    "updates",
+    "skipped_updates",
+    "skipped_in_a_row",
+)
 
 
 class _Console(Console):

@@ -75,7 +75,9 @@ def _action_error(head: SingleHead, parameters: Tensor, exported: Tensor) -> Ten
     exported = _same_shape(exported, expected).to(expected.dtype)
     if isinstance(head, ContinuousHead):
         if head.rounds:  # rounding may go either way at a half
-            expected = (head.offset + head.scale * head.mode(parameters)).clamp(head.low, head.high).view(expected.shape)
+            expected = (
+                (head.offset + head.scale * head.mode(parameters)).clamp(head.low, head.high).view(expected.shape)
+            )
         miss = ((exported - expected).abs() - 0.5 * head.rounds).clamp(min=0)
         return miss / (expected.abs() + head.scale.abs().view(head.shape)).clamp(min=1e-12)
     # Rounding may break a tie either way, so compare how good the chosen action is.

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from hotlap.algos.config import AlgoConfig
 from hotlap.algos.ppo import PPO
 from hotlap.algos.ppo_config import PPOConfig
-from hotlap.algos.config import AlgoConfig
 from hotlap.algos.registry import ALGORITHMS
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.encoders import EncoderSource

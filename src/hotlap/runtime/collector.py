@@ -31,7 +31,13 @@ class Collector:
     """Inline, it shares the learner's policy, and so always acts with the newest weights."""
 
     def __init__(
-        self, env: Env, policy: Policy, horizon: int, accel: Accelerator, seed: int, segment: int | None = None,
+        self,
+        env: Env,
+        policy: Policy,
+        horizon: int,
+        accel: Accelerator,
+        seed: int,
+        segment: int | None = None,
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
         """Recurrent state is stored every `segment` steps, by default once per rollout."""

@@ -56,13 +56,22 @@ class Pool:
             raise ConfigError("The collectors made environments with different spaces.")
 
     def start(
-        self, policy: Policy, horizon: int, segment: int, seed: int, accel: Accelerator, acting: dict[str, str], threads: int
+        self,
+        policy: Policy,
+        horizon: int,
+        segment: int,
+        seed: int,
+        accel: Accelerator,
+        acting: dict[str, str],
+        threads: int,
     ) -> None:
         """accel: the learner's. acting: the arguments of each collector's own."""
         self._policy, self._accel, self._horizon = policy, accel, horizon
         self._episodes = EpisodeTracker(self.spec.slots, accel.device)
         seeds = [derive_seed(seed, "collector", number) for number in range(len(self._processes))]
-        requests = (_portable("encoder", ("start", (policy, horizon, segment, each, acting, threads))) for each in seeds)
+        requests = (
+            _portable("encoder", ("start", (policy, horizon, segment, each, acting, threads))) for each in seeds
+        )
         masked = set(self._ask(requests))
         if len(masked) > 1:
             raise ConfigError("Some collectors' environments give an action_mask, and others don't.")

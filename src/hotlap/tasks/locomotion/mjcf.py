@@ -31,7 +31,9 @@ def read_robot(path: Path, config: WalkConfig) -> mujoco.MjSpec:
         raise ConfigError(f"env.model needs from 1 to {MAX_JOINTS} joints besides the free one, not {model.njnt - 1}.")
     _name_the_floor(spec, model)
     _replace_actuators(spec, model, config)
-    spec.option.timestep = CONTROL_SECONDS / math.ceil(CONTROL_SECONDS / min(model.opt.timestep, LONGEST_TIMESTEP) - 1e-6)
+    spec.option.timestep = CONTROL_SECONDS / math.ceil(
+        CONTROL_SECONDS / min(model.opt.timestep, LONGEST_TIMESTEP) - 1e-6
+    )
     return spec
 
 
@@ -47,7 +49,9 @@ def _name_the_floor(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
     if not np.allclose([data.geom_xpos[planes[0].id, 2], data.geom_xmat[planes[0].id, 8]], [0, 1]):
         raise ConfigError("env.model's floor must be level, and at a height of 0.")
     for pair in spec.pairs:
-        pair.geomname1, pair.geomname2 = (FLOOR if name == planes[0].name else name for name in (pair.geomname1, pair.geomname2))
+        pair.geomname1, pair.geomname2 = (
+            FLOOR if name == planes[0].name else name for name in (pair.geomname1, pair.geomname2)
+        )
     planes[0].name = FLOOR
 
 

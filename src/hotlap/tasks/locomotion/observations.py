@@ -44,7 +44,9 @@ class Sensors:
         self.layout: dict[str, dict[str, slice]] = {}  # where each term lies within its group
         for group, terms in self._terms.items():
             edges = itertools.accumulate((term(example).shape[1] for term in terms.values()), initial=0)
-            self.layout[group] = {name: slice(*span) for name, span in zip(terms, itertools.pairwise(edges), strict=True)}
+            self.layout[group] = {
+                name: slice(*span) for name, span in zip(terms, itertools.pairwise(edges), strict=True)
+            }
         self.sizes = {group: max(span.stop for span in terms.values()) for group, terms in self.layout.items()}
         self._noise = np.zeros(self.sizes["actor"], np.float32)
         for name, span in self.layout["actor"].items():

@@ -67,7 +67,10 @@ FASTSAC = {
         "initial_std": 0.5,
     },
 }
-SAC = merge(FASTSAC, {"algo": {"name": "sac", "atoms": 1, "gamma": 0.97, "tau": 0.05, "initial_alpha": 0.001, "normalize_reward": True}})
+SAC = merge(
+    FASTSAC,
+    {"algo": {"name": "sac", "atoms": 1, "gamma": 0.97, "tau": 0.05, "initial_alpha": 0.001, "normalize_reward": True}},
+)
 # A quadruped's raw actions go well past 1, which only SAC's need telling.
 WIDE = {"steps": 400_000, "algo": {"action_bounds": 2.0}}
 QUADRUPED = {"ppo": PPO, "fastsac": merge(FASTSAC, WIDE), "sac": merge(SAC, WIDE)}
@@ -95,7 +98,15 @@ G1_TASK = {
 PUBLISHED_SIZES = {
     "steps": 10_240_000,
     "num_envs": 2048,
-    "algo": {"batch_size": 8192, "updates_per_step": 8, "actor_every": 4, "lr": 3e-4, "atoms": 101, "warmup_steps": 20_480, "buffer_size": 1_048_576},
+    "algo": {
+        "batch_size": 8192,
+        "updates_per_step": 8,
+        "actor_every": 4,
+        "lr": 3e-4,
+        "atoms": 101,
+        "warmup_steps": 20_480,
+        "buffer_size": 1_048_576,
+    },
     "model": {"hidden": (512, 256, 128), "critic_hidden": (768, 384, 192)},
 }
 

@@ -63,7 +63,9 @@ class Simulator:
     def soles(self, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Each sole's middle and lowest height, in the world: [slots, feet, 3]. After a step it lags by one substep."""
         offsets = np.einsum("sfij,fbj->sfbi", self.foot_axes(slots), self._feet.centers)
-        return sole_points(self._positions[slots].take(self._feet.bodies, axis=1)[:, :, None] + offsets, self._feet.radii)
+        return sole_points(
+            self._positions[slots].take(self._feet.bodies, axis=1)[:, :, None] + offsets, self._feet.radii
+        )
 
     def foot_axes(self, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
         return self._axes[slots].take(self._feet.bodies, axis=1).reshape(-1, len(self._feet.bodies), 3, 3)

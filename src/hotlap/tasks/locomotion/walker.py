@@ -33,7 +33,9 @@ class Walker:
         self.limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.pi, np.pi])
         self.kp, self.kd = 0 - model.actuator_biasprm[:, 1:3].T
         by_motor = np.where(model.actuator_forcelimited, model.actuator_forcerange[:, 1], np.inf)
-        self.max_torque = np.minimum(by_motor, np.where(model.jnt_actfrclimited, model.jnt_actfrcrange[:, 1], np.inf)[joints])
+        self.max_torque = np.minimum(
+            by_motor, np.where(model.jnt_actfrclimited, model.jnt_actfrcrange[:, 1], np.inf)[joints]
+        )
 
         own = {f"{link.name}_joint": link.joint for link in robot.links if link.joint}
         tuned = [own[name] for name in self.joints] if set(own) == set(self.joints) else []
@@ -100,7 +102,9 @@ class Walker:
 
 def _set_gains(spec: mujoco.MjSpec, config: WalkConfig) -> None:
     for servo in spec.actuators:
-        servo.set_to_position(kp=config.kp or servo.gainprm[0], kv=-servo.biasprm[2] if config.kd is None else config.kd)
+        servo.set_to_position(
+            kp=config.kp or servo.gainprm[0], kv=-servo.biasprm[2] if config.kd is None else config.kd
+        )
 
 
 def _sole_friction(model: mujoco.MjModel, sole: int) -> float:
