@@ -23,7 +23,7 @@ RUNS = {
 
 
 def train(name: str, seed: int, out: str) -> dict:
-    """For Go1, bare physics takes turns with training: every SAMPLE_EVERY steps, the same step first runs on its own."""
+    """For Go1, bare physics takes turns with training: every SAMPLE_EVERY steps, that step first runs on its own."""
     step, calls, alone, pauses = Simulator.step, itertools.count(1), [], []
 
     def sampling_step(simulator, targets):

@@ -56,7 +56,7 @@ def targets(biases, **algo):
 def test_scalar_targets_by_hand():
     target, log_prob = targets([[12.0], [10]], initial_alpha=0.5)
     assert log_prob[0].item() == pytest.approx(-2 * math.log(0.6 * math.sqrt(2 * math.pi)), abs=1e-5)
-    assert target.flatten().tolist() == pytest.approx([1 + 0.9 * (10 - 0.5 * log_prob[0]), 1])
+    assert target.flatten().tolist() == pytest.approx([1 + 0.9 * (10 - 0.5 * log_prob[0].item()), 1])
     assert_close(
         targets([[12.0], [10]], initial_alpha=1e-9, critics="mean")[0][..., 0], torch.tensor([[11.8, 1], [10, 1]])
     )

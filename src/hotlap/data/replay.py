@@ -37,7 +37,7 @@ def row_bytes(spec: Spec, groups: Iterable[str], action: Tensor) -> int:
 
 
 class Replay:
-    """`capacity` counts observations. The last one of a truncated episode takes a row, and an invalid one takes none."""
+    """`capacity` counts observations. The last one of a truncated episode takes a row; an invalid one takes none."""
 
     def __init__(self, spec: Spec, groups: Iterable[str], action: Tensor, capacity: int, gamma: float, n: int) -> None:
         """action: an example [1, ...], on the device to keep everything on."""

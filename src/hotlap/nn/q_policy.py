@@ -15,7 +15,7 @@ from hotlap.ops.sampling import explore
 
 
 class QHead(CategoricalHead):
-    """Its parameters are action values. A dueling one adds advantages, centred over legal actions, to a state's value."""
+    """Outputs action values. A dueling one adds advantages, centred over legal actions, to a state's value."""
 
     epsilon: Tensor
 

@@ -53,9 +53,8 @@ class RunConfig(Settings):
         if isinstance(name, str) and ":" in name:
             return UncheckedAlgo.model_construct(**algo)
         if not isinstance(name, str) or name not in CONFIGS:
-            raise ConfigError(
-                f"Bad value {name!r} for 'algo'. {suggest(str(name).lower(), CONFIGS)} Your own is package.module:Class."
-            )
+            hint = suggest(str(name).lower(), CONFIGS)
+            raise ConfigError(f"Bad value {name!r} for 'algo'. {hint} Your own is package.module:Class.")
         return validate(CONFIGS[name], algo, "algo.")
 
     @field_validator("compile", mode="before")

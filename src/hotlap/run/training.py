@@ -167,10 +167,10 @@ def _create_folder(path: Path, loop: Loop) -> RunFolder:
 
 def _train(loop: Loop, folder: RunFolder, display: Display, callback: Callback | None) -> None:
     config = loop.config
-    workers = f" workers={config.workers}" * bool(config.workers)
+    shown = ("device", "threads", "precision", "compile", *(["workers"] if config.workers else []))
     display.say(
         f"Training {config.target or 'your environment'} with {config.algo.name} in {folder.path} "
-        f"(device={config.device} threads={config.threads} precision={config.precision} compile={config.compile}{workers})"
+        f"({' '.join(f'{key}={getattr(config, key)}' for key in shown)})"
     )
     if config.compile != "off":
         display.say("The first iteration includes compiling, which is cached for next time and left out of the rates.")

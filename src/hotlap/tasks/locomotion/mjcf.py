@@ -1,4 +1,4 @@
-"""A user's MJCF file, brought to the form of the built-in robots: a floor, and a position servo on each driven joint."""
+"""A user's MJCF file, in the form of the built-in robots: a floor, and a position servo on each driven joint."""
 
 import math
 from pathlib import Path

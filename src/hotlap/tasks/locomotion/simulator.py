@@ -33,7 +33,7 @@ class Simulator:
         self._require_sane()
 
     def step_late(self, targets: np.ndarray, delays: np.ndarray) -> None:
-        """targets: [slots, periods, joints], newest first. Each takes effect `delays` [slots] seconds after its time."""
+        """targets: [slots, periods, joints], newest first. Each takes effect `delays` [slots] seconds late."""
         slots, late = np.arange(len(delays)), np.rint(delays / self.model.opt.timestep).astype(int)
         for substep in range(self._substeps):
             self._targets[:] = targets[slots, -((substep - late) // self._substeps)]
