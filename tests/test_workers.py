@@ -131,7 +131,7 @@ def test_compiled_collectors_take_the_weights_with_a_bounded_lag_and_a_closure_f
 def test_replay_gets_every_step_at_the_configured_ratio(name):
     gym.register("OnlyHere-v0", Echo if name == "dqn" else Aim)
     try:
-        settings = tiny(name, updates_per_step=1.5, n_step=1, lr=0.01, buffer_size=999)
+        settings = tiny(name, updates_per_step=1.5, n_step=1, gamma=0.1, lr=0.01, buffer_size=999)
         hotlap.train("gym:OnlyHere-v0", **settings, workers=2, steps=640, out="run")
     finally:
         del gym.registry["OnlyHere-v0"]
@@ -159,7 +159,7 @@ def test_a_run_with_cameras_memory_and_masks_repeats_and_resumes_inline():
 )
 def test_a_failing_collector_is_named_with_its_cause(fault, place, message):
     with pytest.raises(hotlap.RunError, match=f"(?s)^Collector 0 {message}"):
-        hotlap.train(partial(Faulty, fault, place), **TINY, workers=1, worker_timeout=2, out="run")
+        hotlap.train(partial(Faulty, fault, place), **TINY, workers=1, worker_timeout=2, steps=999, out="run")
     assert gone([int(Path("claimed").read_text())]) and Path("run").exists() == (place == "step")
 
 
@@ -174,7 +174,7 @@ def test_the_command_exits_with_1_and_resumes_afterwards(command):
 
 def test_the_guard_speaks_through_a_collector():
     with pytest.raises(hotlap.GuardError, match=r"Collector 0: .*'seen' at step 20, slot 2"):
-        hotlap.train(poisoned, **TINY, workers=1)
+        hotlap.train(poisoned, **TINY, workers=1, steps=999)
 
 
 @pytest.mark.parametrize(

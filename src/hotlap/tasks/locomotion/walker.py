@@ -96,7 +96,8 @@ class Walker:
             names = (pair.geomname1, pair.geomname2)
             if FLOOR not in names or not {model.geom(name).id for name in names} <= touching:
                 spec.delete(pair)
-        spec.compiler.discardvisual = True  # drops the shapes that touch nothing, and keeps their masses
+        # Drops the shapes that touch nothing, and keeps their masses. MuJoCo can't, once it has compiled materials.
+        spec.compiler.discardvisual = not spec.materials
         return spec.compile()
 
 
