@@ -62,6 +62,7 @@ class RewardWeights(Settings):
     action_rate: Real = -0.01
     stride: Real = 0.0
     foot_tilt: Real = 0.0
+    swerve: Real = 0.0
 
 
 class WalkConfig(Settings):

@@ -91,6 +91,7 @@ G1_TASK = {
         "pose": -1.0,
         "foot_tilt": -1.0,
         "height": -20.0,
+        "swerve": -1.0,
         "action_rate": -0.02,
     },
 }

@@ -73,7 +73,15 @@ def foot_tilt(motion: Motion) -> np.ndarray:
     return (1 - upright**2).sum(axis=1)
 
 
-_ALL = (track_velocity, track_yaw, gait, pose, height, tilt, bounce, wobble, slip, action_rate, stride, foot_tilt)
+def swerve(motion: Motion) -> np.ndarray:
+    """A light pelvis starts with yaw errors far outside `track_yaw`'s bells."""
+    return motion.yaw_error
+
+
+_ALL = (
+    *(track_velocity, track_yaw, gait, stride),
+    *(pose, height, tilt, bounce, wobble, slip, action_rate, foot_tilt, swerve),
+)
 TERMS = {term.__name__: term for term in _ALL}
 
 
