@@ -67,6 +67,12 @@ def test_updates_follow_the_ratio_after_the_warm_up(ratio, updates):
     assert [line["updates"] for line in read_metrics("run")] == updates
 
 
+def test_a_schedule_reaches_every_optimiser():
+    collector, learner = off_policy(Aim, "sac", schedule="linear", lr=0.02)
+    iterate(collector, learner, progress=0.75)
+    assert [each.lr.item() for each in learner.optimizers.values()] == pytest.approx([0.005] * 3)
+
+
 @every_algorithm
 def test_it_resumes_bit_for_bit_after_kill(name):
     settings = tiny(name, n_step=2) | {"steps": 1280, "checkpoint_seconds": 0}

@@ -15,6 +15,7 @@ from hotlap.data.randomness import RandomStream
 from hotlap.data.replay import Replay, Transitions
 from hotlap.nn.policy import Policy
 from hotlap.ops.returns import episode_sums
+from hotlap.ops.schedules import DECAYS
 
 LARGEST_RETURN = 10.0  # with normalize_reward, in the critic's units
 SAMPLED_NUMBERS = 1 << 18  # observed in the minibatches that are drawn at once; more would leave the CPU's cache
@@ -67,6 +68,9 @@ class OffPolicy(ABC):
         earned = int((self._steps - config.warmup_steps) * config.updates_per_step / self.policy.spec.slots + 1e-6)
         if len(self.replay) <= min(config.warmup_steps, int(config.buffer_size)) // 4:
             self._attempts = max(earned, self._attempts)  # too little to learn from, as after losing the buffer
+        if config.schedule in DECAYS:
+            for optimizer in self.optimizers.values():
+                optimizer.lr.fill_(config.lr * DECAYS[config.schedule](progress))
         for counts in self._counts.values():
             counts[1].zero_()
         reports: dict[tuple[str, ...], list[Tensor]] = {}

@@ -17,6 +17,7 @@ AUTO_BUFFER_ROWS, AUTO_BUFFER_BYTES = 1_000_000, 2_000_000_000
 
 
 class OffPolicyConfig(AlgoConfig):
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
     horizon: Count | Literal["auto"] = "auto"
     batch_size: Annotated[Count, Field(le=2**20)] = 256
     updates_per_step: Annotated[Positive, Field(le=1024)] = 1.0

@@ -20,9 +20,8 @@ from hotlap.nn.policy import Policy
 from hotlap.ops.losses import clipped_policy_loss, clipped_value_loss, sampled_kl
 from hotlap.ops.masked import explained_variance, standardize
 from hotlap.ops.returns import episode_sums, generalized_advantages
-from hotlap.ops.schedules import adapt_to_kl, cosine_decay, linear_decay
+from hotlap.ops.schedules import DECAYS, adapt_to_kl
 
-DECAYS = {"linear": linear_decay, "cosine": cosine_decay}
 MAX_LOG_RATIO = 20.0  # keeps one wild row from overflowing the gradient
 
 Named = dict[str, Tensor]

@@ -28,3 +28,6 @@ def adapt_to_kl(lr: Tensor, kl: Tensor, target: float) -> Tensor:
     # The first minibatch of a rollout has a KL of rounding noise, which says nothing about the step size.
     too_slow = (kl < target / 2) & (kl > 1e-6)
     return torch.where(kl > 2 * target, slower, torch.where(too_slow, faster, lr))
+
+
+DECAYS = {"linear": linear_decay, "cosine": cosine_decay}

@@ -63,6 +63,7 @@ class RewardWeights(Settings):
     stride: Real = 0.0
     foot_tilt: Real = 0.0
     swerve: Real = 0.0
+    alive: Real = 0.0
 
 
 class WalkConfig(Settings):
@@ -75,6 +76,7 @@ class WalkConfig(Settings):
     commands: Commands = Commands()
     randomize: Randomization = Randomization()
     rewards: RewardWeights = RewardWeights()
+    observe_errors: bool = False
     # For real hardware.
     noise: Annotated[NonNegative, Field(le=100)] = 0.0  # a factor on observations.NOISE
     latency: Annotated[tuple[Delay, Delay], Listed, OneOrTwo, AfterValidator(_ordered)] = (0.0, 0.0)  # s

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hotlap.tasks.locomotion.motion import Motion
+from hotlap.tasks.locomotion.rewards import stride_errors
 
 
 def _gait_clock(motion: Motion) -> np.ndarray:
@@ -32,6 +33,12 @@ TERMS: dict[str, dict[str, Callable[[Motion], np.ndarray]]] = {
         "variation": lambda motion: motion.variation,
     },
 }
+# With env.observe_errors. A small critic is slow to find these differences among a hundred inputs.
+ERRORS: dict[str, Callable[[Motion], np.ndarray]] = {
+    "velocity_error": lambda motion: motion.velocity[:, :2] - motion.command[:, :2],
+    "yaw_error": lambda motion: motion.angular_velocity[:, 2:] - motion.command[:, 2:],
+    "stride_errors": stride_errors,
+}
 # The actor's sensors err uniformly within these, times env.noise. The figures are legged_gym's.
 NOISE = {"velocity": 0.1, "angular_velocity": 0.2, "gravity": 0.05, "joint_offsets": 0.01, "joint_speeds": 1.5}
 
@@ -39,6 +46,8 @@ NOISE = {"velocity": 0.1, "angular_velocity": 0.2, "gravity": 0.05, "joint_offse
 class Sensors:
     def __init__(self, example: Motion) -> None:
         self._terms = {group: dict(terms) for group, terms in TERMS.items()}
+        if example.config.observe_errors:
+            self._terms["privileged"] |= ERRORS
         if not example.config.observe_velocity:
             self._terms["privileged"]["velocity"] = self._terms["actor"].pop("velocity")
         self.layout: dict[str, dict[str, slice]] = {}  # where each term lies within its group

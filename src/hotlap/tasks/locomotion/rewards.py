@@ -56,7 +56,11 @@ def action_rate(motion: Motion) -> np.ndarray:
 
 def stride(motion: Motion) -> np.ndarray:
     """The legs' joints follow steps that would make the commanded velocity. It gets a humanoid stepping early."""
-    return _closeness(squared_norm((motion.joint_offsets - stepping_pose(motion))[:, motion.walker.in_leg]), 0.8)
+    return _closeness(squared_norm(stride_errors(motion)), 0.8)
+
+
+def stride_errors(motion: Motion) -> np.ndarray:
+    return (motion.joint_offsets - stepping_pose(motion))[:, motion.walker.in_leg]
 
 
 def stepping_pose(motion: Motion) -> np.ndarray:
@@ -78,8 +82,13 @@ def swerve(motion: Motion) -> np.ndarray:
     return motion.yaw_error
 
 
+def alive(motion: Motion) -> np.ndarray:
+    """Keeps a beginner's sum above the floor of zero, where the penalties would teach nothing."""
+    return np.ones(len(motion.height))
+
+
 _ALL = (
-    *(track_velocity, track_yaw, gait, stride),
+    *(track_velocity, track_yaw, gait, stride, alive),
     *(pose, height, tilt, bounce, wobble, slip, action_rate, foot_tilt, swerve),
 )
 TERMS = {term.__name__: term for term in _ALL}
