@@ -45,18 +45,25 @@ PPO = {
     },
 }
 FASTSAC = {
-    "steps": 700_000,
+    "steps": 600_000,
     "num_envs": 128,
     "algo": {
         "name": "fastsac",
-        "batch_size": 512,
-        "updates_per_step": 4,
+        "lr": 2e-3,
+        "schedule": "linear",
+        "gamma": 0.95,
+        "n_step": 2,
+        "tau": 0.125,
+        "batch_size": 256,
+        "updates_per_step": 8,
         "actor_every": 2,
-        "n_step": 3,
-        "atoms": 48,
+        "atoms": 32,
         "value_range": 12.0,
+        "normalize_reward": True,
+        "initial_alpha": 0.004,
+        "target_entropy": -0.3,
         "warmup_steps": 2560,
-        "buffer_size": 400_000,
+        "buffer_size": 100_000,
     },
     "model": {
         "hidden": (128, 128),
@@ -67,10 +74,7 @@ FASTSAC = {
         "initial_std": 0.5,
     },
 }
-SAC = merge(
-    FASTSAC,
-    {"algo": {"name": "sac", "atoms": 1, "gamma": 0.97, "tau": 0.05, "initial_alpha": 0.001, "normalize_reward": True}},
-)
+SAC = merge(FASTSAC, {"algo": {"name": "sac", "atoms": 1}})
 # A quadruped's raw actions go well past 1, which only SAC's need telling.
 WIDE = {"steps": 400_000, "algo": {"action_bounds": 2.0}}
 QUADRUPED = {"ppo": PPO, "fastsac": merge(FASTSAC, WIDE), "sac": merge(SAC, WIDE)}
@@ -78,21 +82,22 @@ HUMANOID = {"ppo": merge(PPO, {"steps": 6_000_000, "model": {"initial_std": 0.4}
 
 G1_COMMANDS = {"forward": (-0.6, 1.0), "sideways": (-0.4, 0.4), "yaw": (-0.8, 0.8)}
 G1_TASK = {
-    "action_scale": 0.6,
+    "action_scale": 0.5,
     "gait_hz": 2.0,
-    "step_height": 0.06,
+    "observe_errors": True,
     "commands": G1_COMMANDS,
     "randomize": {"base_mass": (0.8, 1.4), "kp": (0.9, 1.1), "kd": (0.8, 1.2), "push_speed": 0.3},
     "rewards": {
-        "track_velocity": 3.0,
-        "track_yaw": 2.0,
+        "track_velocity": 4.0,
+        "track_yaw": 3.0,
         "gait": 2.0,
-        "stride": 2.0,
+        "stride": 3.0,
+        "alive": 1.0,
         "pose": -1.0,
-        "foot_tilt": -1.0,
         "height": -20.0,
-        "swerve": -1.0,
         "action_rate": -0.02,
+        "foot_tilt": -1.0,
+        "swerve": -1.5,
     },
 }
 # The sizes of Seo et al. (2025), with as many robots and steps as UniLab's G1 task.
@@ -104,6 +109,7 @@ PUBLISHED_SIZES = {
         "updates_per_step": 8,
         "actor_every": 4,
         "lr": 3e-4,
+        "gamma": 0.97,
         "atoms": 101,
         "warmup_steps": 20_480,
         "buffer_size": 1_048_576,
