@@ -3,6 +3,8 @@
 Each returns NotImplemented for the cases that it leaves alone.
 """
 
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -11,10 +13,27 @@ from torch import Tensor
 aten = torch.ops.aten
 
 TILE = 32  # floats that a matmul kernel covers at once, roughly
+THIN = 4
+
+
+def _thin_product(left: Tensor, right: Tensor) -> Tensor:
+    """With one side this small, a library call is nearly all overhead, and plain loops fuse with their neighbours."""
+    (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    if min(rows, inner, columns) > THIN:
+        return NotImplemented
+    dtype, left, right = left.dtype, left.float(), right.float()
+    if inner <= THIN:
+        right = right.flatten().view(right.shape)
+        return reduce(add, (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))).to(dtype)
+    if columns <= THIN:
+        return torch.stack([(left * right[..., None, :, k]).sum(-1) for k in range(columns)], -1).to(dtype)
+    return torch.stack([(left[..., k, :, None] * right).sum(-2) for k in range(rows)], -2).to(dtype)
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
     (rows, inner), columns = left.shape, right.shape[1]
+    if left.dtype == torch.bfloat16 and 1 < min(rows, inner, columns) <= THIN:
+        return _thin_product(left, right)
     if inner == 1:  # an outer product, as in the value head's backward pass, fuses with whatever reads it
         return left * right
     if inner > rows > columns and rows % TILE == 0 and columns % TILE:
@@ -27,7 +46,9 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha:
     """The library's addmm first copies the bias into every row. Apart, it fuses with the activation for free."""
     if beta != 1 or alpha != 1:
         return NotImplemented
-    if 1 < right.shape[1] <= 4:  # too few columns to vectorise over, so use the rows
+    if left.dtype == torch.bfloat16 and min(right.shape) <= THIN:
+        return _thin_product(left, right) + bias
+    if 1 < right.shape[1] <= THIN:  # too few columns to vectorise over, so use the rows
         return (right.T @ left.T).T + bias
     if len(left) >= 4 * right.shape[1]:  # enough rows to repay transposing the weights in memory
         right = right.flatten().view(right.shape)  # Inductor ignores contiguous()
@@ -84,6 +105,7 @@ def _elu_in_place(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: fl
 
 CPU_REWRITES = {
     aten.mm.default: _mm,
+    aten.bmm.default: _thin_product,
     aten.addmm.default: _addmm,
     aten.sum.dim_IntList: _sum,
     aten.convolution_backward.default: _convolution_backward,

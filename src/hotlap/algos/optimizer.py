@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+NEGLIGIBLE = 1e-30  # a dead unit's moments would decay into subnormal numbers, on which CPUs are slow
+
 
 def flatten(parameters: Iterable[nn.Parameter]) -> Tensor:
     """Moves the trainable parameters into one vector, of which they become views."""
@@ -44,21 +46,23 @@ class FlatAdam:
         """Take a step if it is wanted and the gradient is finite. Returns the norm before clipping, and whether."""
         norm = torch.linalg.vector_norm(gradient)
         taken = wanted & norm.isfinite()
-        if self._max_grad_norm is not None:
-            gradient = gradient * (self._max_grad_norm / (norm + 1e-6)).clamp(max=1)
-        gradient = torch.where(taken, gradient, 0.0)
-        if self._weight_decay:
-            self.weights.mul_(torch.where(taken, 1 - self.lr * self._weight_decay, 1.0))
-
         # A skipped step has betas of 1 and a rate of 0, which leaves everything as it was.
         betas = torch.where(taken, self._betas, 1.0)
         self._beta_powers.mul_(betas)
-        self._mean.mul_(betas[0]).add_((1 - betas[0]) * gradient)
-        self._mean_square.mul_(betas[1]).add_((1 - betas[1]) * gradient.square())
         # Bias corrections are folded into two scalars, which leaves one division per weight.
         corrections = (1 - self._beta_powers).clamp(min=1e-12)
         root = corrections[1].sqrt()
-        rate, epsilon = torch.stack([torch.where(taken, self.lr * root / corrections[0], 0.0), self._epsilon * root])
+        rate = torch.where(taken, self.lr * root / corrections[0], 0.0)
+        clip = (self._max_grad_norm / (norm + 1e-6)).clamp(max=1) if self._max_grad_norm else torch.ones_like(norm)
+        # Stacked, the compiler computes them once, and not again for every few weights.
+        flag, clip, beta1, beta2, rate, epsilon = torch.stack([taken.float(), clip, *betas, rate, self._epsilon * root])
+        taken = flag > 0
+
+        gradient = torch.where(taken, gradient * clip, 0.0)
+        if self._weight_decay:
+            self.weights.mul_(1 - flag * self.lr * self._weight_decay)
+        for moment, beta, value in ((self._mean, beta1, gradient), (self._mean_square, beta2, gradient.square())):
+            moment.copy_((moment * beta).addcmul_(1 - beta, value).hardshrink(NEGLIGIBLE))
         self.weights.sub_(rate * self._mean / (self._mean_square.sqrt() + epsilon))
         return norm, taken
 

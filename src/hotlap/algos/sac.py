@@ -55,7 +55,7 @@ class SAC(OffPolicy):
             loss = errors.sum() / len(action)
             gradient = critic.gradient(loss)
         norm, taken = critic.apply(gradient, wanted=loss.isfinite())
-        self.targets.lerp_(critic.weights[: len(self.targets)], taken * config.tau)
+        self.targets.add_(taken * config.tau * (critic.weights[: len(self.targets)] - self.targets))
 
         alpha, entropy = self.log_alpha.exp()[0], -log_prob.mean()
         excess = entropy - config.target_entropy * policy.action_size

@@ -23,6 +23,7 @@ from hotlap.runtime.episodes import EpisodeTracker
 logger = logging.getLogger(__name__)
 
 RESTARTING = "The checkpoint has no state of the environment, so its episodes restart. All else is restored."
+FEWEST_CAST_ROWS = 32
 
 Named = dict[str, Tensor]
 
@@ -91,7 +92,8 @@ class Collector:
         """The control, the raw action, what to record with it, and the fields to guard."""
         policy, extras = self._policy, {}
         obs = {name: guard.blank_invalid(values, valid) for name, values in obs.items()}
-        with self._accel.autocast():
+        # A few rows don't repay casting the weights, but recorded probabilities must be those that learning computes.
+        with self._accel.autocast() if policy.recorded or len(valid) >= FEWEST_CAST_ROWS else nullcontext():
             if "value" in policy.recorded:
                 parameters, extras["value"], state = policy.forward_with_value(obs, **context)
             else:
