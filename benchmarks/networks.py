@@ -69,7 +69,7 @@ def median_rate(setup: Setup, times: list[float]) -> float:
     return setup.envs * setup.horizon / statistics.median(b - a for a, b in itertools.pairwise(times[1:]))
 
 
-def hotlap_rate(setup: Setup, compile: str) -> float:
+def hotlap_rate(setup: Setup, compile: str, precision: str) -> float:
     algo = {"horizon": setup.horizon, "epochs": setup.epochs, "minibatches": setup.minibatches, "lr": 2.5e-4}
     with tempfile.TemporaryDirectory() as out:
         hotlap.train(
@@ -79,7 +79,7 @@ def hotlap_rate(setup: Setup, compile: str) -> float:
             algo=algo | {"entropy_coef": 0.01, "normalize_advantage": True},
             model=setup.model,
             device="cpu",
-            precision="fp32",
+            precision=precision,
             compile=compile,
             out=out,
             quiet=True,
@@ -136,17 +136,17 @@ def fastest(name: str, candidates: list[dict]) -> dict:
     return candidates[np.argmax(rates)]
 
 
-def compare(name: str, rounds: int) -> None:
+def compare(name: str, rounds: int, precision: str) -> None:
     setup, most = SETUPS[name], torch.get_num_threads()
     best = fastest(name, [{"threads": threads} for threads in sorted({most} if name == "camera" else {1, most})])
     patches = [{"patch": "malloc"}]
     if name == "camera":
         patches += [{"patch": "compile"}, {"patch": "channels_last", "fused": False}]  # fused Adam refuses that layout
     patched = fastest(name, [best | patch for patch in patches])
-    in_fresh_process(hotlap_rate, setup, "default")  # fills the cache
+    in_fresh_process(hotlap_rate, setup, "default", precision)  # fills the cache
     rows = []
     for _ in range(rounds):
-        compiled, eager = (in_fresh_process(hotlap_rate, setup, mode) for mode in ("default", "off"))
+        compiled, eager = (in_fresh_process(hotlap_rate, setup, mode, precision) for mode in ("default", "off"))
         peer, by_hand = (in_fresh_process(peer_rate, setup, **settings) for settings in (best, patched))
         rows.append((compiled, eager, peer, by_hand, compiled / eager, compiled / peer, compiled / by_hand))
         print(f"  {name} round: {[round(value, 2) for value in rows[-1]]}", file=sys.stderr)
@@ -176,10 +176,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--precision", choices=("auto", "fp32"), default="auto")
     arguments = parser.parse_args()
     describe_machine()
     print_header("Setup", "Compiled", "Eager", "Peer", "Peer, patched", "Over eager", "Over peer", "Over patched peer")
     for name in arguments.setups:
-        compare(name, arguments.rounds)
+        compare(name, arguments.rounds, arguments.precision)
     if "camera" in arguments.setups:
         rollout_memory()
