@@ -39,7 +39,7 @@ PIXELS = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
 NUMBERS = gym.spaces.Box(-10, 10, (8,), np.float32)
 SETUPS = {
     # The zoo's Atari settings, and sb3-contrib's default network.
-    "camera": Setup(PIXELS, 8, 128, 4, 4, 6, {"hidden": []}, 1000),
+    "camera": Setup(PIXELS, 8, 128, 4, 4, 4, {"hidden": []}, 1000),
     "lstm-256": Setup(NUMBERS, 8, 128, 4, 4, 4, {"memory": "lstm", "memory_size": 256}, 200),
     "lstm-64": Setup(NUMBERS, 16, 64, 4, 5, 4, {"memory": "lstm", "memory_size": 64}, 200),
 }
