@@ -96,6 +96,11 @@ def test_a_buffer_that_cannot_fit_is_refused_with_its_size():
     assert not Path("run").exists()
 
 
+def test_masks_count_towards_the_size():
+    with pytest.raises(hotlap.ConfigError, match=r"needs about 1,436\.0 GB"):
+        hotlap.train(partial(Noise, box(1), spaces.Discrete(1400)), **tiny("dqn", buffer_size=10**9))
+
+
 def blocks(run):
     return [{file.name: file for file in each.glob("*replay*")} for each in sorted(Path(run).glob("checkpoints/0*"))]
 

@@ -105,6 +105,11 @@ def test_the_warm_up_is_uniform_within_each_dimensions_own_bounds():
     assert_close(quartiles, torch.tensor([[-1.0, 0, 1, 2, 3], [-6, -3, 0, 3, 6]]), atol=0.4, rtol=0)
 
 
+def test_one_action_bound_leaves_the_bounded_dimensions_alone():
+    actions = spaces.Box(np.float32([0, -np.inf]), np.float32([1, np.inf]))
+    assert off_policy(partial(Noise, box(1), actions), "sac", action_bounds=5)[1].policy.head.scale.tolist() == [0.5, 5]
+
+
 def test_only_the_critics_read_a_privileged_group():
     agent = hotlap.train(Scripted, **tiny("fastsac") | {"model": {"actor_groups": ["seen"]}}, steps=64)
     seen = {"seen": np.zeros((1, 3))}

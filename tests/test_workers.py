@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -31,6 +33,7 @@ import hotlap
 from hotlap.accel import hardware
 from hotlap.data.joining import side_by_side
 from hotlap.runtime import messages
+from hotlap.runtime import process as process_module
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -195,11 +198,36 @@ def test_collectors_end_with_the_learner(number, status, hanging):
     assert status < 0 or int(max(Path("run/checkpoints").iterdir()).name) >= 96
 
 
+class Drifting(Aim):
+    """Uses NumPy's global generator, and is slow to close."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, np.random.random(), *rest
+
+    def close(self):
+        time.sleep(0.3)
+        Path(f"closed-{os.getpid()}").touch()
+
+
+def test_workers_keep_what_the_script_set_up_and_the_default_update_ratio(monkeypatch):
+    monkeypatch.setattr(process_module, "CLOSE_SECONDS", 0.01)
+    monkeypatch.setitem(gym.registry, "Pendulum-v1", gym.envs.registration.EnvSpec("Pendulum-v1", Drifting))
+    settings = {"algo": {"name": "sac", "warmup_steps": 64}, "model.hidden": 8, "steps": 128, "quiet": True}
+    socket.setdefaulttimeout(5)
+    try:
+        first, second = (hotlap.train("gym:Pendulum-v1", **settings, workers=2) for _ in range(2))
+    finally:
+        socket.setdefaulttimeout(None)
+    assert_same_state(first, second)
+    assert read_metrics(first.folder)[-1]["updates"] == 64 and len(list(Path().glob("closed-*"))) == 4
+
+
 def test_mistakes_are_named():
     lock = threading.Lock()
     with pytest.raises(hotlap.ConfigError, match="holds something that can't be"):
         hotlap.train(lambda: lock and Aim(), **TINY, workers=1)
-    with pytest.raises(hotlap.ConfigError, match="needs num_envs=5 or more"):
+    with pytest.raises(hotlap.ConfigError, match="workers=5 needs an environment"):
         hotlap.train(Aim, **TINY, workers=5)
     with pytest.raises(hotlap.ConfigError, match="Did you mean 'CartPole-v1'"):
         hotlap.train("gym:CartPol-v1", **TINY, workers=1)

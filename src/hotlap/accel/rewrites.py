@@ -87,6 +87,13 @@ def _convolution_backward(
     return *(None if each is None else with_width(each, like.shape[3]) for each, like in unfolded), of_bias
 
 
+def _clone(x: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
+    """Moving a few channels last. Inductor would transpose in tiles that they hardly fill."""
+    if memory_format == torch.channels_last and 1 < x.shape[1] <= THIN and len(x) >= 2 * TILE and x.is_contiguous():
+        return torch.stack(x.unbind(1), -1).permute(0, 3, 1, 2)
+    return NotImplemented
+
+
 def elu(x: Tensor) -> Tensor:
     """ELU to within 3e-7 from multiplies and adds, where Inductor would call a library exponential per vector.
 
@@ -109,5 +116,6 @@ CPU_REWRITES = {
     aten.addmm.default: _addmm,
     aten.sum.dim_IntList: _sum,
     aten.convolution_backward.default: _convolution_backward,
+    aten.clone.default: _clone,
     aten.elu_.default: _elu_in_place,
 }

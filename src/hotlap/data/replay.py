@@ -30,10 +30,10 @@ class Transitions(NamedTuple):
 
 
 def row_bytes(spec: Spec, groups: Iterable[str], action: Tensor) -> int:
-    """action: an example [1, ...]."""
+    """action: an example [1, ...]. A mask counts whenever there could be one, as only a reset shows if there is."""
     observed = (spec.observations[name] for name in groups)
     obs = sum(math.prod(group.shape) * group.torch_dtype.itemsize for group in observed)
-    return obs + spec.masked * spec.mask_width + action.nbytes + 2 * 8 + 2 * 4
+    return obs + spec.mask_width + action.nbytes + 2 * 8 + 2 * 4
 
 
 class Replay:

@@ -34,6 +34,8 @@ class CNN(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if not self._channels_first:
             images = images.movedim(-1, -3)
+        if torch.is_autocast_enabled(images.device.type):  # first, so that there is less to move
+            images = images.to(torch.get_autocast_dtype(images.device.type))
         # With channels last in memory, convolutions run without reordering their inputs and outputs.
         images = images.reshape(-1, self._channels, *self._sides).contiguous(memory_format=torch.channels_last)
         return self.dense(self.convolutions(images).permute(0, 2, 3, 1).flatten(1))

@@ -122,4 +122,8 @@ class SoftPolicy(Policy):
         edges = np.cumsum([len(part.low) for part in parts.values()])
         if given is not None and len(given) not in (1, edges[-1]):
             raise ConfigError(f"algo.action_bounds needs one number, or {edges[-1]}, not {len(given)}.")
-        return dict(zip(parts, np.split(np.resize(given or 1.0, edges[-1]), edges[:-1]), strict=True))
+        bounds = np.resize(given or 1.0, edges[-1])
+        unbounded = np.concatenate([np.abs([part.low, part.high]).max(0) >= UNBOUNDED for part in parts.values()])
+        if given is not None and len(given) == 1 and unbounded.any():
+            bounds[~unbounded] = 1
+        return dict(zip(parts, np.split(bounds, edges[:-1]), strict=True))

@@ -10,6 +10,7 @@ from functools import partial
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.config import AlgoConfig
+from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.algos.registry import CONFIGS
 from hotlap.data.randomness import derive_seed
@@ -46,6 +47,9 @@ def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Lo
         if "gamma" not in given and envs.agent_time_limit:
             # A value that looks far past the time limit is mostly guesswork, which agents learn to exploit.
             algo = algo.model_copy(update={"gamma": min(algo.gamma, max(0.9, 1 - 2.5 / envs.agent_time_limit))})
+        if isinstance(algo, OffPolicyConfig) and config.num_envs == "auto" and "updates_per_step" not in given:
+            added = max(1, config.workers / algo.default_num_envs)  # workers must not thin out the updates
+            algo = algo.model_copy(update={"updates_per_step": added * algo.updates_per_step})
         with hardware.using_threads(1):  # orthogonal initialisation rounds differently at each thread count
             seed = derive_seed(config.seed, "weights")
             policy = build_policy(envs.spec, config.model, algo.design, seed, modules.encoder)
@@ -100,11 +104,11 @@ def _environments(config: RunConfig, target: Target, cores: int, stop: StopReque
     if os.name != "posix":
         raise ConfigError("workers needs Linux or macOS. On Windows, use WSL or subprocesses=true.")
     if workers > num_envs:
-        raise ConfigError(f"workers={workers} needs num_envs={workers} or more, as that counts those of all workers.")
+        raise ConfigError(f"Each of workers={workers} needs an environment, and the run has num_envs={num_envs} in all.")
     target.complete(config.env)  # finds mistakes before any process starts
     shares = [num_envs // workers + (number < num_envs % workers) for number in range(workers)]
     with closing(Pool(cores, config.worker_timeout, lambda: stop.signal is not None)) as pool:
-        pool.open([partial(target.opened, config.env, share, config.subprocesses) for share in shares])
+        pool.open([partial(target.opened, config.env, share, config.subprocesses) for share in shares], config.seed)
         yield pool
 
 

@@ -111,6 +111,8 @@ def continue_run(
             raise ConfigError(f"A resumed run can't change '{key}'. {suggest(key, RESUME_KEYS)}")
     with folder.locked():
         saved = folder.read_config()
+        if changes.get("workers", saved.workers) != saved.workers:
+            changes.setdefault("threads", "auto")  # the cores are divided anew
         config = validate(RunConfig, saved.model_dump(warnings=False) | changes)
         checkpoint = folder.checkpoints.load(for_training=True)
         if make_env is None:

@@ -6,6 +6,7 @@ collectors back when the learner is slower, and makes a run repeat whatever the 
 
 import logging
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
@@ -43,10 +44,13 @@ class Pool:
         self._batches = self._version = 0  # handed over; and that count when the weights in use were sent
         self._in_flight = self._continues = False
 
-    def open(self, openers: Sequence[Callable[[], AbstractContextManager[Env]]]) -> None:
+    def open(self, openers: Sequence[Callable[[], AbstractContextManager[Env]]], seed: int) -> None:
         """Start a process for each. Afterwards `spec` describes all their slots."""
         registry = _registered_environments()
-        requests = [_portable("environment's factory", ("open", (opened, registry))) for opened in openers]
+        requests = [
+            _portable("environment's factory", ("open", (opened, registry, derive_seed(seed, "globals", number))))
+            for number, opened in enumerate(openers)
+        ]
         for number in range(len(openers)):
             self._processes.append(Process(number, self._cores, self._timeout))
         specs, limits = zip(*self._ask(requests), strict=True)
@@ -143,7 +147,8 @@ class Pool:
 
     def close(self) -> None:
         processes, self._processes = self._processes, []
-        close_all(processes)
+        calm = self._failure is None and sys.exception() is None and not self._stopping()
+        close_all(processes, self._timeout if calm else 0)
 
 
 def _portable(what: str, request: Any) -> memoryview:

@@ -33,6 +33,8 @@ class Process:
         self.heard = time.monotonic()
         ours, theirs = socket.socketpair()
         with ExitStack() as undo, ours, theirs:
+            for end in (ours, theirs):
+                end.setblocking(True)  # whatever default timeout the program has set
             self._stack = undo.enter_context(tempfile.TemporaryFile())
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # for a process that freezes in mid-message
                 ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(LEAST_PATIENCE["starting"]), 0))
@@ -135,9 +137,9 @@ def await_answers(processes: Sequence[Process], stopping: Callable[[], bool]) ->
     return compiling
 
 
-def close_all(processes: Sequence[Process]) -> None:
-    """Gives them a moment to close their environments."""
-    deadline = time.monotonic() + CLOSE_SECONDS
+def close_all(processes: Sequence[Process], seconds: float) -> None:
+    """Gives them that long, and a moment at least, to close their environments."""
+    deadline = time.monotonic() + max(seconds, CLOSE_SECONDS)
     with ExitStack() as each_of_them:
         for process in processes:
             each_of_them.callback(process.kill, 0 if process.state == "starting" else deadline)

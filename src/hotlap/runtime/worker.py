@@ -3,6 +3,7 @@
 import faulthandler
 import logging
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,11 +39,14 @@ class Worker:
     def __init__(self, tell: Callable[[str], None], resources: ExitStack) -> None:
         self._tell, self._resources, self._next_beat = tell, resources, 0.0
 
-    def open(self, opened: Callable[[], AbstractContextManager[Env]], registry: dict[str, bytes]) -> tuple[Spec, Any]:
+    def open(self, opened: Callable[[], AbstractContextManager[Env]], registry: dict[str, bytes], seed: int) -> tuple[Spec, Any]:
         """registry: what the learner's program has registered with Gymnasium."""
         warnings.filterwarnings("ignore", ".*Overriding environment")
-        for name in registry.keys() - gymnasium.registry.keys():
-            gymnasium.registry[name] = decode(registry[name])
+        for name, entry in registry.items():
+            with suppress(Exception):  # one that can't be imported matters only if it is made
+                gymnasium.registry[name] = decode(entry)
+        for seed_global in (random.seed, np.random.seed, torch.manual_seed):  # the user's script can't seed these
+            seed_global(seed)
         self._env = self._resources.enter_context(opened())
         return self._env.spec, self._env.agent_time_limit
 

@@ -77,13 +77,14 @@ class Walker:
         """
         spec = self.spec.copy()
         model = spec.compile()
+        if not self._euler_is_stable(model, model.opt.timestep):
+            model.opt.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
         if physics == "reference":
             return model
         option, touching = spec.option, {*self.feet.geoms, model.geom(FLOOR).id}
         option.timestep, option.solver, option.iterations = FAST_TIMESTEP, mujoco.mjtSolver.mjSOL_PGS, 10
         option.cone, option.impratio, option.noslip_iterations = mujoco.mjtCone.mjCONE_PYRAMIDAL, 1, 0
-        weak_damping = (self.kd * FAST_TIMESTEP <= model.dof_armature[self.speeds]).all()
-        if not (weak_damping and option.integrator == mujoco.mjtIntegrator.mjINT_EULER):
+        if not (self._euler_is_stable(model, FAST_TIMESTEP) and option.integrator == mujoco.mjtIntegrator.mjINT_EULER):
             option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
         for joint in spec.joints:
             joint.frictionloss = 0
@@ -99,6 +100,10 @@ class Walker:
         # Drops the shapes that touch nothing, and keeps their masses. MuJoCo can't, once it has compiled materials.
         spec.compiler.discardvisual = not spec.materials
         return spec.compile()
+
+    def _euler_is_stable(self, model: mujoco.MjModel, timestep: float) -> bool:
+        """It takes a servo's damping explicitly, which a light joint can't bear."""
+        return bool((self.kd * timestep <= model.dof_armature[self.speeds]).all())
 
 
 def _set_gains(spec: mujoco.MjSpec, config: WalkConfig) -> None:
