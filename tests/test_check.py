@@ -122,3 +122,8 @@ def test_the_exit_status_tells_findings_from_mistakes_in_the_call(command):
         ["gym:CartPole-v1", "model.actor_groups=x"],
     ):
         assert command("check", *mistake).returncode == 2
+
+
+def test_an_algorithm_that_does_not_suit_the_actions_is_a_mistake(command):
+    result = command("check", "gym:CartPole-v1", "algo=sac")
+    assert result.returncode == 2 and "needs continuous actions" in result.stderr

@@ -210,6 +210,20 @@ def test_rewritten_gradients_match(widths):
     assert_close(graph(inputs, *state), step(inputs))
 
 
+@pytest.mark.parametrize("sides", [(3, 9, 7), (9, 3, 7), (9, 7, 2), (9, 7, 5)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rewritten_thin_products_and_moved_channels_match(sides, dtype):
+    def step(left, right, images):
+        moved = images.contiguous(memory_format=torch.channels_last)
+        return left @ right, left[0] @ right[0], torch.addmm(right[0, 0], left[0], right[0]), moved
+
+    rows, inner, columns = sides
+    shapes = ((2, rows, inner), (2, inner, columns), (64, 3, 5, 6))
+    inputs = [torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(0)).to(dtype) for shape in shapes]
+    graph, state = trace(step, inputs, CPU_REWRITES)
+    assert_close(graph(*inputs, *state), step(*inputs), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("width", "kernel", "stride", "padding"), [(12, 4, 2, 0), (12, 4, 2, 2), (13, 3, 2, 1)])
 def test_rewritten_convolution_gradients_match(width, kernel, stride, padding):
     torch.manual_seed(0)

@@ -12,6 +12,7 @@ from hotlap.envs.rsl_rl import RslRlEnv
 from hotlap.envs.spec import ContinuousAction, Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.config import ModelConfig
+from hotlap.nn.policies import build_policy
 from hotlap.run.training import configure
 
 ENVS = 2
@@ -32,7 +33,7 @@ class Report:
 
 
 def check_target(target: object, settings: Mapping[str, Any]) -> Report:
-    config, source, _, _ = configure(target, settings)
+    config, source, modules, _ = configure(target, settings)
     findings, description = Findings(), []
     recordings: list[Recording] = []
     # New environments each time, as some take their seed only once.
@@ -41,6 +42,8 @@ def check_target(target: object, settings: Mapping[str, Any]) -> Report:
         try:
             with source.opened(config.env, ENVS) as env:
                 model = config.model.resolved(env.spec)
+                if not recordings and config.algo.design.kind != "value":  # SAC and DQN refuse some spaces
+                    build_policy(env.spec, config.model, config.algo.design, 0, modules.encoder)
                 probe = Probe(env, seed, findings)
                 probe.run(COMPARED_STEPS, MIN_SECONDS, record=True)
                 if not recordings:
