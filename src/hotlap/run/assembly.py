@@ -104,7 +104,9 @@ def _environments(config: RunConfig, target: Target, cores: int, stop: StopReque
     if os.name != "posix":
         raise ConfigError("workers needs Linux or macOS. On Windows, use WSL or subprocesses=true.")
     if workers > num_envs:
-        raise ConfigError(f"Each of workers={workers} needs an environment, and the run has num_envs={num_envs} in all.")
+        raise ConfigError(
+            f"Each of workers={workers} needs an environment, and the run has num_envs={num_envs} in all."
+        )
     target.complete(config.env)  # finds mistakes before any process starts
     shares = [num_envs // workers + (number < num_envs % workers) for number in range(workers)]
     with closing(Pool(cores, config.worker_timeout, lambda: stop.signal is not None)) as pool:

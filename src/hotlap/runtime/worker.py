@@ -39,7 +39,9 @@ class Worker:
     def __init__(self, tell: Callable[[str], None], resources: ExitStack) -> None:
         self._tell, self._resources, self._next_beat = tell, resources, 0.0
 
-    def open(self, opened: Callable[[], AbstractContextManager[Env]], registry: dict[str, bytes], seed: int) -> tuple[Spec, Any]:
+    def open(
+        self, opened: Callable[[], AbstractContextManager[Env]], registry: dict[str, bytes], seed: int
+    ) -> tuple[Spec, Any]:
         """registry: what the learner's program has registered with Gymnasium."""
         warnings.filterwarnings("ignore", ".*Overriding environment")
         for name, entry in registry.items():
