@@ -17,7 +17,8 @@ EPISODES = 50
 TASKS = {"sac": ("Pendulum-v1", 15_000), "dqn": ("CartPole-v1", 50_000)}
 OURS = {
     "sac": "algo.lr=1e-3 algo.batch_size=256 algo.updates_per_step=1 algo.warmup_steps=100",
-    "dqn": "algo.lr=2.3e-3 algo.batch_size=64 algo.horizon=256 algo.updates_per_step=0.5 algo.dueling=false",
+    "dqn": "algo.lr=2.3e-3 algo.batch_size=64 algo.horizon=256 algo.updates_per_step=0.5 "
+    "algo.dueling=false algo.double=false",
 }
 # The RL Baselines3 Zoo's settings.
 THEIRS = {

@@ -55,7 +55,14 @@ def tiny(name, **algo):
     """TINY's like for any algorithm."""
     if name == "ppo":
         return TINY | {"algo": TINY["algo"] | algo}
-    usual = {"name": name, "horizon": 8, "batch_size": 16, "warmup_steps": 32, "buffer_size": 200}
+    usual = {
+        "name": name,
+        "schedule": "constant",
+        "horizon": 8,
+        "batch_size": 16,
+        "warmup_steps": 32,
+        "buffer_size": 200,
+    }
     return TINY | {"algo": usual | ({"epsilon_steps": 100} if name == "dqn" else {}) | algo}
 
 

@@ -104,6 +104,8 @@ class DQNConfig(OffPolicyConfig):
 
     name: Any = "dqn"
     lr: Fraction = 5e-4
+    # At a constant rate the greedy policy keeps swinging, and a run ends wherever it happens to be.
+    schedule: Literal["constant", "linear", "cosine"] = "linear"
     batch_size: Annotated[Count, Field(le=2**20)] = 64
     updates_per_step: Annotated[Positive, Field(le=1024)] = 0.5
     n_step: Annotated[Count, Field(le=256)] = 3
