@@ -85,6 +85,7 @@ def test_reference_physics_moves_like_the_published_model(name, attitude):
         assert getattr(ours.opt, option) == getattr(theirs.opt, option)
     assert (ours.ngeom, ours.npair) == (theirs.ngeom, theirs.npair)
     theirs.actuator_gainprm, theirs.actuator_biasprm = ours.actuator_gainprm, ours.actuator_biasprm
+    theirs.actuator_forcerange, theirs.actuator_forcelimited = ours.actuator_forcerange, 1  # the G1's are on joints
     for model in (ours, theirs):
         joints = model.actuator_trnid[:, 0]
         data = posed(model, joints, [0, 0, walker.standing_height + 0.1, *attitude], walker.home)
@@ -92,10 +93,7 @@ def test_reference_physics_moves_like_the_published_model(name, attitude):
             data.ctrl = walker.home + 0.2 * np.sin(step / 20 + np.arange(model.nu))
             mujoco.mj_step(model, data)
         ends.append([*data.qpos[:7], *data.qpos[model.jnt_qposadr[joints]]])
-    if name == "g1" and attitude[0] < 1:  # its weak wrists hit the floor, which magnifies the smallest difference
-        assert np.abs(np.subtract(*ends)).mean() < 0.015
-    else:
-        assert_allclose(*ends, atol=2e-3 if name == "go1" else 2e-2)
+    assert_allclose(*ends, atol=2e-3 if name == "go1" else 2e-2)
 
 
 @every_robot
@@ -150,7 +148,7 @@ def test_g1_has_29_joints_and_its_own_evaluation_commands():
 @pytest.mark.parametrize("algo", ["ppo", "sac", "fastsac"])
 def test_either_algorithm_runs_on_any_robot_and_resumes_exactly(recipe, algo):
     replay = {} if algo == "ppo" else {"warmup_steps": 16, "batch_size": 16, "buffer_size": 500, "updates_per_step": 1}
-    settings = {"algo": {"name": algo, "horizon": 8, **replay, **({} if replay else {"schedule": "constant"})}}
+    settings = {"algo": {"name": algo, "horizon": 8, "schedule": "constant", **replay}}
     settings |= {"num_envs": 4, "env": {"noise": 1, "latency": [0, 0.02]}, "compile": "off", "quiet": True}
     whole = hotlap.train(recipe, **settings, steps=96)
     assert_same_state(hotlap.resume(hotlap.train(recipe, **settings, steps=64).folder, steps=96, quiet=True), whole)

@@ -103,7 +103,7 @@ class DQNConfig(OffPolicyConfig):
     """The `algo.*` settings of DQN."""
 
     name: Any = "dqn"
-    lr: Fraction = 5e-4
+    lr: Fraction = 1.5e-3
     # At a constant rate the greedy policy keeps swinging, and a run ends wherever it happens to be.
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     batch_size: Annotated[Count, Field(le=2**20)] = 64
