@@ -22,7 +22,7 @@ test: .venv-test/installed
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
-	.venv-test/bin/pytest
+	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses 2 --dist loadfile
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/shapes.py

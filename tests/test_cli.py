@@ -44,7 +44,8 @@ def test_a_module_in_the_working_folder_is_a_target(command, monkeypatch):
 
 
 def test_list_names_the_recipes(command):
-    assert command("list").stdout.startswith("go1-walk")
+    names = [line.split()[0] for line in command("list").stdout.splitlines()]
+    assert names == ["g1-walk", "g1-walk-gpu", "go1-walk", "go2-walk"]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_list_names_the_recipes(command):
         ([CARTPOLE, "algo.gama=0.9"], "Did you mean 'algo.gamma'"),
         ([CARTPOLE, "algo.gamma=1.5"], "Bad value 1.5 for 'algo.gamma'"),
         ([CARTPOLE, "algo.lr=.nan"], "'algo.lr'"),
-        ([CARTPOLE, "algo=ppp"], "expected ppo or package.module:Class"),
+        ([CARTPOLE, "algo=ppp"], "Did you mean 'ppo'? Your own is package.module:Class"),
         ([CARTPOLE, "steps=0"], "'steps'"),
         ([CARTPOLE, "steps=1.5"], "'steps'"),
         ([CARTPOLE, "steps=true"], "'steps'"),

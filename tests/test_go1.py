@@ -96,9 +96,12 @@ def test_reward_terms_by_hand():
         "slip": 25,
         "action_rate": 3,
         "foot_tilt": 1,
+        "swerve": 0,
+        "alive": 1,
     }
-    assert list(rewards.TERMS) == list(RewardWeights.model_fields)
+    assert set(rewards.TERMS) == set(RewardWeights.model_fields)
     assert {name: rewards.TERMS[name](motion).item() for name in expected} == pytest.approx(expected)
+    assert rewards.swerve(replace(motion, command=np.array([[0, 0, 0.8]]))).item() == pytest.approx(0.3)
     off_stride = replace(motion, joint_offsets=rewards.stepping_pose(motion) + 0.1)
     assert rewards.stride(off_stride).item() == pytest.approx((np.exp(-0.15) + np.exp(-1.2)) / 2)
 

@@ -63,6 +63,9 @@ def held():
 def _nothing_leaks():
     before = held()
     yield
+    deadline = time.monotonic() + 60
+    while not held()[2] <= before[2] and time.monotonic() < deadline:  # a test beside this one may be using some
+        time.sleep(0.1)
     processes, descriptors, shared = held()
     assert processes <= before[0] and descriptors <= before[1] and shared <= before[2]
 

@@ -142,7 +142,7 @@ GO1_WALK = _recipe(
     "A Unitree Go1 learns to trot at commanded velocities (PPO; needs the robots extra)", GO1, PPO, QUADRUPED
 )
 GO2_WALK = _recipe(
-    "A Unitree Go2 learns the same (PPO; needs the robots extra)",
+    "A Unitree Go2 learns to trot at commanded velocities (PPO; needs the robots extra)",
     GO2,
     merge(PPO, {"env": {"randomize": {"friction": (0.3, 1.2)}}}),
     QUADRUPED,
