@@ -6,8 +6,8 @@ RUN ?= runs/go1-demo-$(shell date +%Y%m%d-%H%M%S)
 RUN := $(RUN)
 
 EXTRAS_demo = robots,export
-EXTRAS_test = robots,export,pettingzoo,envpool,dev
-EXTRAS_bench = robots,bench
+EXTRAS_test = robots,driving,export,pettingzoo,envpool,dev
+EXTRAS_bench = robots,driving,bench
 
 .PHONY: demo test bench
 
@@ -34,6 +34,8 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/off_policy.py
 	.venv-bench/bin/python benchmarks/workers.py
 	.venv-bench/bin/python benchmarks/replay.py
+	.venv-bench/bin/python benchmarks/driving_speed.py
+	.venv-bench/bin/python benchmarks/driving.py
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

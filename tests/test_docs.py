@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from hotlap import DQNConfig, ModelConfig, PPOConfig, SACConfig
-from hotlap.nn.config import CNNConfig
+from hotlap.nn.config import CNNConfig, SetsConfig
 from hotlap.run.config import RunConfig
+from hotlap.tasks.driving import config as driving
 from hotlap.tasks.locomotion.config import Commands, Randomization, RewardWeights, WalkConfig
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -21,7 +22,8 @@ def test_the_python_examples_run(page, tmp_path):
 @pytest.mark.parametrize(
     ("page", "configs"),
     [
-        ("settings.md", [RunConfig, ModelConfig, CNNConfig, PPOConfig]),
+        ("settings.md", [RunConfig, ModelConfig, CNNConfig, SetsConfig, PPOConfig]),
+        ("driving.md", [driving.DriveConfig, driving.RewardWeights]),
         ("locomotion.md", [Commands, Randomization, RewardWeights, WalkConfig]),
         ("off-policy.md", [SACConfig, DQNConfig]),
     ],

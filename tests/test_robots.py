@@ -124,8 +124,8 @@ def test_friction_reaches_a_robot_whose_contacts_are_pairs():
     assert slid[0] > 0.07 > 0.03 > slid[1]
 
 
-@pytest.mark.parametrize("name", recipe_names())
-def test_every_recipe_builds_steps_and_has_the_sizes_that_it_declares(name):
+@pytest.mark.parametrize("name", [name for name in recipe_names() if "walk" in name])
+def test_every_walking_recipe_builds_steps_and_has_the_sizes_that_it_declares(name):
     config, target, *_ = configure(name, {})
     for settings in (config.env, {**config.env, **target.evaluation}):
         with target.opened(settings, 3) as env:

@@ -234,3 +234,29 @@ def test_mistakes_are_named():
         hotlap.train(Aim, **TINY, workers=5)
     with pytest.raises(hotlap.ConfigError, match="Did you mean 'CartPole-v1'"):
         hotlap.train("gym:CartPol-v1", **TINY, workers=1)
+
+
+SWEEP = """
+import multiprocessing
+import hotlap
+from toys import Echo
+
+class Own(Echo):
+    pass
+
+def trial():
+    hotlap.train(lambda: Own(), workers=1, steps=64, num_envs=1, out="run", quiet=True)
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=trial)
+    child.start()
+    child.join()
+"""
+
+
+def test_a_scripts_own_class_reaches_collectors_from_a_spawned_child():
+    Path("sweep.py").write_text(SWEEP)
+    subprocess.run(
+        [sys.executable, "sweep.py"], env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)}, timeout=200
+    )
+    assert read_metrics("run")[-1]["step"] == 64

@@ -1,9 +1,10 @@
 """The base class of every config, its field types, and validation with readable errors."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from hotlap.errors import ConfigError, suggest
@@ -28,7 +29,17 @@ def _sequence(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
+def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("a range is [low, high]")
+    return bounds
+
+
 Listed = BeforeValidator(_sequence)
+Ordered = AfterValidator(_ordered)
+OneOrTwo = BeforeValidator(lambda value: (value, value) if isinstance(value, int | float) else value)
+# Absolute, so that a run can be resumed and evaluated from any folder.
+File = Annotated[str, Field(min_length=1), AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
 Integer = Annotated[int, BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number)]
 Count = Annotated[Integer, Field(ge=1)]

@@ -11,8 +11,10 @@ from hotlap.accel.compiler import Compiler
 class Accelerator:
     """A device, a precision and a compiler: all that algorithms and collectors know about hardware."""
 
-    def __init__(self, device: str = "cpu", precision: str = "fp32", compile_mode: str = "off") -> None:
-        self.device = torch.device(device)
+    def __init__(
+        self, device: str = "cpu", precision: str = "fp32", compile_mode: str = "off", offload: bool = False
+    ) -> None:
+        self.device, self.offload = torch.device(device), offload  # whether rollouts' observations stay on the host
         self.compile = Compiler(compile_mode)
         self._bf16 = precision == "bf16"
         # Observed numbers per backward pass. On the CPU, as floats, they stay under glibc's limit for reusing memory.

@@ -34,6 +34,10 @@ class AlgoConfig(Settings):
         """Once resolved. A transition is a segment of one step."""
         return 1
 
+    @property
+    def offloads(self) -> bool:
+        return False
+
     def resolved_for(self, policy: Policy, steps: int) -> Self:
         raise NotImplementedError
 

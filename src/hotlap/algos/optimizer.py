@@ -63,8 +63,11 @@ class FlatAdam:
             self.weights.mul_(1 - flag * self.lr * self._weight_decay)
         for moment, beta, value in ((self._mean, beta1, gradient), (self._mean_square, beta2, gradient.square())):
             moment.copy_((moment * beta).addcmul_(1 - beta, value).hardshrink(NEGLIGIBLE))
-        self.weights.sub_(rate * self._mean / (self._mean_square.sqrt() + epsilon))
+        self.weights.sub_(self._step(rate, epsilon, gradient, taken))
         return norm, taken
+
+    def _step(self, rate: Tensor, epsilon: Tensor, gradient: Tensor, taken: Tensor) -> Tensor:
+        return rate * self._mean / (self._mean_square.sqrt() + epsilon)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"mean": self._mean, "mean_square": self._mean_square, "beta_powers": self._beta_powers, "lr": self.lr}

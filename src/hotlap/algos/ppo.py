@@ -8,21 +8,24 @@ import torch
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.muon import FlatMuon
 from hotlap.algos.optimizer import FlatAdam
 from hotlap.algos.ppo_config import PPOConfig
-from hotlap.algos.values import bootstrap_values
+from hotlap.algos.ppo_feeds import make_feed
+from hotlap.algos.values import bootstrap_values, visit_offloaded
 from hotlap.data.batch import Batch
-from hotlap.data.minibatches import gather, segment_rows, shuffled_minibatches
-from hotlap.data.randomness import RandomStream
+from hotlap.data.minibatches import gather, segment_rows
+from hotlap.data.offload import fetch
 from hotlap.envs.protocol import Observations
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 from hotlap.ops.losses import clipped_policy_loss, clipped_value_loss, sampled_kl
-from hotlap.ops.masked import explained_variance, standardize
-from hotlap.ops.returns import episode_sums, generalized_advantages
+from hotlap.ops.masked import explained_variance
+from hotlap.ops.returns import episode_sums
 from hotlap.ops.schedules import DECAYS, adapt_to_kl
 
 MAX_LOG_RATIO = 20.0  # keeps one wild row from overflowing the gradient
+ADAMW_DECAY = 0.01
 
 Named = dict[str, Tensor]
 
@@ -51,11 +54,10 @@ class PPO:
 
     def __init__(self, policy: Policy, config: PPOConfig, accel: Accelerator, seed: int) -> None:
         self.policy, self.config, self._accel = policy, config.resolved(policy.spec.slots, bool(policy.memories)), accel
-        self._optimizer = FlatAdam(policy, config.lr, config.max_grad_norm)
-        self._shuffles = RandomStream(seed, "minibatches", accel.device)
+        self._optimizer = _optimizer(policy, config)
+        self._feed = make_feed(self.config, policy.spec.slots, accel, seed)
         self._running_return = torch.zeros(policy.spec.slots, device=accel.device)
         self._updates = torch.zeros((), dtype=torch.int64, device=accel.device)
-        self._segments = config.horizon // self.config.segment_length * policy.spec.slots
         self._metric_names: tuple[str, ...] = ()
         self._estimate_step, self._learn_step = accel.compile(self._estimate), accel.compile(self._learn)
         self._sums_step, self._apply_step = accel.compile(self._gradient_sums), accel.compile(self._apply)
@@ -75,11 +77,13 @@ class PPO:
         """Turn a rollout into flat rows with advantages and value targets."""
         with self._accel.autocast():
             known_values = bootstrap_values(self.policy, batch)
-        value, target, advantage, self._explained_variance = self._estimate_step(
-            batch.obs, batch.reward, known_values, batch.terminated, batch.truncated, batch.valid
-        )
-        columns = {"valid": batch.valid, "action": batch.action, "log_prob": batch.extras["log_prob"]}
-        columns |= {"value": value, "target": target, "advantage": advantage}
+            if self._accel.offload:
+                known_values |= visit_offloaded(self.policy, batch, self._accel.max_inputs, "every" not in known_values)
+        columns, self._explained_variance = self._estimate_step(
+            {} if self._accel.offload else batch.obs,
+            batch.reward, known_values, batch.terminated, batch.truncated, batch.valid, batch.valid_after,
+        )  # fmt: skip
+        columns |= {"action": batch.action, "log_prob": batch.extras["log_prob"]}
         if batch.action_mask is not None:
             columns["mask"] = batch.action_mask[:-1]
         self._starts = {}  # [segments, ...]
@@ -94,12 +98,8 @@ class PPO:
         config = self.config
         if config.schedule in DECAYS:
             self._optimizer.lr.fill_(config.lr * DECAYS[config.schedule](progress))
-        generator, pieces = self._shuffles.next(), self._pieces()
-        reports = [
-            self._optimize(index, pieces)
-            for _ in range(config.epochs)
-            for index in shuffled_minibatches(self._segments, config.minibatches, generator)
-        ]
+        pieces = self._pieces()
+        reports = [self._optimize(index, pieces) for index in self._feed.minibatches(self._rows, progress)]
         # Only now, so that the epochs saw observations exactly as the acting policy did.
         self.policy.refresh_normalizers()
 
@@ -109,17 +109,23 @@ class PPO:
         return {
             **dict(zip((*self._metric_names, "grad_norm"), totals[:-2] / taken.clamp(min=1), strict=True)),
             "explained_variance": self._explained_variance,
+            **self._feed.metrics,
             "lr": self._optimizer.lr,
             "updates": self._updates,
             "skipped_updates": skipped.long(),
         }
 
     def _estimate(
-        self, obs: Observations, reward: Tensor, known: Named, terminated: Tensor, truncated: Tensor, valid: Tensor
-    ) -> tuple[Tensor, ...]:
-        """Values, value targets and advantages, each [T, slots], and the variance that the values explain."""
+        self, obs: Observations, reward: Tensor, known: Named, terminated: Tensor, truncated: Tensor, valid: Tensor,
+        valid_after: Tensor,
+    ) -> tuple[Named, Tensor]:  # fmt: skip
+        """Values, targets, advantages and the rows to use, each [T, slots]; and the variance that values explain."""
         config, scale = self.config, self.policy.return_scale
-        self.policy.observe({name: values[:-1] for name, values in obs.items()}, valid)
+        reward = torch.where(valid, reward, 0.0)
+        # An agent that vanishes in mid-episode leaves nothing to bootstrap from.
+        terminated = terminated | ~(truncated | torch.cat([valid[1:], valid_after[None]]))
+        if obs:
+            self.policy.observe({name: values[:-1] for name, values in obs.items()}, valid)
         if config.normalize_reward:
             returns, carry = episode_sums(reward, terminated | truncated, self._running_return, config.gamma)
             self._running_return.copy_(carry)
@@ -128,31 +134,36 @@ class PPO:
             with self._accel.autocast():
                 value = self.policy.value({name: values.flatten(0, 1) for name, values in obs.items()})
             value = value.view(len(reward) + 1, -1)
-        advantage = generalized_advantages(
-            reward / scale.unit, value, known["final"], terminated, truncated, valid, config.gamma, config.gae_lambda
-        )
-        value = value[:-1].clone()
-        target = value + advantage
-        if config.normalize_advantage:
-            advantage = standardize(advantage, valid)
-        return value, target, advantage, explained_variance(value, target, valid)
+        outcomes = {"reward": reward / scale.unit, "value": value, "final_value": known["final"]}
+        columns = self._feed.columns(outcomes | {"terminated": terminated, "truncated": truncated, "valid": valid})
+        return columns | {"value": value[:-1].clone()}, explained_variance(value[:-1], columns["target"], valid)
 
     def _pieces(self) -> int:
         """How many passes a minibatch takes, so that images as floats never need much memory."""
-        segments = math.ceil(self._segments / self.config.minibatches)
         numbers = self.config.segment_length * sum(values[0].numel() for values in self._obs.values())
-        return math.ceil(segments / max(1, self._accel.max_inputs // numbers))
+        return math.ceil(self._feed.size / max(1, self._accel.max_inputs // numbers))
 
     def _optimize(self, index: Tensor, pieces: int) -> Tensor:
-        data = (self._obs, self._rows, self._starts)
         if pieces == 1:
-            return self._learn_step(index, *data)[0]
-        index = torch.nn.functional.pad(index, (0, -len(index) % pieces), value=self._segments)
+            return self._learn_step(*self._arguments(index))[0]
+        index = torch.nn.functional.pad(index, (0, -len(index) % pieces), value=self._feed.segments)
         first, *rest = index.view(pieces, -1)
-        totals = self._sums_step(first, *data)
+        totals = self._sums_step(*self._arguments(first))
         for piece in rest:
-            torch._foreach_add_(totals, self._sums_step(piece, *data))
+            torch._foreach_add_(totals, self._sums_step(*self._arguments(piece)))
         return self._apply_step(*totals)[0]
+
+    def _arguments(self, index: Tensor) -> tuple[Tensor, Observations, Named, Named]:
+        obs = fetch(self._obs, self._rows_of(index)[1]) if self._accel.offload else self._obs
+        return index, obs, self._rows, self._starts
+
+    def _rows_of(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The segments with padding replaced, their rows, and which of those are not padding."""
+        length, is_row = self.config.segment_length, index < self._feed.segments
+        index = torch.where(is_row, index, 0)
+        if length == 1:
+            return index, index, is_row
+        return index, segment_rows(index, length, self.policy.spec.slots).flatten(), is_row.repeat(length)
 
     def _learn(self, index: Tensor, obs: Observations, rows: Named, starts: Named) -> tuple[Tensor]:
         return self._apply(*self._gradient_sums(index, obs, rows, starts))
@@ -168,17 +179,15 @@ class PPO:
         return (torch.cat([report, torch.stack([taken, (count > 0) & ~taken]).float()]),)
 
     def _gradient_sums(self, index: Tensor, obs: Observations, rows: Named, starts: Named) -> tuple[Tensor, ...]:
-        """Over the valid rows of the segments in `index`: the summed gradient, the summed metrics, and the count."""
+        """Over the used rows of the segments in `index`: the summed gradient, the summed metrics, and the count."""
         head, length = self.policy.head, self.config.segment_length
-        is_row = index < self._segments
-        index = torch.where(is_row, index, 0)
-        context = gather(starts, index)
-        if length > 1:
-            index, is_row = segment_rows(index, length, self.policy.spec.slots).flatten(), is_row.repeat(length)
-        old, obs = gather(rows, index), gather(obs, index)
+        segments, index, is_row = self._rows_of(index)
+        context, old = gather(starts, segments), gather(rows, index)
+        obs = obs if self._accel.offload else gather(obs, index)
         if context:
             context["first"] = old["first"].view(length, -1)
-        weight = (old["valid"] & is_row).float()
+        used = old["used"] & is_row
+        weight = used.float()
 
         with torch.enable_grad():
             with self._accel.autocast():
@@ -204,6 +213,7 @@ class PPO:
             gradient = self._optimizer.gradient((loss * weight).sum())
 
         with torch.no_grad():
+            self._feed.record(index, used, value.detach(), minibatch.ratio.detach())
             clipped = ((minibatch.ratio - 1).abs() > self.config.clip).float()
             metrics = metrics | {"kl": sampled_kl(log_ratio), "clip_fraction": clipped}
             self._metric_names = tuple(metrics)
@@ -213,13 +223,20 @@ class PPO:
         """Everything but the policy, which is saved on its own."""
         return {
             "optimizer": self._optimizer.state_dict(),
-            "shuffles": self._shuffles.uses,
+            **self._feed.state_dict(),
             "running_return": self._running_return,
             "updates": self._updates,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
-        self._shuffles.uses = state["shuffles"]
+        self._feed.load_state_dict(state)
         self._running_return.copy_(state["running_return"])
         self._updates.copy_(state["updates"])
+
+
+def _optimizer(policy: Policy, config: PPOConfig) -> FlatAdam:
+    decay = ADAMW_DECAY * (config.optimizer == "adamw") if config.weight_decay is None else config.weight_decay
+    if config.optimizer == "muon":
+        return FlatMuon(policy, (policy.head, policy.value_head), config.lr, config.max_grad_norm, decay)
+    return FlatAdam(policy, config.lr, config.max_grad_norm, weight_decay=decay)

@@ -1,5 +1,6 @@
 """The `algo.*` settings of PPO."""
 
+import logging
 from typing import Any, Literal, Self
 
 from pydantic import field_validator
@@ -8,6 +9,10 @@ from hotlap.algos.config import AlgoConfig
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 from hotlap.settings import Count, Fraction, NonNegative, Positive
+
+logger = logging.getLogger(__name__)
+
+ONLY_FOR = {"advantage_filter": "transition", "priority": "trajectory", "vtrace": "trajectory"}
 
 
 class PPOConfig(AlgoConfig):
@@ -22,6 +27,15 @@ class PPOConfig(AlgoConfig):
     minibatches: Count = 4
     granularity: Literal["auto", "transition", "trajectory"] = "auto"
     segment: Count | Literal["auto"] = "auto"
+    advantage_filter: Fraction = 0.0
+    priority: Fraction = 0.0
+    priority_beta: Fraction = 0.4
+    vtrace: bool = False
+    vtrace_rho: Positive = 1.0
+    vtrace_c: Positive = 1.0
+    cpu_offload: bool = False
+    optimizer: Literal["adam", "adamw", "muon"] = "adam"
+    weight_decay: Fraction | None = None
     clip: Positive = 0.2
     value_clip: Positive | None = None
     value_coef: NonNegative = 0.5
@@ -42,6 +56,10 @@ class PPOConfig(AlgoConfig):
     def rollout_steps(self) -> int:
         return self.horizon
 
+    @property
+    def offloads(self) -> bool:
+        return self.cpu_offload
+
     def updates(self, slots: int) -> tuple[float, int]:
         return self.epochs * self.minibatches / self.horizon, self.horizon * slots // self.minibatches
 
@@ -49,6 +67,16 @@ class PPOConfig(AlgoConfig):
         return self.resolved(policy.spec.slots, bool(policy.memories))
 
     def resolved(self, slots: int, has_memory: bool) -> Self:
+        if self.weight_decay and self.optimizer == "adam":
+            raise ConfigError("algo.weight_decay needs algo.optimizer=adamw or muon.")
+        chosen = self._with_granularity(slots, has_memory)
+        # No error, as a recipe may have set them.
+        idle = [key for key, kind in ONLY_FOR.items() if getattr(self, key) and kind != chosen.granularity]
+        for key in idle:
+            logger.warning("algo.%s is turned off, as it needs algo.granularity=%s.", key, ONLY_FOR[key])
+        return chosen.model_copy(update={key: PPOConfig.model_fields[key].default for key in idle})
+
+    def _with_granularity(self, slots: int, has_memory: bool) -> Self:
         """Choose what a minibatch is made of: single rows, or the longest segments that fill every minibatch."""
         if has_memory and self.granularity == "transition":
             raise ConfigError("model.memory learns from segments, so it needs algo.granularity=trajectory or auto.")

@@ -9,17 +9,18 @@ from torch import Tensor
 
 from hotlap.data.batch import Batch, Memories
 
-BY_TIME_AND_SLOT = ("obs", "action", "reward", "terminated", "truncated", "valid", "extras", "action_mask")
+BY_TIME_AND_SLOT = ("action", "reward", "terminated", "truncated", "valid", "extras", "action_mask")
 BY_ROW = ("valid_after", "final_obs", "final_action_mask")
 
 
-def side_by_side(batches: Sequence[Batch], device: torch.device) -> Batch:
+def side_by_side(batches: Sequence[Batch], device: torch.device, offload: bool = False) -> Batch:
     """The slots of the first, then those of the second, and so on. Metrics are averaged by valid steps."""
 
-    def joined(parts: Sequence[Any], dim: int) -> Any:
+    def joined(parts: Sequence[Any], dim: int, on_host: bool = False) -> Any:
         if isinstance(parts[0], Tensor):
-            return (parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)).to(device)
-        return parts[0] and {name: joined([part[name] for part in parts], dim) for name in parts[0]}
+            whole = parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+            return whole.pin_memory() if on_host and device.type == "cuda" else whole.to(device)
+        return parts[0] and {name: joined([part[name] for part in parts], dim, on_host) for name in parts[0]}
 
     def fields(owners: Sequence[Any], names: Sequence[str], dim: int) -> dict[str, Any]:
         return {name: joined([getattr(owner, name) for owner in owners], dim) for name in names}
@@ -31,6 +32,7 @@ def side_by_side(batches: Sequence[Batch], device: torch.device) -> Batch:
     ]
     states = [batch.memories for batch in batches if batch.memories]
     return Batch(
+        obs=joined([batch.obs for batch in batches], 1, offload),
         **fields(batches, BY_TIME_AND_SLOT, 1),
         **fields(batches, BY_ROW, 0),
         final_rows=joined(final_rows, 0),

@@ -8,10 +8,15 @@ from torch import Tensor
 
 def shuffled_minibatches(rows: int, count: int, generator: torch.Generator) -> Tensor:
     """Every row once, as indices [count, size]. Where `count` doesn't divide `rows`, the index `rows` is padding."""
-    size = math.ceil(rows / count)
     order = torch.randperm(rows, generator=generator, device=generator.device)
-    # Dealt out like cards, so that no minibatch gets more than one piece of padding.
-    return torch.nn.functional.pad(order, (0, count * size - rows), value=rows).view(size, count).T.contiguous()
+    return dealt(order, count, math.ceil(rows / count), rows)
+
+
+def dealt(order: Tensor, count: int, size: int, padding: int) -> Tensor:
+    """[count, size], dealt out like cards, so that the minibatches share the padding evenly."""
+    return (
+        torch.nn.functional.pad(order, (0, count * size - len(order)), value=padding).view(size, count).T.contiguous()
+    )
 
 
 def segment_rows(index: Tensor, length: int, slots: int) -> Tensor:

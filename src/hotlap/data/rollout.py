@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hotlap.data.batch import Memories
+from hotlap.data.offload import host_zeros
 from hotlap.envs.protocol import Observations, Step
 from hotlap.envs.spec import MASK, Spec
 from hotlap.errors import RunError
@@ -22,10 +23,12 @@ class Rollout:
         extras: tuple[str, ...],
         state: Tensor | None = None,
         segment: int = 1,
+        offload: bool = False,
     ) -> None:
         """action: storage [T, slots, ...] for the raw actions, which also fixes the horizon and the device.
 
         extras: the names of numbers that acting records. state: [slots, width], kept every `segment` steps.
+        offload: keep observations in the host's memory.
         """
         horizon, slots = action.shape[:2]
         self.action, self.state, self._segment = action, state, segment
@@ -33,8 +36,9 @@ class Rollout:
         def flags(*shape: int) -> Tensor:
             return action.new_zeros(shape, dtype=torch.bool)
 
+        zeros = host_zeros if offload else torch.zeros
         self.obs = {
-            name: action.new_zeros(horizon + 1, slots, *group.shape, dtype=group.torch_dtype)
+            name: zeros((horizon + 1, slots, *group.shape), dtype=group.torch_dtype, device=action.device)
             for name, group in spec.observations.items()
             if name in groups
         }
@@ -159,6 +163,9 @@ class Rollout:
 
 
 def _blank(values: Tensor, keep: Tensor) -> Tensor:
+    if values.is_cpu:  # touching only those rows is many times faster
+        values.numpy()[~keep.numpy(force=True)] = 0
+        return values
     return values.masked_fill_(~keep.view(keep.shape + (1,) * (values.ndim - keep.ndim)), 0)
 
 

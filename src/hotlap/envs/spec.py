@@ -31,6 +31,8 @@ class Group(Settings):
     start: int | tuple[int, ...] = 0
     image: bool = False  # by default a CNN reads it
     privileged: bool = False  # by default only the critic reads it
+    unordered: bool = False  # a set [elements, features], padded with rows of zeros
+    types: Count | None = None  # a set's last column is an element's type, from 0 to types - 1
 
     @model_validator(mode="after")
     def _one_entry_per_element(self) -> Self:
@@ -121,6 +123,7 @@ class Spec(Settings):
     observations: dict[str, Group] = Field(min_length=1)
     action: Action | dict[str, Action]  # with named parts, `step` receives a dict
     agents: Count = 1  # neighbouring slots that share one environment
+    independent_agents: bool = False  # each agent's episode counts as one, instead of an environment's
     deployment: dict[str, JsonValue] = Field(default_factory=dict)  # facts that exports carry
     # Filled in by hotlap: whether steps have an action_mask, and how the original spaces nest their parts.
     masked: bool = False

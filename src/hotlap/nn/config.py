@@ -1,11 +1,11 @@
 """The `model.*` settings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from hotlap.envs.spec import MASK, Spec
+from hotlap.envs.spec import MASK, Group, Spec
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.layers import Activation
 from hotlap.settings import Count, Listed, Real, Settings
@@ -26,6 +26,32 @@ class CNNConfig(Settings):
     layers: Annotated[tuple[ConvLayer, ...], Field(min_length=1, max_length=32)] | None = None
     features: Width | None = None
     activation: Activation = "relu"
+
+
+class SetsConfig(Settings):
+    """The `model.sets.*` settings. The defaults are the encoders of PufferDrive's GIGAFLOW policy."""
+
+    groups: Names | None = None
+    types: dict[str, Annotated[Count, Field(le=4096)]] = Field(default_factory=dict)
+    hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] = (64,)
+    features: Width = 64
+    activation: Activation = "tanh"
+    layer_norm: bool = True
+    dropout: dict[str, Annotated[Real, Field(ge=0, lt=1)]] = Field(default_factory=dict)
+
+    def resolved(self, groups: Mapping[str, Group], images: Iterable[str]) -> Self:
+        names = self.groups
+        if names is None:
+            names = tuple(name for name in groups if groups[name].unordered)
+        for name in names:
+            if groups[name].classes or len(groups[name].shape) > 2 or name in images:
+                raise ConfigError(f"model.sets.groups: '{name}' is not a vector or an array [elements, features].")
+        sets = [name for name in names if len(groups[name].shape) == 2]
+        for key, chosen in {"types": self.types, "dropout": self.dropout}.items():
+            if strays := [name for name in chosen if name not in sets]:
+                raise ConfigError(f"model.sets.{key}: '{strays[0]}' is not a set that model.sets.groups names.")
+        declared = {name: types for name in sets if (types := groups[name].types)}
+        return self.model_copy(update={"groups": names, "types": declared | self.types})
 
 
 class Design(Settings):
@@ -54,6 +80,7 @@ class ModelConfig(Settings):
     actor_groups: GroupNames | None = None
     critic_groups: GroupNames | None = None
     cnn: CNNConfig = Field(default_factory=CNNConfig)
+    sets: SetsConfig = Field(default_factory=SetsConfig)
     encoder: Any = None  # a module, a class or its name; only the name is saved
     encoder_groups: GroupNames | None = None
     normalize_obs: bool = True
@@ -79,9 +106,9 @@ class ModelConfig(Settings):
         encoded = self.encoder_groups or (actor if self.encoder else None)
         images = self.cnn.groups
         if images is None:
-            images = tuple(name for name in groups if groups[name].image)
+            images = tuple(name for name in groups if groups[name].image and name not in (self.sets.groups or ()))
         lists = {"actor_groups": actor, "critic_groups": critic, "encoder_groups": encoded or (), "cnn.groups": images}
-        for key, names in lists.items():
+        for key, names in (lists | {"sets.groups": self.sets.groups or ()}).items():
             for name in names:
                 if name not in groups:
                     raise ConfigError(f"model.{key}: no observation group '{name}'. {suggest(name, groups)}")
@@ -92,7 +119,8 @@ class ModelConfig(Settings):
             raise ConfigError("model.shared=true needs the same groups and widths for actor and critic.")
         if encoded and not (self.encoder and (set(encoded) <= set(actor) or set(encoded) <= set(critic))):
             raise ConfigError("model.encoder_groups needs a model.encoder, and a network that reads all of them.")
-        named = {"actor_groups": actor, "critic_groups": critic, "encoder_groups": encoded}
+        named: dict[str, Any] = {"actor_groups": actor, "critic_groups": critic, "encoder_groups": encoded}
+        named |= {"sets": self.sets.resolved(groups, images)}
         return self.model_copy(update={**named, "cnn": self.cnn.model_copy(update={"groups": images})})
 
 

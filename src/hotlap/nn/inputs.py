@@ -33,6 +33,7 @@ class GroupInput(nn.Module):
 class ClassInput(GroupInput):
     """The one-hot codes of all elements, end to end."""
 
+    has_classes = True
     first: Tensor
     last: Tensor
     element: Tensor

@@ -18,13 +18,14 @@ from hotlap.nn.inputs import ClassInput, GroupInput, ImageInput
 from hotlap.nn.layers import linear, mlp
 from hotlap.nn.memory import Memory
 from hotlap.nn.normalizer import ReturnScale
+from hotlap.nn.sets import SetEncoder, SetInput, present_rows
 
 ACTOR, CRITIC = 0, 1
 
 
 class Branch(NamedTuple):
     groups: tuple[str, ...]
-    encoder: Flat | CNN | UserEncoder
+    encoder: Flat | CNN | SetEncoder | UserEncoder
 
 
 class Policy(nn.Module):
@@ -121,7 +122,7 @@ class Policy(nn.Module):
         faults = {
             f"Observation '{name}' is outside its classes": group_input.strays(obs[name])
             for name, group_input in self.input_of.items()
-            if isinstance(group_input, ClassInput) and name in obs
+            if isinstance(group_input, ClassInput | SetInput) and group_input.has_classes and name in obs
         }
         if mask is not None:
             faults["The action mask has no legal action"] = self.head.no_legal_action(mask)
@@ -141,6 +142,8 @@ class Policy(nn.Module):
 
     def _input(self, name: str) -> GroupInput:
         group, config = self.spec.observations[name], self.config
+        if name in (config.sets.groups or ()) and len(group.shape) == 2:
+            return SetInput(group, config.normalize_obs, config.sets.types.get(name, 0))
         if name not in (config.cnn.groups or ()):
             return ClassInput(group) if group.classes else GroupInput(group, config.normalize_obs)
         guess = len(group.shape) == 2 or channels_come_first(group.shape)
@@ -174,11 +177,13 @@ class Policy(nn.Module):
             if same and (self.config.share_encoders or isinstance(branch.encoder, Flat)):
                 return branch
         first_input = self.input_of[groups[0]]
-        encoder: CNN | UserEncoder
+        encoder: CNN | SetEncoder | UserEncoder
         if source is not None:
             encoder = UserEncoder(source, {name: self.input_of[name].shape for name in groups})
         elif isinstance(first_input, ImageInput):
             encoder = CNN(first_input.shape, first_input.channels_first, self.config.cnn)
+        elif groups[0] in (self.config.sets.groups or ()):
+            encoder = SetEncoder(first_input.shape[-1], self.config.sets, self.config.activation)
         else:
             return Branch(groups, Flat(first_input.shape))
         self.encoders.append(encoder)
@@ -190,7 +195,10 @@ class Policy(nn.Module):
         if branches not in known:
             for branch in branches:
                 if branch not in known:
-                    known[branch] = branch.encoder(*(self.input_of[name](obs[name]) for name in branch.groups))
+                    inputs = [self.input_of[name](obs[name]) for name in branch.groups]
+                    if isinstance(branch.encoder, SetEncoder) and inputs[0].ndim == 3:
+                        inputs.append(present_rows(obs[branch.groups[0]]))
+                    known[branch] = branch.encoder(*inputs)
             parts = [known[branch] for branch in branches]
             known[branches] = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
         return known[branches]

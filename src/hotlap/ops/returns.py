@@ -42,16 +42,19 @@ def generalized_advantages(
     valid: Tensor,
     gamma: float,
     gae_lambda: float,
+    rho: Tensor | float = 1.0,
+    c: Tensor | float = 1.0,
 ) -> Tensor:
     """GAE (Schulman et al., 2016), zero in invalid rows.
 
     value is [T + 1, slots] and the rest [T, slots]. A truncated step bootstraps from final_value, the value of the
     observation before the reset. Termination wins over truncation, and the trace stops at both.
+    With rho and c, the clipped ratios of new to old probability, it is V-trace (Espeholt et al., 2018).
     """
     next_value = torch.where(terminated, 0.0, torch.where(truncated, final_value, value[1:]))
-    errors = torch.where(valid, reward + gamma * next_value - value[:-1], 0.0)
+    errors = torch.where(valid, rho * (reward + gamma * next_value - value[:-1]), 0.0)
     continues = valid & ~(terminated | truncated)
-    return sum_backward(errors, gamma * gae_lambda * continues.to(errors.dtype))
+    return sum_backward(errors, gamma * gae_lambda * torch.where(continues, c, 0.0).to(errors.dtype))
 
 
 def n_step_returns(reward: Tensor, terminated: Tensor, done: Tensor, gamma: float, n: int) -> tuple[Tensor, ...]:

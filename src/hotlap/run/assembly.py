@@ -75,7 +75,7 @@ def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Lo
         hardware.keep_freed_memory()
         with hardware.using_threads(threads):
             accel, shape = (
-                Accelerator(device, config.precision, config.compile),
+                Accelerator(device, config.precision, config.compile, algo.offloads),
                 (algo.rollout_steps, algo.segment_length),
             )
             source: Source
@@ -134,6 +134,7 @@ def _require_memory(algo: AlgoConfig, policy: Policy, device: str) -> None:
     row_bytes = sum(math.prod(group.shape) * group.torch_dtype.itemsize for group in groups)
     row_bytes += 4 * (2 * policy.head.width + sum(policy.config.hidden))
     rollout, replay = algo.rollout_steps * policy.spec.slots * row_bytes, algo.stored_bytes(policy)
+    device = "cpu" if algo.offloads else device
     if rollout + replay > (available := hardware.memory_bytes(device)):
         what, keys = (
             ("The replay buffer", "algo.buffer_size") if replay > rollout else ("A rollout", "num_envs or algo.horizon")

@@ -14,12 +14,13 @@ from hotlap.accel.hardware import using_threads
 from hotlap.data.randomness import derive_seed
 from hotlap.envs import guard
 from hotlap.envs.protocol import Env, Step
-from hotlap.envs.spec import Spec, require_same_spaces
+from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import RunError
 from hotlap.nn.policy import Policy
 from hotlap.run.agent import Agent, guarded_control, load, load_trusting_config
 from hotlap.run.folder import PathLike, RunFolder
 from hotlap.run.overrides import as_tree, merge
+from hotlap.run.quota import Quota
 from hotlap.run.targets import target_of
 from hotlap.settings import Count, Integer, Settings, validate
 
@@ -98,36 +99,28 @@ def transitions(policy: Policy, env: Env, step: Step) -> Iterator[tuple[np.ndarr
         yield valid.numpy(), step
 
 
-def episodes_ended(spec: Spec, valid: np.ndarray, step: Step) -> np.ndarray:
-    """Per environment: whether this step ended the episode of every agent that was in play."""
-    playing, done = (each.reshape(-1, spec.agents) for each in (valid, _done(step)))
-    return playing.any(1) & ~(playing & ~done).any(1)
-
-
 def score(policy: Policy, env: Env, trial: Trial) -> dict[str, float]:
     """With several agents, an episode's return is the mean of theirs, and lengths are those of single agents."""
     steps, episodes = transitions(policy, env, first_step(env, trial)), trial.episodes
-    envs, agents = env.spec.num_envs, env.spec.agents
     # Each environment owes a fixed share. Taking whichever episodes end first would favour short ones.
-    owed = episodes // envs + (np.arange(envs) < episodes % envs)
-    running, lives, ages = np.zeros(envs), np.zeros(envs, int), np.zeros(envs, int)
+    envs = env.spec.num_envs
+    quota = Quota(env.spec, episodes // envs + (np.arange(envs) < episodes % envs))
+    running, lives = np.zeros(quota.players), np.zeros(quota.players, int)
     returns: list[float] = []
     total_length = total_lives = 0
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # total, count
-    while owed.any():
+    while not quota.met:
         valid, step = next(steps)
-        counted = valid & (owed > 0).repeat(agents)
-        running += np.where(counted, step.reward.numpy(force=True), 0).reshape(envs, -1).sum(1, dtype=float)
-        lives += (counted & _done(step)).reshape(envs, -1).sum(1)
+        done = episode_ends(step)
+        counted, ended = quota.advance(valid, done)
+        running += np.where(counted, step.reward.numpy(force=True), 0).reshape(quota.players, -1).sum(1, dtype=float)
+        lives += (counted & done).reshape(quota.players, -1).sum(1)
         total_length += int(counted.sum())
         _add_metrics(sums, step.metrics, counted)
-        ended = episodes_ended(env.spec, counted, step)
         returns += (running[ended] / lives[ended]).tolist()
         total_lives += int(lives[ended].sum())
-        ages += owed > 0
-        running[ended], lives[ended], ages[ended] = 0, 0, 0
-        owed -= ended
-        if ages.max() > MAX_EPISODE_STEPS:
+        running[ended], lives[ended] = 0, 0
+        if quota.longest_wait > MAX_EPISODE_STEPS:
             raise RunError(
                 f"An episode has not ended after {MAX_EPISODE_STEPS:,} steps. Give the environment a time limit."
             )
@@ -140,7 +133,7 @@ def score(policy: Policy, env: Env, trial: Trial) -> dict[str, float]:
     return own | {name: float(total / count) for name, (total, count) in sums.items() if count and name not in own}
 
 
-def _done(step: Step) -> np.ndarray:
+def episode_ends(step: Step) -> np.ndarray:
     return (step.terminated | step.truncated).bool().numpy(force=True)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from hotlap.errors import RunError
 from hotlap.nn.heads import ContinuousHead, MixedHead, SingleHead
 from hotlap.nn.inputs import ClassInput, GroupInput, ImageInput
+from hotlap.nn.sets import SetInput
 from hotlap.run.deployed import Deployed
 
 BATCH_SIZES = (1, 3, 32)
@@ -64,6 +65,15 @@ def _observation(reader: GroupInput, shape: tuple[int, ...], generator: torch.Ge
         share = torch.rand(shape[0], len(reader.first), generator=generator, dtype=torch.float64)
         return (reader.first + (share * (reader.last - reader.first + 1)).long()).view(shape)
     values = 2 * torch.randn(shape, generator=generator)
+    if isinstance(reader, SetInput):
+        if reader.normalizer is not None:
+            values[..., : reader.numbers] = (
+                reader.normalizer.center + values[..., : reader.numbers] / reader.normalizer.gain
+            )
+        if reader.types:
+            values[..., -1] = torch.randint(reader.types, shape[:-1], generator=generator)
+        fullness = torch.rand(shape[0], 1, 1, generator=generator) * 1.2 - 0.2  # some sets are empty
+        return values * (torch.rand(*shape[:-1], 1, generator=generator) < fullness)
     if reader.normalizer is None:
         return values.abs() / (4 * reader.gain) if isinstance(reader, ImageInput) else values
     arranged = ((-1, 1, 1) if reader.channels_first else (-1,)) if isinstance(reader, ImageInput) else shape[1:]

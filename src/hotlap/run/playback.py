@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError, require_extra
 from hotlap.run.agent import Agent
-from hotlap.run.evaluation import Trial, episodes_ended, first_step, transitions, trial_env
+from hotlap.run.evaluation import Trial, episode_ends, first_step, transitions, trial_env
 from hotlap.run.files import prepare_output, written_atomically
+from hotlap.run.quota import Quota
 
 MAX_VIDEO_SECONDS = 300
 
@@ -53,10 +56,15 @@ def watch(agent: Agent, trial: Trial) -> None:
 
 def _frames(agent: Agent, env: Env, trial: Trial) -> Iterator[None]:
     """Pauses before each step of the first environment's episodes. After one's last step, it already shows the next."""
-    steps, ended = transitions(agent._policy, env, first_step(env, trial)), 0
-    while ended < trial.episodes:
+    step, owed = first_step(env, trial), np.zeros(env.spec.num_envs, int)
+    # One agent's episode would be a glimpse, so there are as many as start together.
+    together = int(step.valid[: env.spec.agents].sum()) if env.spec.independent_agents else 1
+    owed[0] = min(trial.episodes * max(together, 1), sys.maxsize)
+    steps, quota = transitions(agent._policy, env, step), Quota(env.spec, owed)
+    while not quota.met:
         yield
-        ended += bool(episodes_ended(env.spec, *next(steps))[0])
+        valid, step = next(steps)
+        quota.advance(valid, episode_ends(step))
 
 
 def _has_screen() -> bool:

@@ -12,12 +12,14 @@ from torch import Tensor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import using_threads
 from hotlap.data.batch import Batch
+from hotlap.data.offload import on_device
 from hotlap.data.randomness import RandomStream, derive_seed
 from hotlap.data.rollout import Rollout
 from hotlap.envs import guard
 from hotlap.envs.protocol import Control, Env, Observations, Step
 from hotlap.errors import RunError
 from hotlap.nn.policy import Policy
+from hotlap.nn.sets import drop_elements
 from hotlap.runtime.episodes import EpisodeTracker
 
 logger = logging.getLogger(__name__)
@@ -51,7 +53,9 @@ class Collector:
             raise RunError("The environment gives an action_mask, but its actions are continuous.")
         policy.spec = policy.spec.model_copy(update={"masked": first_step.action_mask is not None})
         actions, state = policy.head.empty_actions(horizon, slots), policy.initial_state(slots)
-        self._rollout = Rollout(policy.spec, policy.groups, actions, policy.recorded, state, segment or horizon)
+        self._rollout = Rollout(
+            policy.spec, policy.groups, actions, policy.recorded, state, segment or horizon, accel.offload
+        )
         self._rollout.start_episodes(first_step)
         self._episodes = EpisodeTracker(slots, accel.device)
         self._noise_stream = RandomStream(seed, "actions", accel.device)
@@ -68,18 +72,24 @@ class Collector:
     def _collect(self) -> Batch:
         rollout, self._between_rollouts = self._rollout, False
         rollout.begin()
-        self._policy.head.fill_noise(self._noise, self._noise_stream.next())
+        generator, dropout = self._noise_stream.next(), self._policy.config.sets.dropout
+        self._policy.head.fill_noise(self._noise, generator)
         for t, noise in enumerate(self._noise_at):
-            inputs = (rollout.obs_at[t], rollout.valid_at[t], noise, rollout.context_at[t])
+            inputs = (self._obs_at(t), rollout.valid_at[t], noise, rollout.context_at[t])
             control, action, extras, safe = self._act_step(*inputs)
             if not safe.item():  # the step's only host read
                 guard.explain(self._decide(*inputs)[-1], self._env_steps + t)
             rollout.write_step(t, action, extras, guard.step_env(self._env, control, self._env_steps + t + 1))
+            drop_elements(rollout.obs_at[t + 1], dropout, generator)  # in the rollout, so that learning sees the same
             self._after_step()
         batch = self._checked_batch()
         self._env_steps += len(self._noise_at)
         self._between_rollouts = self._continues = True
         return batch
+
+    def _obs_at(self, t: int) -> Observations:
+        obs = self._rollout.obs_at[t]
+        return on_device(obs, self._accel.device) if self._accel.offload else obs
 
     def _act(self, obs: Observations, valid: Tensor, noise: Tensor, context: Named) -> tuple[Any, ...]:
         """The compiled function: normalise, forward, sample, scale, and one verdict on all of it."""
@@ -110,8 +120,8 @@ class Collector:
         """Guard what no acting step has seen, and read that verdict and the rollout's statistics in one transfer."""
         rollout = self._rollout
         final_rows, final_obs, final_mask, memories = rollout.finish()
-        valid = rollout.valid[:-1]
-        unseen = {"reward": rollout.reward, **guard.observation_fields(rollout.obs_at[-1])}
+        valid, final_obs = rollout.valid[:-1], on_device(final_obs, self._accel.device)
+        unseen = {"reward": rollout.reward, **guard.observation_fields(self._obs_at(-1))}
         if len(final_rows):
             unseen |= guard.observation_fields(final_obs, "final observation")
         without_final_obs = (rollout.truncated & ~rollout.terminated).flatten().index_fill(0, final_rows, False)
@@ -153,7 +163,7 @@ class Collector:
         for t, reward in enumerate(rollout.reward):
             here = final_rows // slots == t
             finals = {
-                name: torch.zeros_like(rollout.obs[name][0]).index_copy(0, final_rows[here] % slots, values[here])
+                name: values.new_zeros(rollout.obs[name][0].shape).index_copy(0, final_rows[here] % slots, values[here])
                 for name, values in final_obs.items()
             }
             fields = {"reward": reward, **guard.observation_fields(finals, "final observation")}

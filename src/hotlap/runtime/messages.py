@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from typing import Any
 
 import cloudpickle
@@ -23,6 +24,8 @@ def _tensor(array: np.ndarray) -> Tensor:
 
 def encode(message: Any) -> memoryview:
     """Lambdas, closures and the classes of `__main__` go by value."""
+    if (script := sys.modules.get("__mp_main__")) is not None and script.__name__ == "__mp_main__":
+        cloudpickle.register_pickle_by_value(script)  # the name of `__main__` in a child of multiprocessing
     buffer = io.BytesIO()
     _Pickler(buffer).dump(message)
     return buffer.getbuffer()

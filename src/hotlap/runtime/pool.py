@@ -92,7 +92,7 @@ class Pool:
         except BaseException as error:
             self._failure = error
             raise
-        batch = side_by_side(batches, self._accel.device)
+        batch = side_by_side(batches, self._accel.device, self._accel.offload)
         batch.version, batch.continues = version, self._continues
         episodes = self._episodes.report([sum(each) for each in zip(*finished, strict=True)])
         batch.metrics = episodes | batch.metrics | episodes | {"policy_lag": self._batches - version}

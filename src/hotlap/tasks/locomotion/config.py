@@ -1,28 +1,18 @@
 """The `env.*` settings of a walking task."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import Field
 
-from hotlap.settings import Fraction, Listed, NonNegative, Positive, Real, Settings
+from hotlap.settings import File, Fraction, Listed, NonNegative, OneOrTwo, Ordered, Positive, Real, Settings
 
 CONTROL_SECONDS = 0.02
 
 
-def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
-    if bounds[0] > bounds[1]:
-        raise ValueError("a range is [low, high]")
-    return bounds
-
-
 Speed = Annotated[Real, Field(ge=-100, le=100)]
-Range = Annotated[tuple[Speed, Speed], Listed, AfterValidator(_ordered)]
-PositiveRange = Annotated[tuple[Positive, Positive], Listed, AfterValidator(_ordered)]
+Range = Annotated[tuple[Speed, Speed], Listed, Ordered]
+PositiveRange = Annotated[tuple[Positive, Positive], Listed, Ordered]
 Delay = Annotated[Real, Field(ge=0, le=0.2)]
-OneOrTwo = BeforeValidator(lambda value: (value, value) if isinstance(value, int | float) else value)
-# Absolute, so that a run can be resumed and evaluated from any folder.
-File = Annotated[str, Field(min_length=1), AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
 
 
 class Commands(Settings):
@@ -79,7 +69,7 @@ class WalkConfig(Settings):
     observe_errors: bool = False
     # For real hardware.
     noise: Annotated[NonNegative, Field(le=100)] = 0.0  # a factor on observations.NOISE
-    latency: Annotated[tuple[Delay, Delay], Listed, OneOrTwo, AfterValidator(_ordered)] = (0.0, 0.0)  # s
+    latency: Annotated[tuple[Delay, Delay], Listed, OneOrTwo, Ordered] = (0.0, 0.0)  # s
     observe_velocity: bool = True
     # For another robot.
     model: File | None = None

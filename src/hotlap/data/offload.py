@@ -1,0 +1,24 @@
+"""Observations that stay in the host's memory, and visit the device a piece at a time."""
+
+import torch
+from torch import Tensor
+
+from hotlap.envs.protocol import Observations
+
+
+def host_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Pinned if `device` is a GPU, which can then fetch from it without the host."""
+    return torch.zeros(shape, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+def on_device(obs: Observations, device: torch.device) -> Observations:
+    return {name: values.to(device, non_blocking=True) for name, values in obs.items()}
+
+
+def fetch(obs: Observations, index: Tensor) -> Observations:
+    """The rows in `index`, on its device. PyTorch keeps each pinned buffer until its copy is done."""
+    rows, picked = index.cpu(), {}
+    for name, values in obs.items():
+        staging = torch.empty(len(rows), *values.shape[1:], dtype=values.dtype, pin_memory=index.is_cuda)
+        picked[name] = torch.index_select(values, 0, rows, out=staging)
+    return on_device(picked, index.device)

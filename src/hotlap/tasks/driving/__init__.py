@@ -1,0 +1,1 @@
+"""Self-play driving: every car on a map is driven by one policy."""

@@ -1,0 +1,92 @@
+"""A world from above."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from hotlap.errors import ConfigError
+from hotlap.tasks.driving.atlas import Atlas
+from hotlap.tasks.driving.geometry import LANE
+from hotlap.tasks.driving.records import ABSENT, REPLAYED, Record
+
+SIDE = 800  # pixels
+OVERSAMPLING = 2
+BORDER = 12.0  # m around the cars and goals that a world starts with
+GROUND, ASPHALT, EDGE, MARKING = "#dfe6d8", "#f8f8f6", "#30343a", "#c4c8cc"
+SCENERY, INCIDENT = "#8b9096", "#e0241b"
+CARS = ("#1f6fd0", "#0f9d76", "#8a4fd3", "#d08a00", "#0f9fbf", "#5b7f1a", "#c04ba0", "#3d4db7")
+
+
+class Painter:
+    def __init__(self, atlas: Atlas) -> None:
+        self._atlas, self._ticks, self._picture = atlas, np.inf, None
+
+    def paint(self, world: Record, bodies: np.ndarray) -> np.ndarray:
+        present = np.flatnonzero(bodies["status"] != ABSENT)
+        if world["ticks"] < self._ticks:  # a new world
+            self._frame(bodies[: world["cars"]])
+            self._roads = self._paint_roads(self._atlas.grids[world["map"]])
+        self._ticks = world["ticks"]
+        image = self._roads.copy()
+        pen = ImageDraw.Draw(image)
+        for slot in present[np.argsort(bodies["z"][present])]:
+            self._paint_body(pen, bodies[slot], CARS[slot % len(CARS)])
+        return np.asarray(image.reduce(OVERSAMPLING))
+
+    def show(self, pixels: np.ndarray) -> bool:
+        from matplotlib import pyplot
+
+        if self._picture is None:
+            figure = pyplot.figure("hotlap", figsize=(SIDE / 100, SIDE / 100), dpi=100)
+            if figure.canvas.required_interactive_framework is None:
+                raise ConfigError("Matplotlib finds no way to open a window. Install Tk or Qt, or use --video FILE.")
+            self._picture = figure.figimage(pixels)
+            figure.show()
+        self._picture.set_data(pixels)
+        self._picture.figure.canvas.draw_idle()
+        self._picture.figure.canvas.flush_events()
+        return pyplot.fignum_exists("hotlap")
+
+    def _frame(self, cars: np.ndarray) -> None:
+        x, y = (np.concatenate([cars[axis], cars[f"goal_{axis}"]]) for axis in "xy")
+        self._centre = complex(x.min() + x.max(), y.min() + y.max()) / 2
+        self._scale = SIDE * OVERSAMPLING / (max(np.ptp(x), np.ptp(y)) + 2 * BORDER)
+
+    def _pixels(self, *points: complex) -> list[tuple[float, float]]:
+        shifted, middle = (np.array(points) - self._centre) * self._scale, SIDE * OVERSAMPLING / 2
+        return [(middle + each.real, middle - each.imag) for each in shifted]
+
+    def _paint_roads(self, grid: Record) -> Image.Image:
+        atlas, image = self._atlas, Image.new("RGB", (SIDE * OVERSAMPLING,) * 2, GROUND)
+        pen, cells = ImageDraw.Draw(image), grid["first_cell"] + np.array([0, grid["columns"] * grid["rows"]])
+        edges, markings = (
+            atlas.edges[slice(*atlas.edge_cells[cells])],
+            atlas.markings[slice(*atlas.marking_cells[cells])],
+        )
+        layers = ((markings[markings["type"] == LANE], ASPHALT, 3.6), (markings, MARKING, 0.1), (edges, EDGE, 0.3))
+        for segments, colour, width in layers:
+            radius = max(1, width * self._scale / 2)
+            for each in segments:
+                start = complex(each["x"], each["y"])
+                ends = self._pixels(start, start + each["length"] * complex(each["cos"], each["sin"]))
+                pen.line(ends, colour, round(2 * radius))
+                pen.circle(ends[0], radius, colour)
+        return image
+
+    def _paint_body(self, pen: Any, body: Record, colour: str) -> None:
+        centre, heading = complex(body["x"], body["y"]), complex(body["cos"], body["sin"])
+        if body["status"] == REPLAYED:
+            colour = SCENERY
+        elif body["collided"] or body["offroad"]:
+            colour = INCIDENT
+        else:
+            line = self._pixels(centre, complex(body["goal_x"], body["goal_y"]))
+            pen.line(line, colour, 1)
+            pen.circle(line[1], 1.2 * self._scale, outline=colour, width=2 * OVERSAMPLING)
+
+        def corners(*shares: tuple[float, float]) -> list[tuple[float, float]]:
+            return self._pixels(*(centre + heading * complex(x * body["length"], y * body["width"]) for x, y in shares))
+
+        pen.polygon(corners((0.5, 0.5), (0.5, -0.5), (-0.5, -0.5), (-0.5, 0.5)), colour)
+        pen.polygon(corners((0.42, 0), (0.1, -0.35), (0.1, 0.35)), "white")

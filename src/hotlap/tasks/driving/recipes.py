@@ -1,0 +1,118 @@
+"""Driving recipes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hotlap.envs.protocol import Env
+from hotlap.errors import require_extra
+from hotlap.run.overrides import merge
+from hotlap.run.recipes import Recipe
+from hotlap.tasks.driving.config import DriveConfig
+
+
+def make_drive_env(config: DriveConfig, worlds: int) -> Env:
+    require_extra("driving", "numba", "pyxodr_omega_prime", "shapely")
+    from hotlap.tasks.driving.drive import DriveEnv
+
+    return DriveEnv(config, worlds)
+
+
+SMALL = {
+    "steps": 20_000_000,
+    "num_envs": 32,
+    "algo": {
+        "horizon": 32,
+        "epochs": 2,
+        "minibatches": 16,
+        "gamma": 0.98,
+        "gae_lambda": 0.9,
+        "lr": 2e-3,
+        "optimizer": "muon",
+        "normalize_advantage": True,
+    },
+    "model": {
+        "hidden": (128, 128),
+        "activation": "gelu",
+        "shared": True,
+        "normalize_obs": False,
+        "sets": {
+            "groups": ("ego", "partners", "road"),
+            "hidden": (32,),
+            "features": 32,
+            "activation": "relu",
+            "layer_norm": False,
+        },
+    },
+}
+# The network of PufferDrive's port of GIGAFLOW, with PufferDrive's observation sizes, batches and settings.
+PUBLISHED = {
+    "steps": 2_500_000_000,
+    "num_envs": 128,
+    "algo": {
+        "horizon": 128,
+        "epochs": 3,
+        "minibatches": 16,
+        "gamma": 0.999,
+        "lr": 5e-4,
+        "schedule": "cosine",
+        "optimizer": "adamw",
+        "entropy_coef": 0.01,
+        "max_grad_norm": 0.5,
+        "normalize_advantage": True,
+        "advantage_filter": 0.01,
+    },
+    "model": {
+        "hidden": (512, 512, 512, 512),
+        "activation": "gelu",
+        "shared": True,
+        "normalize_obs": False,
+        "sets": {"groups": ("ego", "partners", "road")},
+    },
+    "env": {
+        "towns": 256,
+        "town_blocks": 3,
+        "cars": (16, 64),
+        "dynamics": "jerk",
+        "actions": "discrete",
+        "step_seconds": 0.3,
+        "partners": 31,
+        "segments": 232,
+    },
+}
+# The same test whatever the training was. The seed names towns that training, at its default of 0, never sees.
+EVALUATION = {
+    "town_seed": 1_000_000,
+    "towns": 50,
+    "lane_width": (3.5, 3.5),
+    "cars": (16, 24),
+    "lane_per_car": 60.0,
+    "goal_distance": (30.0, 100.0),
+    "goal_radius": 2.0,
+    "trip_seconds": 30.0,
+    "world_seconds": 300.0,
+    "incidents": "stop",
+    "wreck_seconds": 2.0,
+    "rewards": {
+        "collision": 2.0,
+        "offroad": 2.0,
+        "comfort": 0.025,
+        "wrong_way": 0.2,
+        "centring": 0.02,
+        "reversing": 0.025,
+    },
+}
+
+
+def _recipe(description: str, settings: Mapping[str, Any]) -> Recipe:
+    return Recipe(
+        description=description,
+        make_env=make_drive_env,
+        env_config=DriveConfig,
+        settings=merge({}, settings),
+        evaluation=merge({}, EVALUATION),
+        alternatives={"dqn": {"env": {"actions": "discrete"}}},
+    )
+
+
+DRIVE = _recipe("Cars learn to reach goals in traffic by self-play, on two cores (PPO; needs the driving extra)", SMALL)
+DRIVE_GPU = _recipe("drive with the GIGAFLOW policy at its published sizes, for a GPU and many cores", PUBLISHED)

@@ -1,0 +1,173 @@
+"""One step of every world."""
+
+import math
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numba
+import numpy as np
+
+from hotlap.tasks.driving.atlas import Atlas
+from hotlap.tasks.driving.dynamics import move_classic, move_jerk
+from hotlap.tasks.driving.geometry import clip, find_lane, mark_collisions, touches_edge
+from hotlap.tasks.driving.observing import observe_ego, observe_partners, observe_road
+from hotlap.tasks.driving.records import (
+    ABSENT,
+    DRIVING,
+    IGNORE,
+    LEAVING,
+    REMOVE,
+    TERMS,
+    WRECKED,
+    Outputs,
+    Record,
+    Scratch,
+    kernel,
+)
+from hotlap.tasks.driving.roadmap import LEVEL_GAP
+from hotlap.tasks.driving.spawning import LATER_TRIES, pick, replay, start_trip, start_world
+
+GOAL, PROGRESS, COLLISION, OFFROAD, COMFORT, WRONG_WAY, CENTRING, REVERSING = range(len(TERMS))
+PROGRESS_UNIT = 50.0  # m
+IMPACT_COST = 0.05  # per m/s
+HARSH = 3.0  # m/s²
+
+STEP, START, OBSERVE = range(3)  # what a call does
+
+
+@kernel
+def running_reward(car: Record, gained: float, seconds: float) -> float:
+    """Of a step in which the goal came `gained` metres nearer."""
+    weights = car.weights
+    cost = weights[COMFORT] * ((abs(car.along) > HARSH) + (abs(car.across) > HARSH))
+    cost += weights[WRONG_WAY] * max(-car.lane_cos, 0.0) + weights[CENTRING] * abs(car.lane_offset)
+    cost += weights[REVERSING] * (car.speed < 0)
+    return weights[PROGRESS] * gained / PROGRESS_UNIT - cost * seconds
+
+
+@kernel
+def _passed_goal(car: Record, radius: float, dt: float) -> bool:
+    """At any moment of the last tick."""
+    x, y = car.goal_x - car.x, car.goal_y - car.y
+    ago = clip(-(x * car.vx + y * car.vy) / max(car.vx**2 + car.vy**2, 1e-12), 0.0, dt)
+    return (x + ago * car.vx) ** 2 + (y + ago * car.vy) ** 2 <= radius**2 and abs(car.goal_z - car.z) <= LEVEL_GAP
+
+
+@kernel
+def _tick(
+    atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray, actions: np.ndarray, cells: np.ndarray
+) -> None:
+    grid = atlas.grids[world.map]
+    world.ticks += 1
+    for slot, body in enumerate(bodies):
+        if body.status == DRIVING and rules.jerk:
+            move_jerk(body, actions[slot, 0], actions[slot, 1], rules.tick)
+        elif body.status == DRIVING:
+            move_classic(body, actions[slot, 0], actions[slot, 1], rules.tick)
+        elif grid.tracks and slot >= world.cars and body.track >= 0:
+            replay(atlas, body, world.ticks * rules.tick)
+    mark_collisions(bodies, cells)
+    for car in bodies[: world.cars]:
+        if car.status != DRIVING:
+            continue
+        car.offroad |= touches_edge(atlas, grid, car)
+        car.arrived = _passed_goal(car, rules.goal_radius, rules.tick)
+        if (car.collided or car.offroad) and rules.incidents != IGNORE:
+            car.status, car.steps = ABSENT if rules.incidents == REMOVE else WRECKED, 0
+        elif car.arrived:
+            car.status = ABSENT
+
+
+@kernel
+def _settle(atlas: Atlas, rules: Record, world: Record, car: Record) -> float:
+    """Returns the reward of a car that acted, and ends its trip if time is up. Each kind of incident costs once."""
+    find_lane(atlas, atlas.grids[world.map], car)
+    before, car.distance = car.distance, math.hypot(car.goal_x - car.x, car.goal_y - car.y)
+    reward = running_reward(car, before - car.distance, rules.step_seconds)
+    if car.collided and not car.charged_collision:
+        reward -= car.weights[COLLISION] + IMPACT_COST * abs(car.speed)
+    if car.offroad and not car.charged_offroad:
+        reward -= car.weights[OFFROAD]
+    car.charged_collision, car.charged_offroad = car.collided, car.offroad
+    car.steps += 1
+    if car.status == WRECKED:
+        car.speed = car.vx = car.vy = 0.0
+    elif car.status == DRIVING and car.steps >= rules.trip_steps:
+        car.status = LEAVING
+    return reward + car.weights[GOAL] * car.arrived
+
+
+@kernel
+def _step(
+    atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray, actions: np.ndarray, cells: np.ndarray
+) -> bool:
+    """Moves everything, and starts new trips. Returns False if the world is over."""
+    refilling, active = world.ticks < rules.world_ticks and not atlas.grids[world.map].tracks, False
+    for car in bodies[: world.cars]:
+        car.acted = car.status == DRIVING
+        active |= car.status == DRIVING
+        car.steps += car.status == WRECKED
+        if car.status == LEAVING or (car.status == WRECKED and car.steps > rules.wreck_steps):
+            car.status = ABSENT
+    for _ in range(rules.ticks):
+        _tick(atlas, rules, world, bodies, actions, cells)
+    for car in bodies[: world.cars]:
+        if refilling and car.status == ABSENT and not car.acted:
+            start_trip(atlas, rules, world, bodies, car, LATER_TRIES)
+    return active or (refilling and world.cars > 0)
+
+
+@kernel
+def _run_world(
+    task: int, atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray, actions: np.ndarray,
+    scratch: Scratch, out: Outputs, number: int,
+) -> None:  # fmt: skip
+    if task == STEP and not _step(atlas, rules, world, bodies, actions, scratch.cells):
+        world.map, task = pick(world, len(atlas.grids)), START
+    if task == START:
+        start_world(atlas, rules, world, bodies)
+    for slot in range(len(actions)):
+        car, at = bodies[slot], (number, slot)
+        acted = task == STEP and slot < world.cars and car.acted
+        out.reward[at] = _settle(atlas, rules, world, car) if acted else 0.0
+        ended = acted and car.status != DRIVING
+        out.terminated[at], out.truncated[at] = ended and car.status != LEAVING, ended and car.status == LEAVING
+        out.valid[at] = car.status == DRIVING
+        out.score[at] = (car.arrived and not (car.collided or car.offroad)) if ended else math.nan
+        out.collision_rate[at] = car.collided if ended else math.nan
+        out.offroad_rate[at] = car.offroad if ended else math.nan
+        out.completion_rate[at] = car.arrived if ended else math.nan
+    for slot in range(world.cars):
+        if bodies[slot].status in (DRIVING, LEAVING):
+            observe_ego(bodies[slot], out.ego[number, slot])
+            observe_partners(bodies, slot, scratch, out.partners[number, slot])
+            observe_road(atlas, atlas.grids[world.map], rules, bodies[slot], scratch, out.road[number, slot])
+
+
+def _compiled(sources: int) -> Callable[..., int]:
+    """Numba's cache watches this file and the closure, so a checksum there makes it watch the other files too."""
+
+    @numba.njit(parallel=True, cache=True)
+    def run_worlds(
+        task: int, threads: int, atlas: Atlas, rules: np.ndarray, worlds: np.ndarray, bodies: np.ndarray,
+        actions: np.ndarray, scratch: Scratch, out: Outputs,
+    ) -> int:  # fmt: skip
+        for thread in numba.prange(threads):
+            _run_share(task, thread, threads, atlas, rules, worlds, bodies, actions, scratch, out)
+        return sources
+
+    return run_worlds
+
+
+@kernel
+def _run_share(
+    task: int, thread: int, threads: int, atlas: Atlas, rules: np.ndarray, worlds: np.ndarray, bodies: np.ndarray,
+    actions: np.ndarray, scratch: Scratch, out: Outputs,
+) -> None:  # fmt: skip
+    own = Scratch(scratch.squares[thread], scratch.found[thread], scratch.cells[thread])
+    for number in range(len(worlds) * int(thread) // threads, len(worlds) * (int(thread) + 1) // threads):
+        _run_world(task, atlas, rules[0], worlds[number], bodies[number], actions[number], own, out, number)
+
+
+run_worlds = _compiled(zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))))
