@@ -6,8 +6,8 @@ RUN ?= runs/go1-demo-$(shell date +%Y%m%d-%H%M%S)
 RUN := $(RUN)
 
 EXTRAS_demo = robots,export
-EXTRAS_test = robots,driving,export,pettingzoo,envpool,dev
-EXTRAS_bench = robots,driving,bench
+EXTRAS_test = robots,driving,mahjong,export,pettingzoo,envpool,dev
+EXTRAS_bench = robots,driving,mahjong,bench
 
 .PHONY: demo test bench
 
@@ -36,6 +36,8 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/replay.py
 	.venv-bench/bin/python benchmarks/driving_speed.py
 	.venv-bench/bin/python benchmarks/driving.py
+	.venv-bench/bin/python benchmarks/mahjong_speed.py
+	.venv-bench/bin/python benchmarks/mahjong.py
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -21,7 +21,7 @@ ROUNDS = 5
 SIZES = {
     "The recipe's": {},
     "31 partners, 232 segments": {"partners": 31, "segments": 232},
-    "The recipe's, on towns of 8 × 8 blocks": {"town_blocks": 8, "towns": 16},
+    "The recipe's, on towns of 8 by 8 blocks": {"town_blocks": 8, "towns": 16},
     "The same, with cars all over them": {"town_blocks": 8, "towns": 16, "lane_per_car": 1e6},
 }
 

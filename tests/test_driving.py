@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import hotlap
 from hotlap.accel.hardware import using_threads
 from hotlap.nn.policy import Policy
-from hotlap.run.training import configure
+from hotlap.run.configuring import configure
 from hotlap.tasks.driving import geometry
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.drive import DriveEnv

@@ -13,8 +13,8 @@ from pydantic import BaseModel
 import hotlap
 from hotlap.algos.registry import CONFIGS
 from hotlap.run.config import RunConfig
+from hotlap.run.configuring import configure
 from hotlap.run.recipes import load_recipe, recipe_names
-from hotlap.run.training import configure
 from hotlap.tasks.locomotion import rewards
 from hotlap.tasks.locomotion.config import WalkConfig
 from hotlap.tasks.locomotion.g1 import G1

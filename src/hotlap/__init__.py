@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hotlap.errors import ConfigError, GuardError, HotlapError, RunError
 
 if TYPE_CHECKING:
+    from hotlap.algos.bc import BCConfig
     from hotlap.algos.off_policy_config import DQNConfig, FastSACConfig, SACConfig
     from hotlap.algos.ppo import PPO, Minibatch
     from hotlap.algos.ppo_config import PPOConfig
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `hotlap --help` doesn't wait for PyTorch.
 _LAZY = {
+    "algos.bc": ("BCConfig",),
     "algos.off_policy_config": ("DQNConfig", "FastSACConfig", "SACConfig"),
     "algos.ppo": ("PPO", "Minibatch"),
     "algos.ppo_config": ("PPOConfig",),
@@ -39,6 +41,7 @@ _LAZY = {
 __all__ = [
     "PPO",
     "Agent",
+    "BCConfig",
     "ConfigError",
     "ContinuousAction",
     "DQNConfig",

@@ -30,6 +30,7 @@ Target = Annotated[
     str, typer.Argument(metavar="TARGET", help="A recipe, gym:ID, envpool:ID, package.module:factory or FILE.yaml.")
 ]
 Checkpoint = Annotated[str, typer.Option(metavar="last|best", help="Which checkpoint to use.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @app.command("list")
@@ -67,9 +68,9 @@ def evaluate(
     overrides: Overrides = None,
     episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 100,
     checkpoint: Checkpoint = "last",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Score a run's deterministic policy. It takes seed=N and env.KEY=VALUE."""
+    """Score a run's deterministic policy. It takes seed=N, opponent=X and env.KEY=VALUE."""
     from hotlap.run.evaluation import run_trial
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever an environment prints stays out of the result
@@ -83,19 +84,25 @@ def play(
     run: Run,
     overrides: Overrides = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an .mp4 or .gif instead.")] = None,
-    episodes: Annotated[int | None, typer.Option(help="Default: one for a video, no end for a window.")] = None,
+    log: Annotated[Path | None, typer.Option(metavar="FILE", help="Save mahjong as an MJAI log.")] = None,
+    episodes: Annotated[int | None, typer.Option(help="Default: no end in a window, otherwise one.")] = None,
     checkpoint: Checkpoint = "last",
 ) -> None:
-    """Watch a run's policy in a window. It takes seed=N and env.KEY=VALUE."""
+    """Watch a run's policy in a window, or mahjong in the terminal. It takes seed=N, opponent=X and env.KEY=VALUE."""
     from gymnasium.error import DependencyNotInstalled
 
-    from hotlap.run.playback import record, watch
+    from hotlap.run.playback import is_narrated, narrate, record, watch
 
-    episodes = episodes if episodes is not None else 1 if video else sys.maxsize
-    agent, trial = _agent_and_trial(run, checkpoint, episodes, overrides)
+    agent, trial = _agent_and_trial(run, checkpoint, 1 if episodes is None else episodes, overrides)
+    narrated = is_narrated(agent, trial)
+    if video if narrated else log:
+        raise ConfigError("Mahjong is shown as text, and saved with --log. Other tasks are saved with --video.")
     try:
-        if video is None:
-            watch(agent, trial)
+        if narrated:
+            narrate(agent, trial, log and log.expanduser())
+        elif video is None:
+            endless = episodes is None and not any(each.startswith("episodes=") for each in overrides or ())
+            watch(agent, trial.model_copy(update={"episodes": sys.maxsize}) if endless else trial)
         else:
             record(agent, trial, video.expanduser())
             print(video)
@@ -121,6 +128,23 @@ def export(
     if values:
         raise ConfigError(f"export takes no setting but model.encoder=package.module:Class, unlike '{encoder}'.")
     print(exporting.export(run, format, output, checkpoint=checkpoint, modules=modules))
+
+
+@app.command()
+def profile(
+    target: Target,
+    overrides: Overrides = None,
+    seconds: Annotated[float, typer.Option(help="How long to measure each way of running.")] = 4.0,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace too.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Train for a few seconds, saving nothing, and say where the time goes and what would help."""
+    from hotlap.run import profiling
+    from hotlap.run.overrides import parse_overrides
+
+    with contextlib.redirect_stdout(sys.stderr):
+        report = profiling.profile(target, parse_overrides(overrides or ()), seconds, trace and trace.expanduser())
+    print(json.dumps(vars(report)) if as_json else report)
 
 
 @app.command()

@@ -35,6 +35,10 @@ class AlgoConfig(Settings):
         return 1
 
     @property
+    def anchored(self) -> bool:
+        return False
+
+    @property
     def offloads(self) -> bool:
         return False
 

@@ -12,6 +12,8 @@ from hotlap.algos.off_policy_config import DQNConfig
 from hotlap.algos.optimizer import FlatAdam, flatten
 from hotlap.data.replay import MASK_COLUMN, Transitions
 from hotlap.nn.q_policy import QPolicy
+from hotlap.nn.transfer import temperature_of
+from hotlap.ops.losses import categorical_kl
 
 
 class DQN(OffPolicy):
@@ -20,6 +22,7 @@ class DQN(OffPolicy):
 
     def __init__(self, policy: QPolicy, config: DQNConfig, accel: Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
+        self.anchor = copy.deepcopy(policy).requires_grad_(False) if config.anchor else None
         self.target = copy.deepcopy(policy, memo={id(reader): reader for reader in policy.inputs})  # one normaliser
         self.targets = flatten(self.target.parameters())
         self.optimizers = {"critic": FlatAdam(policy, config.lr, config.max_grad_norm, epsilon=1e-8)}
@@ -32,16 +35,29 @@ class DQN(OffPolicy):
             self.targets.lerp_(self.optimizers["critic"].weights, self.config.tau)
 
     def _update(self, obs: Named, action: Tensor, reward: Tensor, discount: Tensor, next_obs: Named) -> tuple[Named]:
-        optimizer, target = self.optimizers["critic"], self.critic_targets(reward, discount, next_obs)
+        config, optimizer = self.config, self.optimizers["critic"]
+        target, temperature = self.critic_targets(reward, discount, next_obs), temperature_of(self.policy)
         with torch.enable_grad():
-            value = _chosen(self._values(self.policy, obs), action)
+            values = self._values(self.policy, obs)
+            value = _chosen(values, action)
             loss = torch.nn.functional.huber_loss(value, target)
+            terms = {"value_loss": loss}
+            if config.cql:  # Kumar et al., 2020: hold down the values of actions that were not taken
+                terms["cql_loss"] = (values.logsumexp(-1) - value).mean()
+                loss = loss + config.cql * terms["cql_loss"]
+            if self.anchor is not None:
+                anchored = self._values(self.anchor, obs)
+                terms["anchor_kl"] = categorical_kl(values / temperature, anchored / temperature).mean()
+                loss = loss + config.anchor * terms["anchor_kl"]
             gradient = optimizer.gradient(loss)
         norm, taken = optimizer.apply(gradient, wanted=loss.isfinite())
         value = value.detach().mean() * self.policy.return_scale.unit
-        return self._report("critic", taken, value_loss=loss.detach(), grad_norm=norm, value_mean=value)
+        terms = {name: term.detach() for name, term in terms.items()}
+        return self._report("critic", taken, **terms, grad_norm=norm, value_mean=value)
 
     def critic_targets(self, reward: Tensor, discount: Tensor, next_obs: Named) -> Tensor:
+        if self.config.monte_carlo and self.policy.spec.turn_based:  # those games are never truncated
+            return reward / self.policy.return_scale.unit
         values = self._values(self.target, next_obs)
         best = (self._values(self.policy, next_obs) if self.config.double else values).argmax(-1)
         if MASK_COLUMN in next_obs:  # the newest mask may be empty, as the guard has not met it yet
@@ -57,6 +73,10 @@ class DQN(OffPolicy):
         share = min(self._steps / int(config.epsilon_steps), 1)
         epsilon = config.epsilon_start + share * (config.epsilon_end - config.epsilon_start)
         return {"epsilon": self.policy.head.epsilon.fill_(1.0 if self._steps < config.warmup_steps else epsilon)}
+
+    def _tensors(self) -> Named:
+        anchor = {} if self.anchor is None else self.anchor.state_dict(prefix="anchor.")
+        return super()._tensors() | anchor
 
 
 def _chosen(values: Tensor, action: Tensor) -> Tensor:

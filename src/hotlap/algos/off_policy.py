@@ -32,7 +32,8 @@ class OffPolicy(ABC):
     def __init__(self, policy: Policy, config: OffPolicyConfig, accel: Accelerator, seed: int) -> None:
         self.policy, self.config, self._accel = policy, config, accel
         example = policy.head.empty_actions(1)
-        self.replay = Replay(policy.spec, policy.groups, example, int(config.buffer_size), config.gamma, config.n_step)
+        rows, steps = int(config.buffer_size), config.summed_steps
+        self.replay = Replay(policy.spec, policy.groups, example, rows, config.gamma, steps)
         self._draws = RandomStream(seed, "replay", accel.device)
         self._running_return = torch.zeros(policy.spec.slots, device=accel.device)
         self._largest_return = torch.zeros((), device=accel.device)

@@ -34,6 +34,11 @@ class OffPolicyConfig(AlgoConfig):
     def rollout_steps(self) -> int:
         return int(self.horizon)
 
+    @property
+    def summed_steps(self) -> int | None:
+        """Of a stored return; None for the rest of the episode."""
+        return self.n_step
+
     def resolved_for(self, policy: Policy, steps: int) -> Self:
         slots = policy.spec.slots
         horizon = max(1, ROLLOUT_ROWS // slots) if self.horizon == "auto" else self.horizon
@@ -119,6 +124,9 @@ class DQNConfig(OffPolicyConfig):
     epsilon_steps: Count | Literal["auto"] = "auto"
     temperature: Positive | None = None
     top_p: Annotated[Positive, Field(le=1)] = 1.0
+    monte_carlo: bool = False
+    cql: NonNegative = 0.0
+    anchor: NonNegative = 0.0
 
     run_defaults: ClassVar[Mapping[str, Any]] = {
         "steps": 100_000,
@@ -130,6 +138,14 @@ class DQNConfig(OffPolicyConfig):
         if self.top_p < 1 and self.temperature is None:
             raise ValueError("algo.top_p cuts a Boltzmann distribution, so it needs algo.temperature")
         return self
+
+    @property
+    def summed_steps(self) -> int | None:
+        return None if self.monte_carlo else self.n_step
+
+    @property
+    def anchored(self) -> bool:
+        return self.anchor > 0
 
     @property
     def design(self) -> Design:

@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.follower import Follower
 from hotlap.algos.muon import FlatMuon
 from hotlap.algos.optimizer import FlatAdam
 from hotlap.algos.ppo_config import PPOConfig
@@ -18,6 +20,7 @@ from hotlap.data.minibatches import gather, segment_rows
 from hotlap.data.offload import fetch
 from hotlap.envs.protocol import Observations
 from hotlap.errors import ConfigError
+from hotlap.nn.imitation import divergence
 from hotlap.nn.policy import Policy
 from hotlap.ops.losses import clipped_policy_loss, clipped_value_loss, sampled_kl
 from hotlap.ops.masked import explained_variance
@@ -54,6 +57,7 @@ class PPO:
 
     def __init__(self, policy: Policy, config: PPOConfig, accel: Accelerator, seed: int) -> None:
         self.policy, self.config, self._accel = policy, config.resolved(policy.spec.slots, bool(policy.memories)), accel
+        self._anchor = Follower(copy.deepcopy(policy), policy.spec.slots, accel) if config.anchor else None
         self._optimizer = _optimizer(policy, config)
         self._feed = make_feed(self.config, policy.spec.slots, accel, seed)
         self._running_return = torch.zeros(policy.spec.slots, device=accel.device)
@@ -83,7 +87,7 @@ class PPO:
             {} if self._accel.offload else batch.obs,
             batch.reward, known_values, batch.terminated, batch.truncated, batch.valid, batch.valid_after,
         )  # fmt: skip
-        columns |= {"action": batch.action, "log_prob": batch.extras["log_prob"]}
+        columns |= {"action": batch.action, "log_prob": batch.extras["log_prob"]} | self._extra_columns(batch)
         if batch.action_mask is not None:
             columns["mask"] = batch.action_mask[:-1]
         self._starts = {}  # [segments, ...]
@@ -114,6 +118,19 @@ class PPO:
             "updates": self._updates,
             "skipped_updates": skipped.long(),
         }
+
+    def _extra_columns(self, batch: Batch) -> Named:
+        """[T, slots, ...], for `_objective`."""
+        return {} if self._anchor is None else {"anchor": self._anchor.parameters(batch)}
+
+    def _objective(self, rows: Minibatch, columns: Named) -> tuple[Tensor, Named]:
+        loss, metrics = self.loss(rows)
+        if any(each.shape != rows.ratio.shape for each in (loss, *metrics.values())):
+            raise ConfigError("`loss` must return a loss and metrics that each have one value per row: [n].")
+        if self._anchor is None:
+            return loss, metrics
+        kl = divergence(self.policy.head, rows.parameters, self._anchor.policy.head, columns["anchor"])
+        return loss + self.config.anchor * kl, metrics | {"anchor_kl": kl}
 
     def _estimate(
         self, obs: Observations, reward: Tensor, known: Named, terminated: Tensor, truncated: Tensor, valid: Tensor,
@@ -207,9 +224,7 @@ class PPO:
                 entropy=head.entropy(parameters),
                 value=value,
             )
-            loss, metrics = self.loss(minibatch)
-            if any(each.shape != weight.shape for each in (loss, *metrics.values())):
-                raise ConfigError("`loss` must return a loss and metrics that each have one value per row: [n].")
+            loss, metrics = self._objective(minibatch, old)
             gradient = self._optimizer.gradient((loss * weight).sum())
 
         with torch.no_grad():
@@ -226,6 +241,7 @@ class PPO:
             **self._feed.state_dict(),
             "running_return": self._running_return,
             "updates": self._updates,
+            "anchor": self._anchor and self._anchor.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -233,6 +249,8 @@ class PPO:
         self._feed.load_state_dict(state)
         self._running_return.copy_(state["running_return"])
         self._updates.copy_(state["updates"])
+        if self._anchor is not None and state.get("anchor"):
+            self._anchor.load_state_dict(state["anchor"])
 
 
 def _optimizer(policy: Policy, config: PPOConfig) -> FlatAdam:

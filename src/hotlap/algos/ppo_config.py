@@ -40,6 +40,7 @@ class PPOConfig(AlgoConfig):
     value_clip: Positive | None = None
     value_coef: NonNegative = 0.5
     entropy_coef: NonNegative = 0.0
+    anchor: NonNegative = 0.0
     max_grad_norm: Positive = 1.0
     normalize_reward: bool = True
     # Off, because once a task is nearly solved it blows noise up to the size of the rare failures that matter.
@@ -55,6 +56,10 @@ class PPOConfig(AlgoConfig):
     @property
     def rollout_steps(self) -> int:
         return self.horizon
+
+    @property
+    def anchored(self) -> bool:
+        return self.anchor > 0
 
     @property
     def offloads(self) -> bool:

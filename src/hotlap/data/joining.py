@@ -11,10 +11,11 @@ from hotlap.data.batch import Batch, Memories
 
 BY_TIME_AND_SLOT = ("action", "reward", "terminated", "truncated", "valid", "extras", "action_mask")
 BY_ROW = ("valid_after", "final_obs", "final_action_mask")
+COUNTS = ("deadlocks", "decisions")
 
 
 def side_by_side(batches: Sequence[Batch], device: torch.device, offload: bool = False) -> Batch:
-    """The slots of the first, then those of the second, and so on. Metrics are averaged by valid steps."""
+    """The slots of the first, then those of the second, and so on. Metrics but COUNTS are averaged by valid steps."""
 
     def joined(parts: Sequence[Any], dim: int, on_host: bool = False) -> Any:
         if isinstance(parts[0], Tensor):
@@ -52,6 +53,8 @@ def _mean_metrics(batches: Sequence[Batch]) -> dict[str, float | None]:
             if value is not None and batch.steps:
                 known.setdefault(name, []).append((value, batch.steps))
     return {
-        name: sum(value * steps for value, steps in each) / sum(steps for _, steps in each)
+        name: sum(value for value, _ in each)
+        if name in COUNTS
+        else sum(value * steps for value, steps in each) / sum(steps for _, steps in each)
         for name, each in known.items()
     }

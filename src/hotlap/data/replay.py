@@ -14,7 +14,7 @@ from hotlap.data.batch import Batch
 from hotlap.data.ring import Columns, Ring
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
-from hotlap.ops.returns import n_step_returns
+from hotlap.ops.returns import n_step_returns, whole_returns
 
 MASK_COLUMN = ""  # beside the observations, under a name that no group has
 
@@ -39,8 +39,10 @@ def row_bytes(spec: Spec, groups: Iterable[str], action: Tensor) -> int:
 class Replay:
     """`capacity` counts observations. The last one of a truncated episode takes a row; an invalid one takes none."""
 
-    def __init__(self, spec: Spec, groups: Iterable[str], action: Tensor, capacity: int, gamma: float, n: int) -> None:
-        """action: an example [1, ...], on the device to keep everything on."""
+    def __init__(
+        self, spec: Spec, groups: Iterable[str], action: Tensor, capacity: int, gamma: float, n: int | None
+    ) -> None:
+        """action: an example [1, ...], on the device to keep everything on. With no `n`, whole returns are kept."""
         self._gamma, self._n = gamma, n
         self._settings = {"buffer_size": capacity, "gamma": gamma, "n_step": n}
         observed = {name: spec.observations[name] for name in groups}
@@ -51,7 +53,7 @@ class Replay:
         self._observations, self._transitions = Ring(obs, capacity), Ring({"action": action, **pairs}, capacity)
         self._first = 0  # the oldest transition whose observation is still there
         self._latest: Tensor | None = None  # [slots], the rows of the observations that the next batch starts from
-        self._waiting: Columns = {}  # [n - 1, slots, ...], steps whose returns are not complete yet
+        self._waiting: Columns = {}  # [steps, slots, ...], those whose returns are not complete yet
 
     def __len__(self) -> int:
         return self._transitions.written - self._first
@@ -64,16 +66,27 @@ class Replay:
         self._forget(self._observations.written - before)
         if self._waiting:
             steps = {name: torch.cat([self._waiting[name], column]) for name, column in steps.items()}
-        ready = max(len(steps["valid"]) - self._n + 1, 0)
-        self._waiting = {name: column[ready:].clone() for name, column in steps.items()} if self._n > 1 else {}
+        ready, returns = self._complete(steps)
+        self._waiting = {name: column[ready:].clone() for name, column in steps.items()} if self._n != 1 else {}
         if ready:
-            *sums, last = n_step_returns(steps["reward"], steps["terminated"], steps["done"], self._gamma, self._n)
+            *sums, last = returns
             columns = {
                 "action": steps["action"][:ready],
                 "rows": torch.stack([steps["row"][:ready], steps["successor"].gather(0, last)], -1),
                 "sums": torch.stack(sums, -1),
             }
             self._transitions.append(_where(steps["valid"][:ready], columns))
+
+    def _complete(self, steps: Columns) -> tuple[int, tuple[Tensor, ...]]:
+        """How many of the first steps have their returns in every slot, and those. It may mark steps invalid."""
+        outcomes = (steps["reward"], steps["terminated"], steps["done"], self._gamma)
+        if self._n is not None:
+            ready = max(len(steps["valid"]) - self._n + 1, 0)
+            return ready, n_step_returns(*outcomes, self._n) if ready else ()
+        steps["valid"] = steps["valid"] & (steps["row"] >= self._observations.oldest)  # an episode outlasted the ring
+        total, discount, last = whole_returns(*outcomes)
+        ready = int((~(steps["valid"] & (last == len(last))).any(1)).cumprod(0).sum())
+        return ready, (total[:ready], discount[:ready], last[:ready].clamp(max=len(last) - 1))
 
     def sample(self, count: int, generator: torch.Generator) -> Transitions:
         """Uniformly, with replacement."""

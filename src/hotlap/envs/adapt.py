@@ -9,6 +9,7 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from hotlap.envs import rsl_rl
+from hotlap.envs.aec import AECTables
 from hotlap.envs.envpool import SeededPool, is_pool, require_lockstep
 from hotlap.envs.gym import GymEnvs, GymVectorEnv
 from hotlap.envs.pettingzoo import ParallelEnvs
@@ -27,7 +28,7 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) 
         single = isinstance(made, gymnasium.Env) and not isinstance(made, VectorEnv)
         if all(hasattr(made, name) for name in rsl_rl.INTERFACE):
             single = False
-        elif not (single or isinstance(made, Env | VectorEnv) or _is_pettingzoo(made, "ParallelEnv")):
+        elif not (single or isinstance(made, Env | VectorEnv) or _is_pettingzoo(made)):
             raise ConfigError(_not_an_environment(made))
         if single and getattr(_core(made), "num_envs", 1) != 1 and hasattr(_core(made), "single_action_space"):
             raise ConfigError(  # copies of a whole simulator would fill the device before failing
@@ -39,7 +40,7 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) 
                 raise ConfigError(ONLY_GYMNASIUM)
             opened.pop().close()  # first, as it may hold a port or a device
             return SubprocessEnvs(make_env, made, copies)
-        if not (single or _is_pettingzoo(made, "ParallelEnv")):
+        if not (single or _is_pettingzoo(made)):
             return _batched(made)
         for _ in range(copies - 1):
             if _core(another := make_env()) is _core(made):
@@ -47,7 +48,9 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) 
                     break  # its agents are a batch already
                 raise ConfigError("The factory returned the same environment twice. It must make a new one each time.")
             opened.append(another)
-        return GymEnvs(opened) if single else ParallelEnvs(opened)
+        if single:
+            return GymEnvs(opened)
+        return AECTables(opened, make_env) if _is_pettingzoo(made, ("AECEnv",)) else ParallelEnvs(opened)
     except BaseException:
         for env in opened:
             with suppress(Exception):  # it would hide the cause
@@ -74,15 +77,15 @@ def _core(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
 
-def _is_pettingzoo(made: object, api: str) -> bool:
+def _is_pettingzoo(made: object, apis: tuple[str, ...] = ("ParallelEnv", "AECEnv")) -> bool:
     """Whoever made one has imported the library."""
-    return "pettingzoo" in sys.modules and isinstance(made, getattr(sys.modules["pettingzoo"], api))
+    return "pettingzoo" in sys.modules and any(
+        isinstance(made, getattr(sys.modules["pettingzoo"], api)) for api in apis
+    )
 
 
 def _not_an_environment(made: object) -> str:
-    if _is_pettingzoo(made, "AECEnv"):
-        return "The factory returned a turn-based PettingZoo environment. Use its parallel_env instead."
     return (
         f"The factory returned a {type(made).__name__}. It must return a Gymnasium Env or VectorEnv, "
-        "a PettingZoo ParallelEnv, an rsl_rl VecEnv or a hotlap.Env."
+        "a PettingZoo ParallelEnv or AECEnv, an rsl_rl VecEnv or a hotlap.Env."
     )

@@ -11,20 +11,26 @@ from hotlap.envs.protocol import Control, Step
 from hotlap.errors import ConfigError, RunError
 
 
+def alike_agents(env: Any) -> list[Any]:
+    """All that may appear, provided that they can share a policy."""
+    names = getattr(env, "possible_agents", None)
+    if not names:
+        raise ConfigError("The PettingZoo environment needs `possible_agents`: every agent that may appear.")
+    for kind, space_of in (("observation", env.observation_space), ("action", env.action_space)):
+        for name in names:
+            if space_of(name) != space_of(names[0]):
+                raise ConfigError(
+                    f"Agents share one policy, but the {kind} space of '{names[0]}' is {space_of(names[0])} and "
+                    f"that of '{name}' is {space_of(name)}. Pad them to one, as SuperSuit's wrappers do."
+                )
+    return list(names)
+
+
 class ParallelEnvs(Adapter):
     """Each possible agent of each environment has a slot, which is valid while that agent is in play."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        env, names = envs[0], getattr(envs[0], "possible_agents", None)
-        if not names:
-            raise ConfigError("The PettingZoo environment needs `possible_agents`: every agent that may appear.")
-        for kind, space_of in (("observation", env.observation_space), ("action", env.action_space)):
-            for name in names:
-                if space_of(name) != space_of(names[0]):
-                    raise ConfigError(
-                        f"Agents share one policy, but the {kind} space of '{names[0]}' is {space_of(names[0])} and "
-                        f"that of '{name}' is {space_of(name)}. Pad them to one, as SuperSuit's wrappers do."
-                    )
+        env, names = envs[0], alike_agents(envs[0])
         self._index = {name: index for index, name in enumerate(names)}
         spaces = (env.observation_space(names[0]), env.action_space(names[0]))
         super().__init__(envs, *spaces, slots=len(envs) * len(names), agents=len(names))

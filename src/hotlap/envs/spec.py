@@ -125,8 +125,11 @@ class Spec(Settings):
     agents: Count = 1  # neighbouring slots that share one environment
     independent_agents: bool = False  # each agent's episode counts as one, instead of an environment's
     deployment: dict[str, JsonValue] = Field(default_factory=dict)  # facts that exports carry
-    # Filled in by hotlap: whether steps have an action_mask, and how the original spaces nest their parts.
+    # Filled in by hotlap: whether steps have an action_mask, whether slots are tables, whether their games are
+    # recorded ones, and how the original spaces nest their parts.
     masked: bool = False
+    turn_based: bool = False
+    recorded: bool = False
     observation_layout: JsonValue = None
     action_layout: JsonValue = None
 

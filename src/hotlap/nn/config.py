@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from hotlap.envs.spec import MASK, Group, Spec
+from hotlap.envs.spec import MASK, DiscreteAction, Group, Spec
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.layers import Activation
-from hotlap.settings import Count, Listed, Real, Settings
+from hotlap.settings import Count, Integer, Listed, Real, Settings
 
 Width = Annotated[Count, Field(le=16384)]
 Names = Annotated[tuple[str, ...], Listed]
@@ -54,6 +54,16 @@ class SetsConfig(Settings):
         return self.model_copy(update={"groups": names, "types": declared | self.types})
 
 
+class ResNetConfig(Settings):
+    """The `model.resnet.*` settings."""
+
+    groups: Names = ()
+    blocks: Annotated[Integer, Field(ge=0, le=128)] = 8
+    channels: Annotated[Count, Field(le=2048)] = 128
+    features: Width = 256
+    scores: bool = False  # position i adds its own score to action i
+
+
 class Design(Settings):
     """What the algorithm decides about a policy. It is saved with the weights, so loading needs no algorithm."""
 
@@ -81,6 +91,7 @@ class ModelConfig(Settings):
     critic_groups: GroupNames | None = None
     cnn: CNNConfig = Field(default_factory=CNNConfig)
     sets: SetsConfig = Field(default_factory=SetsConfig)
+    resnet: ResNetConfig = Field(default_factory=ResNetConfig)
     encoder: Any = None  # a module, a class or its name; only the name is saved
     encoder_groups: GroupNames | None = None
     normalize_obs: bool = True
@@ -106,22 +117,42 @@ class ModelConfig(Settings):
         encoded = self.encoder_groups or (actor if self.encoder else None)
         images = self.cnn.groups
         if images is None:
-            images = tuple(name for name in groups if groups[name].image and name not in (self.sets.groups or ()))
+            taken = (*(self.sets.groups or ()), *self.resnet.groups)
+            images = tuple(name for name in groups if groups[name].image and name not in taken)
         lists = {"actor_groups": actor, "critic_groups": critic, "encoder_groups": encoded or (), "cnn.groups": images}
-        for key, names in (lists | {"sets.groups": self.sets.groups or ()}).items():
+        for key, names in (
+            lists | {"sets.groups": self.sets.groups or (), "resnet.groups": self.resnet.groups}
+        ).items():
             for name in names:
                 if name not in groups:
                     raise ConfigError(f"model.{key}: no observation group '{name}'. {suggest(name, groups)}")
         for name in images:
             if groups[name].classes or len(groups[name].shape) not in (2, 3, 4):
                 raise ConfigError(f"model.cnn.groups: '{name}' is not an array of two to four dimensions.")
+        self._check_resnet(spec, actor, encoded or ())
         if self.shared and (actor != critic or self.critic_widths != self.hidden):
             raise ConfigError("model.shared=true needs the same groups and widths for actor and critic.")
         if encoded and not (self.encoder and (set(encoded) <= set(actor) or set(encoded) <= set(critic))):
             raise ConfigError("model.encoder_groups needs a model.encoder, and a network that reads all of them.")
         named: dict[str, Any] = {"actor_groups": actor, "critic_groups": critic, "encoder_groups": encoded}
-        named |= {"sets": self.sets.resolved(groups, images)}
+        named |= {"sets": self.sets.resolved(groups, (*images, *self.resnet.groups))}
         return self.model_copy(update={**named, "cnn": self.cnn.model_copy(update={"groups": images})})
+
+    def _check_resnet(self, spec: Spec, actor: Iterable[str], encoded: Iterable[str]) -> None:
+        names = self.resnet.groups
+        for name in names:
+            if spec.observations[name].classes or len(spec.observations[name].shape) != 2:
+                raise ConfigError(f"model.resnet.groups: '{name}' is not an array [channels, positions].")
+        if self.resnet.scores and not (
+            len(names) == 1
+            and names[0] in set(actor) - set(encoded)
+            and isinstance(spec.action, DiscreteAction)
+            and spec.observations[names[0]].shape[1] <= spec.action.classes
+        ):
+            raise ConfigError(
+                "model.resnet.scores needs one group in model.resnet.groups that the actor reads through it, and one "
+                "Discrete action with a class for each position."
+            )
 
 
 def _or_all(chosen: list[str], everything: Iterable[str]) -> tuple[str, ...]:

@@ -75,20 +75,20 @@ class GaussianHead(ContinuousHead):
         return self.output(features).float()
 
     def sample(self, mean: Tensor, noise: Tensor) -> Tensor:
-        return mean + self._log_std().exp() * noise
+        return mean + self.bounded_log_std().exp() * noise
 
     def mode(self, mean: Tensor) -> Tensor:
         return mean
 
     def log_prob(self, mean: Tensor, action: Tensor) -> Tensor:
-        log_std = self._log_std()
+        log_std = self.bounded_log_std()
         distance = ((action - mean) * (-log_std).exp()).square().sum(-1)
         return -0.5 * distance - (log_std.sum() + self.width * HALF_LOG_TWO_PI)
 
     def entropy(self, mean: Tensor) -> Tensor:
-        return (self._log_std().sum() + self.width * (0.5 + HALF_LOG_TWO_PI)).expand(len(mean))
+        return (self.bounded_log_std().sum() + self.width * (0.5 + HALF_LOG_TWO_PI)).expand(len(mean))
 
-    def _log_std(self) -> Tensor:
+    def bounded_log_std(self) -> Tensor:
         return self.log_std.clamp(*LOG_STD_RANGE)
 
 
@@ -136,7 +136,7 @@ class CategoricalHead(BaseHead):
     def no_legal_action(self, mask: Tensor) -> Tensor:
         return ~mask.any(-1)
 
-    def by_choice(self, logits: Tensor) -> Tensor:
+    def by_choice(self, logits: Tensor, padding: float = 0.0) -> Tensor:
         """With the classes of one choice along the last dimension."""
         return logits
 

@@ -1,5 +1,6 @@
 """The network that is trained, saved and exported: inputs, encoders, memory, layers and heads, in that order."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -18,6 +19,7 @@ from hotlap.nn.inputs import ClassInput, GroupInput, ImageInput
 from hotlap.nn.layers import linear, mlp
 from hotlap.nn.memory import Memory
 from hotlap.nn.normalizer import ReturnScale
+from hotlap.nn.resnet import ResNet
 from hotlap.nn.sets import SetEncoder, SetInput, present_rows
 
 ACTOR, CRITIC = 0, 1
@@ -25,7 +27,7 @@ ACTOR, CRITIC = 0, 1
 
 class Branch(NamedTuple):
     groups: tuple[str, ...]
-    encoder: Flat | CNN | SetEncoder | UserEncoder
+    encoder: Flat | CNN | ResNet | SetEncoder | UserEncoder
 
 
 class Policy(nn.Module):
@@ -46,7 +48,10 @@ class Policy(nn.Module):
         self.inputs = nn.ModuleList(self.input_of.values())  # by position: a group's name may not be a legal attribute
         self.encoders, self.memories = nn.ModuleList(), nn.ModuleList()
         self._branches: list[list[Branch]] = []
+        self._scores = slice(0)  # of the actor's encoded features: those that go straight to the head too
         self._add_networks(encoder)
+        if count := self._scores.stop - (self._scores.start or 0):
+            nn.init.eye_(self.get_parameter("head.output.weight")[:count, -count:])
         self.return_scale = ReturnScale()
         self.state_widths = [memory.state_width for memory in self.memories.children() if isinstance(memory, Memory)]
 
@@ -81,6 +86,10 @@ class Policy(nn.Module):
     @property
     def value_groups(self) -> tuple[str, ...]:
         return self.critic_groups
+
+    @property
+    def actor_encoders(self) -> list[nn.Module]:
+        return [branch.encoder for branch in self._branches[ACTOR]]
 
     def acting_state(self) -> dict[str, Tensor]:
         """The part of `state_dict` that a collector needs."""
@@ -144,7 +153,7 @@ class Policy(nn.Module):
         group, config = self.spec.observations[name], self.config
         if name in (config.sets.groups or ()) and len(group.shape) == 2:
             return SetInput(group, config.normalize_obs, config.sets.types.get(name, 0))
-        if name not in (config.cnn.groups or ()):
+        if name not in (*(config.cnn.groups or ()), *config.resnet.groups):
             return ClassInput(group) if group.classes else GroupInput(group, config.normalize_obs)
         guess = len(group.shape) == 2 or channels_come_first(group.shape)
         return ImageInput(
@@ -155,11 +164,16 @@ class Policy(nn.Module):
         self, groups: Sequence[str], encoder: EncoderSource | None, hidden: Sequence[int]
     ) -> tuple[nn.Sequential, int]:
         """Adds its encoders and memory, and returns its layers and their last width."""
-        config, width = self.config, self._add_encoders(groups, encoder)
+        config, width, skipping = self.config, self._add_encoders(groups, encoder), 0
+        if len(self._branches) == 1:  # the actor's
+            ends = itertools.accumulate(branch.encoder.width for branch in self._branches[ACTOR])
+            for end, (_, each) in zip(ends, self._branches[ACTOR], strict=True):
+                if isinstance(each, ResNet) and each.scores:
+                    self._scores, skipping = slice(end - each.scores, end), each.scores
         if config.memory != "none":
             self.memories.append(Memory(config.memory, width, config.memory_size))
             width = config.memory_size
-        return mlp(width, hidden, config.activation, config.layer_norm), (width, *hidden)[-1]
+        return mlp(width, hidden, config.activation, config.layer_norm), (width, *hidden)[-1] + skipping
 
     def _add_encoders(self, groups: Sequence[str], encoder: EncoderSource | None) -> int:
         """For one network. Returns the width of its features."""
@@ -177,9 +191,11 @@ class Policy(nn.Module):
             if same and (self.config.share_encoders or isinstance(branch.encoder, Flat)):
                 return branch
         first_input = self.input_of[groups[0]]
-        encoder: CNN | SetEncoder | UserEncoder
+        encoder: CNN | ResNet | SetEncoder | UserEncoder
         if source is not None:
             encoder = UserEncoder(source, {name: self.input_of[name].shape for name in groups})
+        elif groups[0] in self.config.resnet.groups:
+            encoder = ResNet(first_input.shape, self.config.resnet)
         elif isinstance(first_input, ImageInput):
             encoder = CNN(first_input.shape, first_input.channels_first, self.config.cnn)
         elif groups[0] in (self.config.sets.groups or ()):
@@ -206,12 +222,14 @@ class Policy(nn.Module):
     def _features(
         self, network: int, encoded: Tensor, state: Tensor | None, first: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
+        scores = encoded[:, self._scores] if network == ACTOR and self._scores.stop else None
         if state is not None:
             width = self.state_widths[network]
             encoded, state = self.memories[network](encoded, state[:, network * width : (network + 1) * width], first)
         elif self.memories:
             raise ValueError("A policy with memory needs its state.")
-        return (self.critic if network == CRITIC and self.critic is not None else self.actor)(encoded), state
+        features = (self.critic if network == CRITIC and self.critic is not None else self.actor)(encoded)
+        return features if scores is None else torch.cat([features, scores.to(features.dtype)], -1), state
 
     def _value_of(self, features: Tensor) -> Tensor:
         return self.value_head(features).squeeze(-1).float()

@@ -21,3 +21,15 @@ def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: f
 def sampled_kl(log_ratio: Tensor) -> Tensor:
     """An unbiased, non-negative estimate of KL(old || new) from log(new / old) at actions drawn from old."""
     return log_ratio.exp() - 1 - log_ratio
+
+
+def categorical_kl(logits: Tensor, other_logits: Tensor) -> Tensor:
+    """KL(softmax(logits) || softmax(other_logits)), over the last dimension."""
+    own, other = logits.log_softmax(-1), other_logits.log_softmax(-1)
+    return (own.exp() * (own - other)).sum(-1)
+
+
+def gaussian_kl(mean: Tensor, log_std: Tensor, other_mean: Tensor, other_log_std: Tensor) -> Tensor:
+    """KL(first || other) of diagonal Gaussians."""
+    log_ratio, distance = log_std - other_log_std, (mean - other_mean) * (-other_log_std).exp()
+    return (0.5 * ((2 * log_ratio).exp() + distance.square() - 1) - log_ratio).sum(-1)

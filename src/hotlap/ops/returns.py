@@ -69,3 +69,11 @@ def n_step_returns(reward: Tensor, terminated: Tensor, done: Tensor, gamma: floa
         length, running = length + running, running & ~done[ahead : ahead + rows]
     last = torch.arange(rows, device=reward.device)[:, None] + length - 1
     return total, torch.where(terminated.gather(0, last), 0.0, gamma**length), last
+
+
+def whole_returns(reward: Tensor, terminated: Tensor, done: Tensor, gamma: float) -> tuple[Tensor, ...]:
+    """`n_step_returns` to the end of each episode, for all rows [T, slots]. With no end in sight, the last row is T."""
+    steps = torch.arange(len(reward), device=reward.device)[:, None]
+    last = torch.where(done, steps, len(reward)).flip(0).cummin(0).values.flip(0)
+    ended = terminated.gather(0, last.clamp(max=len(reward) - 1))
+    return sum_backward(reward, gamma * ~done), torch.where(ended, 0.0, gamma ** (last - steps + 1)), last

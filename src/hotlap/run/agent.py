@@ -15,6 +15,7 @@ from hotlap.envs.masks import flat_masks
 from hotlap.envs.protocol import Control, Observations
 from hotlap.envs.spec import MASK
 from hotlap.errors import ConfigError
+from hotlap.nn.encoders import EncoderSource
 from hotlap.nn.policy import Policy
 from hotlap.run.folder import PathLike, RunFolder
 from hotlap.run.modules import Modules
@@ -26,10 +27,10 @@ class Agent:
     Observations are raw and batched as a Gymnasium `VectorEnv` batches them: an array, or dicts and tuples of arrays.
     """
 
-    def __init__(self, policy: Policy, folder: Path) -> None:
+    def __init__(self, policy: Policy, folder: Path, encoder: EncoderSource | None = None) -> None:
         self._policy = policy.eval().requires_grad_(False)
         self._state: Tensor | None = None  # without the critic's part once that has missed a step
-        self.folder = folder
+        self.folder, self._encoder = folder, encoder
 
     def act(self, obs: Any, mask: Any = None, first: Any = None) -> Any:
         """Actions for `env.step`. `mask` [n, actions] marks the legal ones; it defaults to obs["action_mask"].
@@ -119,8 +120,8 @@ def load(run: PathLike, *, checkpoint: str = "last", modules: Any = None) -> Age
 
     A run with its own encoder needs that again, as `modules`: the class or module, or {"encoder": ...}.
     """
-    folder = RunFolder.open(run)
-    return Agent(folder.checkpoints.load(checkpoint).policy(Modules.given(modules).encoder), folder.path)
+    folder, encoder = RunFolder.open(run), Modules.given(modules).encoder
+    return Agent(folder.checkpoints.load(checkpoint).policy(encoder), folder.path, encoder)
 
 
 def load_trusting_config(run: PathLike, checkpoint: str, modules: Any) -> Agent:

@@ -9,40 +9,50 @@ from functools import partial
 
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.bc import BCConfig
 from hotlap.algos.config import AlgoConfig
 from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.algos.registry import CONFIGS
 from hotlap.data.randomness import derive_seed
 from hotlap.envs.protocol import Env
+from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError
 from hotlap.nn.cost import row_cost
 from hotlap.nn.policies import build_policy
 from hotlap.nn.policy import Policy
+from hotlap.nn.transfer import copy_weights
 from hotlap.run.config import RunConfig
 from hotlap.run.loop import Loop, Source
 from hotlap.run.modules import Modules
+from hotlap.run.opponents import Opponent
 from hotlap.run.periodic import Evaluator
 from hotlap.run.signals import StopRequest
 from hotlap.run.targets import Target
-from hotlap.runtime.collector import Collector
+from hotlap.run.teaching import find_teacher
 from hotlap.runtime.pool import Pool
+from hotlap.runtime.turns import make_collector
 from hotlap.settings import validate
 
 
 @contextmanager
-def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Loop]:
-    """Writes nothing, so that a mistake found here leaves no folder behind."""
+def assemble(config: RunConfig, target: Target, modules: Modules, start: Policy | None = None) -> Iterator[Loop]:
+    """Writes nothing, so that a mistake found here leaves no folder behind. `start` has the first weights."""
     device, algorithm_class = hardware.choose_device(config.device), modules.algorithm(config.algo)
     worker_device = hardware.choose_device(config.worker_device, "worker_device")
     given = config.algo.model_dump(exclude_unset=True, warnings=False)
     algo = validate(CONFIGS.get(config.algo.name) or getattr(algorithm_class, "Config", PPOConfig), given, "algo.")
     stop, (learner_cores, worker_cores) = StopRequest(), hardware.divide_cores(config.workers)
-    with _environments(config, target, worker_cores, stop) as envs:
+    with _environments(config, target, Opponent(config.opponent, modules.encoder), worker_cores, stop) as envs:
         if config.num_envs not in ("auto", envs.spec.num_envs):
             over = f" over {config.workers} workers" * (config.workers > 1)
             raise ConfigError(
                 f"num_envs={config.num_envs}, but the environment is already a batch of {envs.spec.num_envs}{over}."
+            )
+        if envs.spec.recorded and isinstance(algo, PPOConfig) and not isinstance(algo, BCConfig):
+            raise ConfigError(
+                "PPO learns from its own moves, not from recorded games. Use algo=bc or algo=dqn, or give the games "
+                "to the first stage alone, as imitate.env.KEY=VALUE."
             )
         if "gamma" not in given and envs.agent_time_limit:
             # A value that looks far past the time limit is mostly guesswork, which agents learn to exploit.
@@ -53,6 +63,9 @@ def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Lo
         with hardware.using_threads(1):  # orthogonal initialisation rounds differently at each thread count
             seed = derive_seed(config.seed, "weights")
             policy = build_policy(envs.spec, config.model, algo.design, seed, modules.encoder)
+        if start is not None:
+            require_same_spaces(start.spec, envs.spec, start.actor_groups)
+            copy_weights(start, policy)
         algo = algo.resolved_for(policy, config.steps)
         work = _workload(algo, policy, config.steps)
         _require_memory(algo, policy, device)
@@ -88,17 +101,20 @@ def assemble(config: RunConfig, target: Target, modules: Modules) -> Iterator[Lo
                 )
                 source = envs
             else:
-                source = Collector(envs, policy.to(device), shape[0], accel, config.seed, shape[1])
-            algorithm = algorithm_class(policy.to(device), algo, accel, config.seed)
+                source = make_collector(envs, policy.to(device), shape[0], accel, config.seed, shape[1])
+            taught = [find_teacher(algo.teacher, target, modules, policy, accel)] if isinstance(algo, BCConfig) else []
+            algorithm = algorithm_class(policy.to(device), algo, accel, config.seed, *taught)
             yield Loop(config, source, algorithm, accel.compile, stop, evaluator)
 
 
 @contextmanager
-def _environments(config: RunConfig, target: Target, cores: int, stop: StopRequest) -> Iterator[Env | Pool]:
+def _environments(
+    config: RunConfig, target: Target, opponent: Opponent, cores: int, stop: StopRequest
+) -> Iterator[Env | Pool]:
     workers = config.workers
     num_envs = max(config.algo.default_num_envs, workers) if config.num_envs == "auto" else config.num_envs
     if not workers:
-        with target.opened(config.env, num_envs, config.subprocesses) as env:
+        with target.opened(config.env, num_envs, config.subprocesses, opponent) as env:
             yield env
         return
     if os.name != "posix":
@@ -110,7 +126,8 @@ def _environments(config: RunConfig, target: Target, cores: int, stop: StopReque
     target.complete(config.env)  # finds mistakes before any process starts
     shares = [num_envs // workers + (number < num_envs % workers) for number in range(workers)]
     with closing(Pool(cores, config.worker_timeout, lambda: stop.signal is not None)) as pool:
-        pool.open([partial(target.opened, config.env, share, config.subprocesses) for share in shares], config.seed)
+        opened = [partial(target.opened, config.env, share, config.subprocesses, opponent) for share in shares]
+        pool.open(opened, config.seed)
         yield pool
 
 

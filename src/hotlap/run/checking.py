@@ -13,7 +13,7 @@ from hotlap.envs.spec import ContinuousAction, Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.config import ModelConfig
 from hotlap.nn.policies import build_policy
-from hotlap.run.training import configure
+from hotlap.run.configuring import configure
 
 ENVS = 2
 COMPARED_STEPS = 50

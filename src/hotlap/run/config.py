@@ -1,15 +1,16 @@
 """The settings of a run."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, SerializeAsAny, field_validator
+from pydantic import ConfigDict, Field, JsonValue, SerializeAsAny, field_serializer, field_validator, model_validator
 
+from hotlap.algos.bc import BCConfig
 from hotlap.algos.config import AlgoConfig
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.algos.registry import CONFIGS
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.config import ModelConfig
-from hotlap.settings import Count, Integer, NonNegative, Positive, Settings, validate
+from hotlap.settings import Count, File, Integer, NonNegative, Positive, Settings, validate
 
 CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
@@ -18,6 +19,16 @@ class UncheckedAlgo(PPOConfig):
     """The settings of a user's algorithm. Only its class can check them, and reading a config imports nothing."""
 
     model_config = ConfigDict(extra="allow")
+
+
+class Imitation(Settings):
+    """The `imitate.*` settings: what differs in a run of `algo=bc` that comes first."""
+
+    steps: Count = 100_000
+    num_envs: Annotated[Count, Field(le=2**20)] | None = None
+    algo: BCConfig = Field(default_factory=BCConfig)
+    env: dict[str, JsonValue] = Field(default_factory=dict)
+    opponent: str | None = None
 
 
 class RunConfig(Settings):
@@ -30,6 +41,9 @@ class RunConfig(Settings):
     algo: SerializeAsAny[AlgoConfig] = Field(default_factory=PPOConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     env: dict[str, JsonValue] = Field(default_factory=dict)
+    opponent: str = "self"
+    init: File | None = None
+    imitate: Imitation | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: Literal["auto", "off", "default", "max-autotune-no-cudagraphs"] = "auto"
@@ -56,6 +70,38 @@ class RunConfig(Settings):
             hint = suggest(str(name).lower(), CONFIGS)
             raise ConfigError(f"Bad value {name!r} for 'algo'. {hint} Your own is package.module:Class.")
         return validate(CONFIGS[name], algo, "algo.")
+
+    @field_validator("imitate", mode="before")
+    @classmethod
+    def _on_or_off(cls, imitate: Any) -> Any:
+        return {} if imitate is True else None if imitate is False else imitate
+
+    @field_serializer("imitate")
+    def _only_what_differs(self, imitate: Imitation | None) -> dict[str, Any] | None:
+        return imitate and imitate.model_dump(mode="json", exclude_unset=True)
+
+    @model_validator(mode="after")
+    def _one_start(self) -> Self:
+        if self.imitate and (self.init or self.algo.name == "bc" or self.algo.design.kind == "soft"):
+            other = "init" if self.init else f"algo={self.algo.name}"
+            raise ConfigError(
+                f"imitate gives PPO or DQN its first weights, and can't go with {other}. Set imitate=off."
+            )
+        return self
+
+    @property
+    def teacher(self) -> str | None:
+        return getattr((self.imitate or self).algo, "teacher", None)
+
+    def imitation(self) -> Self:
+        """The config of the run that `imitate` describes."""
+        assert self.imitate is not None
+        own = self.imitate.model_dump(exclude_unset=True, exclude_none=True)
+        algo = {"gamma": self.algo.gamma, **own.get("algo", {}), "name": "bc"}
+        stage = {"steps": self.imitate.steps, "algo": algo, "env": self.env | self.imitate.env}
+        return validate(
+            type(self), self.model_dump(warnings=False) | own | stage | {"imitate": None, "eval_every": None}
+        )
 
     @field_validator("compile", mode="before")
     @classmethod

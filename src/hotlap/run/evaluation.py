@@ -15,10 +15,12 @@ from hotlap.data.randomness import derive_seed
 from hotlap.envs import guard
 from hotlap.envs.protocol import Env, Step
 from hotlap.envs.spec import require_same_spaces
+from hotlap.envs.tables import Tables
 from hotlap.errors import RunError
 from hotlap.nn.policy import Policy
 from hotlap.run.agent import Agent, guarded_control, load, load_trusting_config
 from hotlap.run.folder import PathLike, RunFolder
+from hotlap.run.opponents import Opponent
 from hotlap.run.overrides import as_tree, merge
 from hotlap.run.quota import Quota
 from hotlap.run.targets import target_of
@@ -34,6 +36,7 @@ class Trial(Settings):
     episodes: Count
     seed: Integer = Field(default=0, ge=0)
     env: dict[str, Any] = Field(default_factory=dict)
+    opponent: str | None = None
 
 
 def evaluate(
@@ -44,13 +47,15 @@ def evaluate(
     seed: int = 0,
     env: Any = None,
     modules: Any = None,
+    opponent: PathLike | None = None,
 ) -> dict[str, float]:
     """Mean results of the deterministic policy: `episodes`, `return_mean`, `return_sem`, `length_mean`, and the task's.
 
     `make_env` is any target but a YAML file, and defaults to the run's own. `env` overrides its `env.*` settings.
-    `modules` is for a run folder with its own encoder, as in `load`.
+    `modules` is for a run folder with its own encoder, as in `load`. In a turn-based game, `opponent` is a bot, a run
+    or `self`; by default it is the game's first bot.
     """
-    trial = validate(Trial, as_tree({"episodes": episodes, "seed": seed, "env": env}))
+    trial = validate(Trial, as_tree({"episodes": episodes, "seed": seed, "env": env, "opponent": opponent}))
     if not isinstance(agent, Agent):
         agent = load_trusting_config(agent, "last", modules) if make_env is None else load(agent, modules=modules)
     return run_trial(agent, make_env, trial)
@@ -74,7 +79,8 @@ def trial_env(
         trial.env,
     )
     # One thread is plenty for a few rows, and leaves the cores to the simulator.
-    with target.opened(settings, num_envs) as env, using_threads(1):
+    opponent = Opponent(trial.opponent, agent._encoder, agent._policy)
+    with target.opened(settings, num_envs, opponent=opponent) as env, using_threads(1):
         require_same_spaces(agent._policy.spec, env.spec, agent._policy.actor_groups)
         yield env
 
@@ -93,6 +99,7 @@ def transitions(policy: Policy, env: Env, step: Step) -> Iterator[tuple[np.ndarr
         control, state = guarded_control(policy, obs, state, first, mask, valid, count)
         step = guard.step_env(env, control, count + 1)
         count, first = count + 1, (step.terminated | step.truncated).cpu().bool() | ~valid
+        first[_discarded(env)] = True
         reward = {"reward": guard.blank_invalid(step.reward.cpu(), valid)}
         if not guard.verdict(reward):
             guard.explain(reward, count)
@@ -105,21 +112,23 @@ def score(policy: Policy, env: Env, trial: Trial) -> dict[str, float]:
     # Each environment owes a fixed share. Taking whichever episodes end first would favour short ones.
     envs = env.spec.num_envs
     quota = Quota(env.spec, episodes // envs + (np.arange(envs) < episodes % envs))
-    running, lives = np.zeros(quota.players), np.zeros(quota.players, int)
+    running, lives, lengths = np.zeros(quota.players), np.zeros(quota.players, int), np.zeros(quota.players, int)
     returns: list[float] = []
     total_length = total_lives = 0
-    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # total, count
+    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))  # count, total, total of squares
     while not quota.met:
         valid, step = next(steps)
         done = episode_ends(step)
         counted, ended = quota.advance(valid, done)
         running += np.where(counted, step.reward.numpy(force=True), 0).reshape(quota.players, -1).sum(1, dtype=float)
         lives += (counted & done).reshape(quota.players, -1).sum(1)
-        total_length += int(counted.sum())
+        lengths += counted.reshape(quota.players, -1).sum(1)
         _add_metrics(sums, step.metrics, counted)
         returns += (running[ended] / lives[ended]).tolist()
         total_lives += int(lives[ended].sum())
-        running[ended], lives[ended] = 0, 0
+        total_length += int(lengths[ended].sum())
+        ended[_discarded(env)] = True  # the table's next game counts instead
+        running[ended], lives[ended], lengths[ended] = 0, 0, 0
         if quota.longest_wait > MAX_EPISODE_STEPS:
             raise RunError(
                 f"An episode has not ended after {MAX_EPISODE_STEPS:,} steps. Give the environment a time limit."
@@ -130,7 +139,18 @@ def score(policy: Policy, env: Env, trial: Trial) -> dict[str, float]:
         "return_sem": float(np.std(returns, ddof=1)) / math.sqrt(episodes) if episodes > 1 else 0.0,
         "length_mean": total_length / total_lives,
     }
-    return own | {name: float(total / count) for name, (total, count) in sums.items() if count and name not in own}
+    for name, (count, total, squares) in sums.items():
+        if count and name not in own:
+            own[name] = float(total / count)
+            if isinstance(env, Tables):  # each value is of one game, so they are independent
+                variance = max(squares - total**2 / count, 0) / max(count - 1, 1)
+                own[f"{name.removesuffix('_mean')}_sem"] = math.sqrt(variance / count)
+    return own | ({"deadlocks": env.deadlocks} if isinstance(env, Tables) else {})
+
+
+def _discarded(env: Env) -> list[int]:
+    """The slots whose game has just deadlocked."""
+    return [slot for slot, returns in env.endings if returns is None] if isinstance(env, Tables) else []
 
 
 def episode_ends(step: Step) -> np.ndarray:
@@ -141,4 +161,4 @@ def _add_metrics(sums: dict[str, np.ndarray], metrics: Mapping[str, torch.Tensor
     for name, values in metrics.items():
         if "/" not in name:  # those are curves for training, such as the terms of a reward
             chosen = values.numpy(force=True)[counted].astype(float)
-            sums[name] += np.nansum(chosen), np.count_nonzero(~np.isnan(chosen))
+            sums[name] += np.count_nonzero(~np.isnan(chosen)), np.nansum(chosen), np.nansum(chosen**2)

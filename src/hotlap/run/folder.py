@@ -22,7 +22,7 @@ from hotlap.settings import validate
 
 # Every released format must keep opening. 2 only adds fields, whose defaults describe a run of format 1.
 FORMAT = 2
-MARKER, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
+MARKER, CONFIG, METRICS, IMITATION = "run.json", "config.yaml", "metrics.jsonl", "imitation"
 
 PathLike = str | os.PathLike[str]
 
@@ -59,6 +59,15 @@ class RunFolder:
             raise ConfigError(f"{path} has format {found}, and this hotlap reads up to {FORMAT}. Upgrade hotlap.")
         return cls(path)
 
+    @property
+    def imitation(self) -> "RunFolder":
+        return RunFolder(self.path / IMITATION)
+
+    @property
+    def whole_run(self) -> Path:
+        """The run whose first stage this is, or else this one."""
+        return self.path.parent if self.path.name == IMITATION and (self.path.parent / MARKER).exists() else self.path
+
     def read_config(self) -> RunConfig:
         return validate(RunConfig, read_yaml(self.path / CONFIG))
 
@@ -78,7 +87,7 @@ class RunFolder:
 
     def owns(self, path: Path) -> bool:
         """Whether writing there would harm the run."""
-        own = (self.path / name for name in (MARKER, CONFIG, METRICS, self.checkpoints.folder.name))
+        own = (self.path / name for name in (MARKER, CONFIG, METRICS, IMITATION, self.checkpoints.folder.name))
         return any(path.resolve().is_relative_to(each.resolve()) for each in own)
 
     @contextmanager

@@ -66,35 +66,35 @@ class Loop:
         evaluate: Callable[[], dict[str, float]] | None = None,
     ) -> None:
         self.config, self.progress, self._stop = config, Progress(), stop
-        self._source, self._algorithm, self._compiler, self._evaluate = source, algorithm, compiler, evaluate
-        self._saved_step: int | None = None
+        self.source, self.algorithm, self.compiler, self._evaluate = source, algorithm, compiler, evaluate
+        self.saved_step: int | None = None
         self._evaluation_seconds = 0.0
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        policy = self._algorithm.policy
+        policy = self.algorithm.policy
         require_same_spaces(checkpoint.spec, policy.spec, policy.groups)
         if checkpoint.spec.slots != policy.spec.slots:
             raise ConfigError("num_envs in config.yaml differs from the checkpoint's. Change it back.")
         if checkpoint.design != policy.design:
             raise ConfigError("algo.* in config.yaml describes other networks than the checkpoint's. Change it back.")
         checkpoint.fill(policy)
-        self._algorithm.load_state_dict(checkpoint.training["algorithm"])
-        self._source.load_state_dict(checkpoint.training["source"])
+        self.algorithm.load_state_dict(checkpoint.training["algorithm"])
+        self.source.load_state_dict(checkpoint.training["source"])
         self.progress = Progress(**checkpoint.training["progress"])
-        self._saved_step = self.progress.step
+        self.saved_step = self.progress.step
 
     def save(self, folder: RunFolder) -> None:
         progress = self.progress
-        if self._saved_step == progress.step:
+        if self.saved_step == progress.step:
             return
         state = {
             "progress": asdict(progress),
-            "algorithm": self._algorithm.state_dict(),
-            "source": self._source.state_dict(),
+            "algorithm": self.algorithm.state_dict(),
+            "source": self.source.state_dict(),
         }
         with writing_to(folder):
-            folder.checkpoints.save(progress.step, progress.score, progress.evaluated, self._algorithm.policy, state)
-        self._saved_step = progress.step
+            folder.checkpoints.save(progress.step, progress.score, progress.evaluated, self.algorithm.policy, state)
+        self.saved_step = progress.step
 
     def run(self, folder: RunFolder, display: Display, callback: Callback | None = None) -> None:
         """Train on from the saved checkpoint until `steps` is reached, the callback says stop, or a signal comes."""
@@ -135,8 +135,8 @@ class Loop:
             raise
 
     def _how_to_continue(self, folder: RunFolder) -> str:
-        how = f"hotlap resume {shlex.quote(str(folder.path))}" if self.config.target else "hotlap.resume"
-        return f"Step {self._saved_step:,} is saved; continue with: {how}"
+        how = f"hotlap resume {shlex.quote(str(folder.whole_run))}" if self.config.target else "hotlap.resume"
+        return f"Step {self.saved_step:,} is saved; continue with: {how}"
 
     def _log(self, folder: RunFolder, log: MetricsLog, metrics: Metrics) -> None:
         with writing_to(folder):
@@ -145,7 +145,7 @@ class Loop:
 
     def _clock(self) -> float:
         """Stands still while compiling and evaluating."""
-        return time.perf_counter() - self._compiler.seconds - self._evaluation_seconds
+        return time.perf_counter() - self.compiler.seconds - self._evaluation_seconds
 
     def _evaluated(self, since: int) -> dict[str, float]:
         """An evaluation, if the steps after `since` passed a multiple of `eval_every` or ended the run."""
@@ -162,7 +162,7 @@ class Loop:
 
     def _collect(self, folder: RunFolder, stop: StopRequest) -> Batch:
         try:
-            return self._source.next()
+            return self.source.next()
         except BaseException as error:  # collecting leaves the learner whole
             if stop.signal is None:
                 if self.config.workers and isinstance(error, HotlapError):
@@ -174,12 +174,12 @@ class Loop:
         stop.stop()
 
     def _iterations(self, folder: RunFolder, stop: StopRequest) -> Iterator[Metrics]:
-        progress, compiler, empty_batches = self.progress, self._compiler, 0
+        progress, compiler, empty_batches = self.progress, self.compiler, 0
         clock = self._clock()
         while True:
             batch = self._collect(folder, stop)
-            self._algorithm.observe(batch)
-            learned = _to_host(self._algorithm.update(progress.step / self.config.steps))
+            self.algorithm.observe(batch)
+            learned = _to_host(self.algorithm.update(progress.step / self.config.steps))
 
             empty_batches = 0 if batch.steps else empty_batches + 1
             if empty_batches >= MAX_EMPTY_BATCHES:

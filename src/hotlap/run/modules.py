@@ -1,7 +1,8 @@
-"""A user's own encoder and algorithm. A run keeps only their names, so the code itself travels beside the config."""
+"""A user's own encoder, algorithm and teacher. A run keeps only their names, so the code travels beside the config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from hotlap.algos.config import AlgoConfig
@@ -12,15 +13,17 @@ from hotlap.errors import ConfigError, suggest
 from hotlap.nn.encoders import EncoderSource
 from hotlap.run.config import RunConfig
 from hotlap.run.imports import import_named, importable_name
+from hotlap.run.overrides import merge
 
 ALGORITHM_METHODS = ("observe", "update", "state_dict", "load_state_dict")
-SETTINGS = {"encoder": ("model", "encoder"), "algo": ("algo", "name")}
+SETTINGS = {"encoder": ("model", "encoder"), "algo": ("algo", "name"), "teacher": ("algo", "teacher")}
 
 
 @dataclass(frozen=True)
 class Modules:
     encoder: EncoderSource | None = None
     algo: Any = None
+    teacher: Any = None
 
     @classmethod
     def given(cls, modules: Any) -> Self:
@@ -36,6 +39,7 @@ class Modules:
     def or_named_in(self, config: RunConfig, *roles: str) -> Self:
         """Import those of `roles` that are missing by the names in a saved config, where they have one."""
         names = {"encoder": config.model.encoder, "algo": None if config.algo.name in ALGORITHMS else config.algo.name}
+        names["teacher"] = config.teacher if names_code(config.teacher) else None
         wanted = {role: names[role] for role in roles if getattr(self, role) is None and names[role]}
         return replace(self, **{role: _code(name) for role, name in wanted.items() if not name.startswith("<")})
 
@@ -53,12 +57,19 @@ class Modules:
         return self.algo
 
 
-def take_modules(values: dict[str, Any]) -> dict[str, Any]:
+def names_code(value: Any) -> bool:
+    return isinstance(value, str) and ":" in value and not Path(value).is_absolute()
+
+
+def take_modules(values: dict[str, Any], roles: Iterable[str] = SETTINGS) -> dict[str, Any]:
     """Remove the user's code, or its names, from a tree of settings. Returns it by role."""
     taken = {}
-    for role, (section, key) in SETTINGS.items():
+    for role in roles:
+        section, key = SETTINGS[role]
         module = values[section].get(key) if isinstance(values.get(section), dict) else None
-        if callable(module) or (isinstance(module, str) and ":" in module):
+        if callable(module) or (
+            isinstance(module, str) and ":" in module and (role != "teacher" or names_code(module))
+        ):
             taken[role] = values[section].pop(key)
             if not values[section]:
                 del values[section]
@@ -74,13 +85,14 @@ def named_settings(modules: Mapping[str, Any]) -> dict[str, Any]:
         kind = code if hasattr(code, "__qualname__") else type(code)
         return code if isinstance(code, str) else importable_name(code) or f"<{kind.__module__}:{kind.__qualname__}>"
 
-    return {SETTINGS[role][0]: {SETTINGS[role][1]: name_of(code)} for role, code in modules.items()}
+    return merge(*({SETTINGS[role][0]: {SETTINGS[role][1]: name_of(code)}} for role, code in modules.items()))
 
 
 def pass_again(what: str, name: str, key: str) -> str:
+    given, kind = ("{'teacher': ...}", "function") if what == "teacher" else ("...", "Class")
     return (
-        f"This run has its own {what}, {name}, and a run folder holds no code. Pass it again: modules=... in Python, "
-        f"or {key}={'package.module:Class' if name.startswith('<') else name} on the command line."
+        f"This run has its own {what}, {name}, and a run folder holds no code. Pass it again: modules={given} in "
+        f"Python, or {key}={f'package.module:{kind}' if name.startswith('<') else name} on the command line."
     )
 
 

@@ -15,6 +15,7 @@ from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 from hotlap.run.config import RunConfig
 from hotlap.run.evaluation import MAX_ENVS, Trial, score
+from hotlap.run.opponents import Opponent
 from hotlap.run.overrides import merge
 from hotlap.run.targets import Target
 
@@ -34,7 +35,8 @@ class Evaluator:
 
     def __call__(self) -> dict[str, float]:
         self._frozen.load_state_dict(self._policy.state_dict())
-        opened = self._target.opened(self._settings, self._num_envs, self._subprocesses)
+        opponent = Opponent(None, evaluated=self._frozen)
+        opened = self._target.opened(self._settings, self._num_envs, self._subprocesses, opponent)
         with _global_generators_kept(), opened as env, using_threads(1):
             results = score(self._frozen, env, self._trial)
         return {f"eval_{name}": value for name, value in results.items() if name != "episodes"}

@@ -1,8 +1,10 @@
-"""Watching an agent, in a window or as a video."""
+"""Watching an agent, in a window, as a video or in words."""
 
+import gzip
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from hotlap.envs.protocol import Env
+from hotlap.envs.table import NarratedTable
+from hotlap.envs.tables import Tables
 from hotlap.errors import ConfigError, require_extra
 from hotlap.run.agent import Agent
 from hotlap.run.evaluation import Trial, episode_ends, first_step, transitions, trial_env
 from hotlap.run.files import prepare_output, written_atomically
+from hotlap.run.folder import RunFolder
 from hotlap.run.quota import Quota
 
 MAX_VIDEO_SECONDS = 300
@@ -52,6 +57,35 @@ def watch(agent: Agent, trial: Trial) -> None:
                 return
             due = max(due + 1 / env.frames_per_second, time.monotonic())
             time.sleep(max(due - time.monotonic(), 0))
+
+
+def is_narrated(agent: Agent, trial: Trial) -> bool:
+    if not agent._policy.spec.turn_based:
+        return False
+    with trial_env(agent, None, trial, 1) as env:
+        return isinstance(env, Tables) and isinstance(env.tables[0], NarratedTable)
+
+
+def narrate(agent: Agent, trial: Trial, log: Path | None) -> None:
+    """Print `trial.episodes` games, and save their logs in one file, which is gzipped if its name ends in .gz."""
+    if log is not None:
+        if RunFolder(agent.folder).owns(log):
+            raise ConfigError(f"{log} is part of the run. Write the log to another file.")
+        prepare_output(log)
+    logs: list[str] = []
+
+    def tell(table: Any, seat: int) -> None:
+        print(table.narration(seat))
+        logs.append(table.log())
+
+    with trial_env(agent, None, trial, 1) as env:
+        assert isinstance(env, Tables)
+        env.keep_logs(tell)
+        deque(_frames(agent, env, trial), 0)
+    if log is not None:
+        content = "".join(logs).encode()
+        with written_atomically(log) as draft:
+            draft.write_bytes(gzip.compress(content) if log.suffix.lower() == ".gz" else content)
 
 
 def _frames(agent: Agent, env: Env, trial: Trial) -> Iterator[None]:

@@ -24,6 +24,8 @@ class Recipe:
     evaluation: Mapping[str, Any] = field(default_factory=dict)  # the `env.*` settings that eval and play change
     # By algorithm, for when the user chooses another than that of `settings`, whose `algo` section is then left out.
     alternatives: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    teachers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # for algo.teacher; the first by default
+    envs_per_worker: int | None = None  # with `workers`, in place of the `num_envs` of `settings`
 
 
 def recipe_names() -> list[str]:

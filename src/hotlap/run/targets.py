@@ -18,6 +18,7 @@ from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError, require_extra, suggest
 from hotlap.run.config import RunConfig
 from hotlap.run.imports import import_named, importable_name, search_working_folder
+from hotlap.run.opponents import Opponent
 from hotlap.run.overrides import as_tree, merge
 from hotlap.run.recipes import load_recipe
 from hotlap.settings import validate
@@ -30,15 +31,21 @@ class Target(ABC):
     settings: Mapping[str, Any] = {}
     evaluation: Mapping[str, Any] = {}
     alternatives: Mapping[str, Mapping[str, Any]] = {}
+    teachers: Mapping[str, Callable[..., Any]] = {}
+    envs_per_worker: int | None = None
 
     @abstractmethod
     def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
         """`num_envs` is a wish: an environment that is already batched keeps its own size."""
 
     @contextmanager
-    def opened(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool = False) -> Iterator[Env]:
+    def opened(
+        self, env: Mapping[str, Any], num_envs: int, subprocesses: bool = False, opponent: Opponent | None = None
+    ) -> Iterator[Env]:
         made = self.make(env, num_envs, subprocesses)
         try:
+            if opponent is not None:
+                opponent.seat(made)
             yield made
         except BaseException:
             with suppress(Exception):  # a broken environment often fails to close too, which would hide the cause
@@ -72,7 +79,8 @@ class RecipeTarget(Target):
     def __init__(self, name: str) -> None:
         self.name, self._recipe = name, load_recipe(name)
         self.settings, self.evaluation = as_tree(self._recipe.settings), as_tree(self._recipe.evaluation)
-        self.alternatives = self._recipe.alternatives
+        self.alternatives, self.teachers = self._recipe.alternatives, self._recipe.teachers
+        self.envs_per_worker = self._recipe.envs_per_worker
 
     def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
         if subprocesses:

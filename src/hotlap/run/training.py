@@ -1,11 +1,10 @@
 """Starting a run, and continuing one."""
 
 import inspect
-import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,13 @@ from hotlap.errors import ConfigError, suggest
 from hotlap.run.agent import Agent, load
 from hotlap.run.assembly import assemble
 from hotlap.run.config import RunConfig
+from hotlap.run.configuring import configure
 from hotlap.run.display import Display
 from hotlap.run.folder import PathLike, RunFolder, default_path, require_unused
 from hotlap.run.loop import Callback, Loop, writing_to
-from hotlap.run.modules import Modules, named_settings, take_modules
-from hotlap.run.overrides import as_tree, merge, read_yaml
-from hotlap.run.targets import Target, resolve_target, target_of
+from hotlap.run.modules import Modules, take_modules
+from hotlap.run.overrides import as_tree
+from hotlap.run.targets import Target, target_of
 from hotlap.settings import validate
 
 # Any other key would make the saved state mean something else.
@@ -52,30 +52,10 @@ def resume(
 ) -> Agent:
     """Continue a run from its last checkpoint. `steps` sets a new total.
 
-    Without `make_env`, this imports the target, encoder and algorithm that the run's config.yaml names. With it,
-    nothing is imported, and a run's own encoder and algorithm come from `modules`, as in `load`.
+    Without `make_env`, this imports the target and the user's own code that the run's config.yaml names. With it,
+    nothing is imported, and a run's own encoder, algorithm and teacher come from `modules`, as in `load`.
     """
     return continue_run(run, make_env, settings, Display(None if quiet else sys.stderr), callback, modules)()
-
-
-def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, Target, Modules, str | None]:
-    """What a target and its settings ask for, and the folder to write to."""
-    values = as_tree(settings)
-    if "target" in values:
-        raise ConfigError("The target is the first argument, not a key.")
-    if isinstance(target, os.PathLike) or (isinstance(target, str) and target.lower().endswith((".yaml", ".yml"))):
-        file, values = target, merge(read_yaml(Path(target).expanduser()), values)
-        target = values.pop("target", None)
-        if target is None:
-            raise ConfigError(f"{file} names no target. Add a line such as 'target: gym:CartPole-v1'.")
-    source = resolve_target(target)
-    out = values.pop("out", None)
-    if not isinstance(out, str | None):
-        raise ConfigError(f"Bad value {out!r} for 'out': expected a path, in quotes if it looks like a number.")
-    algo = values.get("algo")
-    values = merge(source.defaults(algo.get("name") if isinstance(algo, dict) else None), values)
-    own = take_modules(values)
-    return validate(RunConfig, merge(values, named_settings(own))), source, Modules.given(own), out
 
 
 def start_run(
@@ -87,10 +67,20 @@ def start_run(
     if out is not None:
         require_unused(Path(out).expanduser())  # before the environment is made, which can be slow
 
-    with assemble(config, source, modules) as loop:
-        folder = _create_folder(default_path(source.name) if out is None else Path(out).expanduser(), loop)
-        with folder.locked():
-            _train(loop, folder, display, callback)
+    if config.imitate:
+        with assemble(config.imitation(), source, modules):
+            pass  # finds mistakes before there is a folder
+    start = None if config.init is None else load(config.init, modules={"encoder": modules.encoder})._policy
+    with ExitStack() as whole_run:
+        with assemble(config, source, modules, start) as loop:
+            folder = _create_folder(default_path(source.name) if out is None else Path(out).expanduser(), loop)
+            whole_run.enter_context(folder.locked())
+            if not config.imitate:
+                _train(loop, folder, display, callback)
+        if config.imitate:
+            config = loop.config
+            del loop  # and with it any replay buffer
+            _imitate_and_train(config, source, modules, folder, display, callback)
     return partial(load, folder.path, modules={"encoder": modules.encoder})
 
 
@@ -116,7 +106,7 @@ def continue_run(
         config = validate(RunConfig, saved.model_dump(warnings=False) | changes)
         checkpoint = folder.checkpoints.load(for_training=True)
         if make_env is None:
-            modules = modules.or_named_in(saved, "encoder", "algo")
+            modules = modules.or_named_in(saved, "encoder", "algo", "teacher")
         result = partial(load, folder.path, modules={"encoder": modules.encoder})
         step = checkpoint.training["progress"]["step"]
         if config.steps < min(step, saved.steps):
@@ -131,6 +121,12 @@ def continue_run(
             raise ConfigError("model.* in config.yaml differs from the checkpoint's. Change it back.")
         target = target_of(saved, make_env)
         config = config.model_copy(update={"env": target.inherited(saved), "model": model})
+        if config.imitate and step == 0:
+            with writing_to(folder):
+                folder.checkpoints.rewind_to(checkpoint)
+                folder.write_config(config.model_copy(update={"env": saved.env}))
+            _imitate_and_train(config, target, modules, folder, display, callback)
+            return result
         with assemble(config, target, modules) as loop:
             loop.restore(checkpoint)
             with writing_to(folder):
@@ -139,6 +135,27 @@ def continue_run(
                 folder.write_config(loop.config.model_copy(update={"target": saved.target, "env": saved.env}))
             _train(loop, folder, display, callback)
     return result
+
+
+def _imitate_and_train(
+    config: RunConfig, target: Target, modules: Modules, folder: RunFolder, display: Display, callback: Callback | None
+) -> None:
+    """The imitation is a run of its own, inside `folder`, which may be new, interrupted or finished."""
+    stage = folder.imitation
+    with assemble(config.imitation(), target, modules) as loop:
+        if stage.checkpoints.paths():
+            loop.restore(checkpoint := stage.checkpoints.load(for_training=True))
+            with writing_to(stage):
+                stage.checkpoints.rewind_to(checkpoint)
+        else:
+            shutil.rmtree(stage.path, ignore_errors=True)
+            _create_folder(stage.path, loop)
+        if loop.progress.step < loop.config.steps:
+            with stage.locked():
+                _train(loop, stage, display, None)
+    with assemble(config, target, modules, stage.checkpoints.load().policy(modules.encoder)) as loop:
+        loop.saved_step = 0
+        _train(loop, folder, display, callback)
 
 
 def _require_callable(callback: Callback | None) -> None:

@@ -16,18 +16,16 @@ from hotlap.data.offload import on_device
 from hotlap.data.randomness import RandomStream, derive_seed
 from hotlap.data.rollout import Rollout
 from hotlap.envs import guard
-from hotlap.envs.protocol import Control, Env, Observations, Step
+from hotlap.envs.protocol import Env, Observations, Step
 from hotlap.errors import RunError
 from hotlap.nn.policy import Policy
 from hotlap.nn.sets import drop_elements
+from hotlap.runtime.actor import Actor
 from hotlap.runtime.episodes import EpisodeTracker
 
 logger = logging.getLogger(__name__)
 
 RESTARTING = "The checkpoint has no state of the environment, so its episodes restart. All else is restored."
-FEWEST_CAST_ROWS = 32
-
-Named = dict[str, Tensor]
 
 
 class Collector:
@@ -46,7 +44,7 @@ class Collector:
         """Recurrent state is stored every `segment` steps, by default once per rollout."""
         self._after_step = after_step
         self.finished: list[float] = []  # the last rollout's episodes: their count, summed return and summed length
-        self._env, self._policy, self._accel, self._seed = env, policy, accel, seed
+        self.env, self._policy, self._accel, self._seed = env, policy, accel, seed
         self._env_steps = 0
         slots, first_step = env.spec.slots, self._reset_env()
         if first_step.action_mask is not None and not env.spec.mask_width:
@@ -62,11 +60,11 @@ class Collector:
         self._noise = torch.zeros(horizon, slots, policy.head.noise_width, device=accel.device)
         self._noise_at = self._noise.unbind()
         self._between_rollouts, self._continues = True, False
-        self._act_step = accel.compile(self._act)
+        self.actor = Actor(policy, accel)
 
     @torch.no_grad()
     def next(self) -> Batch:
-        with using_threads(1) if self._env.multithreaded else nullcontext():
+        with using_threads(1) if self.env.multithreaded else nullcontext():
             return self._collect()
 
     def _collect(self) -> Batch:
@@ -76,10 +74,8 @@ class Collector:
         self._policy.head.fill_noise(self._noise, generator)
         for t, noise in enumerate(self._noise_at):
             inputs = (self._obs_at(t), rollout.valid_at[t], noise, rollout.context_at[t])
-            control, action, extras, safe = self._act_step(*inputs)
-            if not safe.item():  # the step's only host read
-                guard.explain(self._decide(*inputs)[-1], self._env_steps + t)
-            rollout.write_step(t, action, extras, guard.step_env(self._env, control, self._env_steps + t + 1))
+            control, action, extras = self.actor.act(*inputs, self._env_steps + t)
+            rollout.write_step(t, action, extras, guard.step_env(self.env, control, self._env_steps + t + 1))
             drop_elements(rollout.obs_at[t + 1], dropout, generator)  # in the rollout, so that learning sees the same
             self._after_step()
         batch = self._checked_batch()
@@ -90,31 +86,6 @@ class Collector:
     def _obs_at(self, t: int) -> Observations:
         obs = self._rollout.obs_at[t]
         return on_device(obs, self._accel.device) if self._accel.offload else obs
-
-    def _act(self, obs: Observations, valid: Tensor, noise: Tensor, context: Named) -> tuple[Any, ...]:
-        """The compiled function: normalise, forward, sample, scale, and one verdict on all of it."""
-        *decision, fields = self._decide(obs, valid, noise, context)
-        return *decision, guard.verdict(fields)
-
-    def _decide(
-        self, obs: Observations, valid: Tensor, noise: Tensor, context: Named
-    ) -> tuple[Control, Tensor, Named, Named]:
-        """The control, the raw action, what to record with it, and the fields to guard."""
-        policy, extras = self._policy, {}
-        obs = {name: guard.blank_invalid(values, valid) for name, values in obs.items()}
-        # A few rows don't repay casting the weights, but recorded probabilities must be those that learning computes.
-        with self._accel.autocast() if policy.recorded or len(valid) >= FEWEST_CAST_ROWS else nullcontext():
-            if "value" in policy.recorded:
-                parameters, extras["value"], state = policy.forward_with_value(obs, **context)
-            else:
-                parameters, state = policy(obs, **context)
-        if state is not None:
-            extras["state"] = state
-        action = policy.head.sample(parameters, noise)
-        control, fields = policy.head.control(parameters, action)
-        if "log_prob" in policy.recorded:
-            extras["log_prob"] = policy.head.log_prob(parameters, action)
-        return control, action, extras, policy.input_fields(obs, context.get("mask"), valid) | fields
 
     def _checked_batch(self) -> Batch:
         """Guard what no acting step has seen, and read that verdict and the rollout's statistics in one transfer."""
@@ -159,7 +130,7 @@ class Collector:
 
     def _explain(self, final_rows: Tensor, final_obs: Observations) -> NoReturn:
         """Find the first step of the rollout whose outcome fails the guard."""
-        rollout, slots = self._rollout, self._env.spec.slots
+        rollout, slots = self._rollout, self.env.spec.slots
         for t, reward in enumerate(rollout.reward):
             here = final_rows // slots == t
             finals = {
@@ -172,11 +143,11 @@ class Collector:
         guard.explain(guard.observation_fields(rollout.obs_at[-1]), self._env_steps + len(rollout.reward))
 
     def _reset_env(self) -> Step:
-        return self._env.reset(derive_seed(self._seed, "environment", self._env_steps))
+        return self.env.reset(derive_seed(self._seed, "environment", self._env_steps))
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "env": self._env.state_dict() if self._between_rollouts else None,
+            "env": self.env.state_dict() if self._between_rollouts else None,
             "env_steps": self._env_steps,
             **self._rollout.state_dict(),
             "noise": self._noise_stream.uses,
@@ -188,7 +159,7 @@ class Collector:
         if "episodes" in state:
             self._episodes.load_state_dict(state["episodes"])
         if state["env"] is not None:
-            self._env.load_state_dict(state["env"])
+            self.env.load_state_dict(state["env"])
             self._rollout.load_state_dict(state)
             self._continues = True
         elif self._env_steps:

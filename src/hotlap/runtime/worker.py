@@ -29,6 +29,7 @@ from hotlap.errors import HotlapError
 from hotlap.nn.policy import Policy
 from hotlap.runtime.collector import Collector
 from hotlap.runtime.messages import decode, encode
+from hotlap.runtime.turns import make_collector
 
 HEARTBEAT_SECONDS = 0.2
 
@@ -60,7 +61,7 @@ class Worker:
         accelerator.compile.announce = self._tell
         policy.spec = policy.spec.model_copy(update={"slots": self._env.spec.slots})
         self._weights = list(policy.to(accelerator.device).acting_state().values())
-        self._collector = Collector(self._env, policy, horizon, accelerator, seed, segment, self._beat)
+        self._collector = make_collector(self._env, policy, horizon, accelerator, seed, segment, self._beat)
         return policy.spec.masked
 
     def collect(self, weights: list[Tensor]) -> tuple[Batch, list[float]]:

@@ -1,0 +1,80 @@
+"""Imitation. The student acts and the teacher says what it would have done there (DAgger: Ross et al., 2011).
+
+With recorded games there is no teacher, and the labels are the moves that were made.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Protocol
+
+from pydantic import Field, field_validator
+from torch import Tensor
+
+from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.ppo import PPO, Minibatch, Named
+from hotlap.algos.ppo_config import PPOConfig
+from hotlap.data.batch import Batch
+from hotlap.nn.imitation import agreement, imitation_loss, label_of
+from hotlap.nn.policy import Policy
+from hotlap.settings import Count, Real
+
+
+class Teacher(Protocol):
+    def labels(self, batch: Batch) -> Tensor:
+        """As `label_of` makes them: [T, slots, width]."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class BCConfig(PPOConfig):
+    """The `algo.*` settings of imitation. The critic learns as in PPO, so that PPO can go on from the result."""
+
+    name: Any = "bc"
+    teacher: Any = None  # a run, a function, or the name of one; only a name is saved
+    anchor: Annotated[Real, Field(ge=0, le=0)] = 0.0
+    epochs: Count = 4
+    minibatches: Count = 8
+
+    run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 100_000}
+
+    @field_validator("name")
+    @classmethod
+    def _known_or_own(cls, name: Any) -> Any:
+        return name
+
+    @field_validator("teacher")
+    @classmethod
+    def _named(cls, teacher: Any) -> Any:
+        if not isinstance(teacher, str | None):
+            raise ValueError("expected a run folder, a function, or package.module:function")
+        return teacher
+
+
+class BC(PPO):
+    def __init__(
+        self, policy: Policy, config: BCConfig, accel: Accelerator, seed: int, teacher: Teacher | None = None
+    ) -> None:
+        super().__init__(policy, config, accel, seed)
+        self._teacher = teacher
+
+    def _extra_columns(self, batch: Batch) -> Named:
+        if self._teacher is not None:
+            return {"label": self._teacher.labels(batch)}
+        label = label_of(self.policy.head, [batch.action.flatten(0, 1)])
+        return {"label": label.unflatten(0, batch.valid.shape)}
+
+    def _objective(self, rows: Minibatch, columns: Named) -> tuple[Tensor, Named]:
+        imitation = imitation_loss(self.policy.head, rows.parameters, columns["label"])
+        value_loss = (rows.value - rows.target).square()
+        metrics = {"imitation_loss": imitation, "value_loss": value_loss, "entropy": rows.entropy}
+        if (agreed := agreement(self.policy.head, rows.parameters.detach(), columns["label"])) is not None:
+            metrics["agreement"] = agreed
+        return imitation + self.config.value_coef * value_loss, metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"teacher": self._teacher and self._teacher.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self._teacher is not None:
+            self._teacher.load_state_dict(state["teacher"])

@@ -1,0 +1,219 @@
+"""Turn-based games as slots: each table has one, which shows the next decision of a seat that learns."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from hotlap.envs.adapter import Adapter, native_actions
+from hotlap.envs.layouts import row_of
+from hotlap.envs.protocol import Control, Step
+from hotlap.envs.table import Table
+from hotlap.errors import GuardError, RunError
+
+logger = logging.getLogger(__name__)
+
+RECENT_GAMES, MAX_RECENT_DEADLOCKS = 100, 30
+MAX_GAMES_WITHOUT_A_TURN = 1000
+
+
+class Network(Protocol):
+    """An opponent that moves at many tables at once."""
+
+    def moves(self, view: Step, slots: list[int], seats: list[int]) -> Any:
+        """A batch of actions, for those slots of `view`."""
+
+    def forget(self, slot: int) -> None: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Ending(NamedTuple):
+    slot: int
+    returns: Sequence[float] | None  # of each seat; None after a deadlock
+
+
+class Tables(Adapter):
+    """With no opponent, every seat learns. Otherwise one does, and it moves round the table from game to game.
+
+    With an opponent this is an ordinary environment, but for deadlocks; without one, a step's reward is only that of
+    one of the seats. `seat` and `earned` describe the pending decisions, and `endings` the games just ended.
+    """
+
+    def __init__(self, tables: Sequence[Table], make_table: Callable[[], Table]) -> None:
+        """make_table: replaces one that has deadlocked."""
+        self.tables, self._make_table, first, slots = list(tables), make_table, tables[0], len(tables)
+        super().__init__(self.tables, first.observation_space, first.action_space, slots)
+        self.spec = self.spec.model_copy(update={"turn_based": True, "recorded": first.recorded})
+        self.bot: Callable[[Any, Random], Any] | None = None
+        self.network: Network | None = None
+        self._on_end: Callable[[Table, int], None] | None = None
+        self.seat, self.earned = np.zeros(slots, np.int64), np.zeros(slots)
+        self.endings: list[Ending] = []
+        self.results = np.full((len(first.result_names), slots), np.nan, np.float32)
+        self._step.metrics = dict(zip(first.result_names, torch.from_numpy(self.results), strict=True))
+        self.deadlocks = self.decisions = 0
+        self._recent: deque[bool] = deque(maxlen=RECENT_GAMES)
+
+    def keep_logs(self, on_end: Callable[[Table, int], None]) -> None:
+        """From the next reset on, `on_end` gets each finished game and the learner's seat in it."""
+        self._on_end = on_end
+
+    def reset(self, seed: int) -> Step:
+        self._seed, self._random, slots = seed, Random(seed), range(len(self.tables))
+        self._games, self._unasked = [0 for _ in slots], [0 for _ in slots]  # begun; and since a decision was shown
+        self._moves: list[list[Any]] = [[] for _ in slots]
+        self._paid = [0.0 for _ in slots]
+        for slot in slots:
+            self._start(slot)
+        self._advance()
+        return self._first_step()
+
+    def step(self, action: Control) -> Step:
+        actions, self.endings = native_actions(self.spec, action), []
+        self._reward[:] = self._terminated[:] = False
+        self.results[:] = np.nan
+        if self._masked and isinstance(actions, np.ndarray) and actions.ndim == 1:
+            self._require_legal(actions)
+            actions = actions.tolist()
+        for slot in range(len(self.tables)):
+            self._play(slot, row_of(actions, slot))
+        self._advance()
+        return self._step
+
+    def _require_legal(self, actions: np.ndarray) -> None:
+        """Some engines answer an illegal move by stalling."""
+        legal = self._mask[np.arange(len(actions)), actions - getattr(self.spec.action, "start", 0)]
+        if not legal.all():
+            raise GuardError(f"Action {actions[legal.argmin()]} is not legal at table {legal.argmin()}.")
+
+    def _advance(self) -> None:
+        """Until every table waits for a seat that learns."""
+        waiting: Sequence[int] = range(len(self.tables))
+        while waiting := [slot for slot in waiting if not self._learner_to_act(slot)]:
+            assert self.network is not None
+            moves = self.network.moves(self._first_step(), waiting, self.seat[waiting].tolist())
+            for row, slot in enumerate(waiting):
+                self._play(slot, row_of(moves, row))
+
+    def _learner_to_act(self, slot: int) -> bool:
+        """Plays on until a network must decide, and shows it the position. Returns whether that is the learner."""
+        while True:
+            table, hero = self.tables[slot], self._hero(slot)
+            if table.over:
+                self._finish(slot)
+            elif len(self._moves[slot]) >= table.max_turns:
+                self._rebuild(slot, f"passed its cap of {table.max_turns:,} turns")
+            elif table.seat is None:
+                self._rebuild(slot, "has no seat to act")
+            elif (move := table.forced_move()) is not None:
+                self._play(slot, move)
+            elif self.bot is not None and table.seat != hero:
+                if (move := self.bot(table, self._random)) is None:
+                    self._rebuild(slot, "has no legal action")
+                else:
+                    self._play(slot, move)
+            elif not self._show(slot):
+                self._rebuild(slot, "has no legal action")
+            elif self.network is not None and table.seat != hero:
+                return False
+            else:
+                returns = table.returns()
+                if not self._unasked[slot]:  # what comes before a seat's first decision is paid after it
+                    self._pay(slot, returns[hero])
+                self.earned[slot], self._unasked[slot] = returns[table.seat], 0
+                return True
+
+    def _show(self, slot: int) -> bool:
+        """Returns whether there is a legal action."""
+        table = self.tables[slot]
+        self._observe(slot, *table.observe())
+        self.seat[slot] = table.seat
+        return not self._masked or bool(self._mask[slot].any())
+
+    def _play(self, slot: int, move: Any) -> None:
+        self.tables[slot].play(move)
+        self._moves[slot].append(move)
+        self.decisions += 1
+
+    def _pay(self, slot: int, earned: float) -> None:
+        self._reward[slot], self._paid[slot] = earned - self._paid[slot], earned
+
+    def _hero(self, slot: int) -> int:
+        return (slot + self._games[slot] - 1) % self.tables[slot].seats
+
+    def _deal(self, slot: int) -> int:
+        """Hashed, as some engines give neighbouring seeds the same deals."""
+        return int(np.random.SeedSequence([self._seed, slot, self._games[slot]]).generate_state(1, np.uint64)[0])
+
+    def _start(self, slot: int) -> None:
+        self._games[slot], self._moves[slot], self._paid[slot] = self._games[slot] + 1, [], 0.0
+        self._unasked[slot] += 1
+        if self._unasked[slot] > MAX_GAMES_WITHOUT_A_TURN:
+            raise RunError(f"{MAX_GAMES_WITHOUT_A_TURN} games in a row ended before the learner had a turn.")
+        if self.network is not None:
+            self.network.forget(slot)
+        self.tables[slot].keeps_log = self._on_end is not None
+        self.tables[slot].start(self._deal(slot))
+
+    def _finish(self, slot: int) -> None:
+        table, hero = self.tables[slot], self._hero(slot)
+        if not self._unasked[slot]:
+            returns, alone = list(table.returns()), self.bot is not None or self.network is not None
+            self._pay(slot, returns[hero])
+            self._terminated[slot] = True
+            self.results[:, slot] = np.mean(
+                [table.results(each) for each in ([hero] if alone else range(table.seats))], 0
+            )
+            self.endings.append(Ending(slot, returns))
+            if self._on_end is not None:
+                self._on_end(table, hero)
+        self._recent.append(False)
+        self._start(slot)
+
+    def _rebuild(self, slot: int, fault: str) -> None:
+        self.deadlocks += 1
+        self._recent.append(True)
+        event = f"Table {slot} {fault} after {len(self._moves[slot]):,} turns"
+        if sum(self._recent) >= MAX_RECENT_DEADLOCKS:
+            raise RunError(
+                f"{event}. That makes {sum(self._recent)} deadlocks in the last {len(self._recent)} games, "
+                "which is too many to go on."
+            )
+        if self.deadlocks.bit_count() == 1:  # the first, second, fourth and so on
+            logger.warning("%s, so its game is discarded and it is rebuilt (deadlock %d).", event, self.deadlocks)
+        if not self._unasked[slot]:
+            self.endings.append(Ending(slot, None))
+        broken, self.tables[slot] = self.tables[slot], self._make_table()
+        if self.tables[slot] is not broken:
+            broken.close()
+        self._start(slot)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if not self.tables[0].repeatable:
+            return None
+        return {
+            "seed": self._seed,
+            "random": np.array(self._random.getstate()[1]),
+            "games": list(self._games),
+            "moves": [np.array(moves, np.int64) for moves in self._moves],
+            "paid": list(self._paid),
+            "network": self.network and self.network.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._random.setstate((Random.VERSION, tuple(state["random"].tolist()), None))
+        self._seed, self._games, self._paid = state["seed"], state["games"], state["paid"]
+        self._moves = [moves.tolist() for moves in state["moves"]]
+        if self.network is not None:
+            self.network.load_state_dict(state["network"])
+        for slot, table in enumerate(self.tables):
+            table.start(self._deal(slot))
+            for move in self._moves[slot]:
+                table.play(move)
+            self._show(slot)
+            self.earned[slot] = table.returns()[self.seat[slot]]

@@ -1,0 +1,61 @@
+"""How far a head is from a teacher's actions, or from another policy. Results have one value per row."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotlap.nn.heads import CategoricalHead, GaussianHead, Head, MixedHead
+from hotlap.ops.losses import categorical_kl, gaussian_kl
+
+
+def _parts(head: Head, *tensors: Tensor) -> Iterable[Any]:
+    return head.split(*tensors) if isinstance(head, MixedHead) else [(head, *tensors)]
+
+
+def label_of(head: Head, controls: Iterable[Tensor]) -> Tensor:
+    """What each part of the head should output [n, head.width]: raw means, and probabilities of classes."""
+    labels = []
+    for part, control in zip(head.parts if isinstance(head, MixedHead) else [head], controls, strict=True):
+        control = control.reshape(len(control), -1)
+        if isinstance(part, GaussianHead):
+            labels.append(torch.where(part.scale != 0, (control - part.offset) / part.scale, 0.0).float())
+        else:
+            first = part.position[:, 0] if hasattr(part, "position") else 0
+            chosen = (control.long() - part.start) + first
+            labels.append(torch.zeros(len(control), part.width, device=control.device).scatter(1, chosen, 1.0))
+    return torch.cat(labels, -1)
+
+
+def imitation_loss(head: Head, parameters: Tensor, label: Tensor) -> Tensor:
+    """Cross-entropy for choices, and half the squared error for means."""
+    losses = []
+    for part, own, wanted in _parts(head, parameters, label):
+        if isinstance(part, CategoricalHead):
+            wanted = part.by_choice(wanted, 0.0)
+            losses.append(-(wanted * part.by_choice(own).log_softmax(-1)).flatten(1).sum(-1))
+        else:
+            losses.append(0.5 * (own - wanted).square().sum(-1))
+    return torch.stack(losses).sum(0)
+
+
+def agreement(head: Head, parameters: Tensor, label: Tensor) -> Tensor | None:
+    """The share of choices in which the likeliest class is one that the teacher might take; None without choices."""
+    agreed = []
+    for part, own, wanted in _parts(head, parameters, label):
+        if isinstance(part, CategoricalHead):
+            chosen = part.by_choice(wanted, 0.0).gather(-1, part.mode(own).unsqueeze(-1))
+            agreed.append((chosen > 0).flatten(1).float())
+    return torch.cat(agreed, -1).mean(-1) if agreed else None
+
+
+def divergence(head: Head, parameters: Tensor, other: Head, other_parameters: Tensor) -> Tensor:
+    """KL(head || other), for two heads of one shape."""
+    terms = []
+    for (part, own), (anchor, theirs) in zip(_parts(head, parameters), _parts(other, other_parameters), strict=True):
+        if isinstance(part, CategoricalHead):
+            terms.append(categorical_kl(part.by_choice(own), part.by_choice(theirs)).reshape(len(own), -1).sum(-1))
+        else:
+            terms.append(gaussian_kl(own, part.bounded_log_std(), theirs, anchor.bounded_log_std()))
+    return torch.stack(terms).sum(0)

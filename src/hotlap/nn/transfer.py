@@ -1,0 +1,69 @@
+"""Starting one policy from the weights of another, which another algorithm may have trained."""
+
+import torch
+from torch import Tensor
+
+from hotlap.errors import ConfigError
+from hotlap.nn.policy import Policy
+
+TEMPERATURE = 0.1  # action values are logits times this, unless DQN's settings name one
+EXPLORATION = ("epsilon", "warming_up")
+ALGORITHMS = {"value": "ppo or bc", "q": "dqn", "soft": "sac or fastsac"}
+
+
+def temperature_of(policy: Policy) -> float:
+    return policy.design.temperature or TEMPERATURE
+
+
+@torch.no_grad()
+def copy_weights(source: Policy, policy: Policy) -> None:
+    """Afterwards it acts as `source` does. A critic that differs in shape stays as it is."""
+    kinds = (source.design.kind, policy.design.kind)
+    if kinds.count("soft") == 1:
+        raise ConfigError(
+            f"init: a run of {ALGORITHMS[kinds[0]]} can't start one of {ALGORITHMS[kinds[1]]}, whose outputs mean "
+            "something else. algo=bc with algo.teacher=RUN can imitate any run."
+        )
+    if source.actor_groups != policy.actor_groups or source.config.activation != policy.config.activation:
+        raise ConfigError("init: model.actor_groups and model.activation must be those of that run.")
+    given = source.state_dict() | _converted(source, policy)
+    for name in source.input_of.keys() & policy.input_of.keys():
+        if (source.input_of[name].normalizer is None) != (policy.input_of[name].normalizer is None):
+            raise ConfigError("init: model.normalize_obs must be that of that run.")
+        policy.input_of[name].load_state_dict(source.input_of[name].state_dict())
+    theirs, ours = (_actor_shapes(each) for each in (source, policy))
+    if different := sorted(name for name in theirs.keys() | ours.keys() if theirs.get(name) != ours.get(name)):
+        raise ConfigError(
+            f"init: that run's network differs from this one's in '{different[0]}'. Leave model.* as that run has it, "
+            "or imitate it with algo=bc and algo.teacher=RUN."
+        )
+    own = {name: values for name, values in policy.state_dict().items() if not name.endswith(EXPLORATION)}
+    fitting = {name: given[name] for name in own if name in given and given[name].shape == own[name].shape}
+    same_critic = source.config.shared == policy.config.shared and source.critic_groups == policy.critic_groups
+    critic = {name for name in own if name.startswith(("critic.", "twins.", "value_head."))}
+    left_out = set() if same_critic and critic <= fitting.keys() else critic
+    for name, values in fitting.items():
+        if name not in left_out and not name.startswith("inputs."):
+            own[name].copy_(values)
+
+
+def _actor_shapes(policy: Policy) -> dict[str, torch.Size]:
+    parts = {"actor": policy.actor, "head": policy.head, "memory": policy.memories[:1]}
+    parts |= {f"encoder {number}": encoder for number, encoder in enumerate(policy.actor_encoders)}
+    named = {f"{part}.{name}": each for part, module in parts.items() for name, each in module.named_parameters()}
+    return {name: each.shape for name, each in named.items() if not name.startswith("head.state_value")}
+
+
+def _converted(source: Policy, policy: Policy) -> dict[str, Tensor]:
+    """Between logits with a value, and action values."""
+    if source.design.kind == policy.design.kind:
+        return {}
+    given, to_q = source.state_dict(), policy.design.kind == "q"
+    scale = temperature_of(policy) if to_q else 1 / temperature_of(source)
+    converted = {name: scale * values for name, values in given.items() if name.startswith("head.output.")}
+    for part in ("weight", "bias"):
+        if to_q and source.config.shared:
+            converted[f"head.state_value.{part}"] = source.return_scale.unit * given[f"value_head.{part}"]
+        elif not to_q and source.design.dueling:
+            converted[f"value_head.{part}"] = given[f"head.state_value.{part}"]
+    return converted | ({"return_scale.unit": torch.ones(())} if to_q else {})

@@ -1,0 +1,31 @@
+"""Whom `algo=bc` imitates."""
+
+from pathlib import Path
+
+from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.bc import Teacher
+from hotlap.algos.teachers import FunctionTeacher, PolicyTeacher
+from hotlap.errors import ConfigError, suggest
+from hotlap.nn.policy import Policy
+from hotlap.run.agent import load
+from hotlap.run.modules import Modules, names_code, pass_again
+from hotlap.run.targets import Target
+
+
+def find_teacher(
+    name: str | None, target: Target, modules: Modules, student: Policy, accel: Accelerator
+) -> Teacher | None:
+    """None stands for the moves of recorded games."""
+    if name is None and student.spec.recorded:
+        return None
+    if (name := name or next(iter(target.teachers), None)) is None:
+        raise ConfigError("Imitation needs algo.teacher: a run folder, a function, or package.module:function.")
+    if name in target.teachers:
+        return FunctionTeacher(target.teachers[name], student)
+    if names_code(name):
+        if modules.teacher is None:
+            raise ConfigError(pass_again("teacher", name, "algo.teacher"))
+        return FunctionTeacher(modules.teacher, student)
+    if target.teachers and not Path(name).expanduser().is_dir():
+        raise ConfigError(f"algo.teacher={name} is neither a bot nor a run folder. {suggest(name, target.teachers)}")
+    return PolicyTeacher(load(name, modules={"encoder": modules.encoder})._policy, student, accel)

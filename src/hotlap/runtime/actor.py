@@ -1,0 +1,57 @@
+"""The acting step, which every collector shares."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from hotlap.accel.accelerator import Accelerator
+from hotlap.envs import guard
+from hotlap.envs.protocol import Control, Observations
+from hotlap.nn.policy import Policy
+
+FEWEST_CAST_ROWS = 32
+
+Named = dict[str, Tensor]
+
+
+class Actor:
+    def __init__(self, policy: Policy, accel: Accelerator) -> None:
+        self._policy, self._accel = policy, accel
+        self._act_step = accel.compile(self._act)
+
+    def act(
+        self, obs: Observations, valid: Tensor, noise: Tensor, context: Named, step: int
+    ) -> tuple[Control, Tensor, Named]:
+        """The control, the raw action, and what to record with it. `step` is for the guard's message."""
+        control, action, extras, safe = self._act_step(obs, valid, noise, context)
+        if not safe.item():  # the step's only host read
+            guard.explain(self._decide(obs, valid, noise, context)[-1], step)
+        return control, action, extras
+
+    def _act(self, obs: Observations, valid: Tensor, noise: Tensor, context: Named) -> tuple[Any, ...]:
+        """The compiled function: normalise, forward, sample, scale, and one verdict on all of it."""
+        *decision, fields = self._decide(obs, valid, noise, context)
+        return *decision, guard.verdict(fields)
+
+    def _decide(
+        self, obs: Observations, valid: Tensor, noise: Tensor, context: Named
+    ) -> tuple[Control, Tensor, Named, Named]:
+        """With the fields to guard."""
+        policy, obs = self._policy, {name: guard.blank_invalid(values, valid) for name, values in obs.items()}
+        parameters, extras = self.forward(obs, context)
+        action = policy.head.sample(parameters, noise)
+        control, fields = policy.head.control(parameters, action)
+        if "log_prob" in policy.recorded:
+            extras["log_prob"] = policy.head.log_prob(parameters, action)
+        return control, action, extras, policy.input_fields(obs, context.get("mask"), valid) | fields
+
+    def forward(self, obs: Observations, context: Named) -> tuple[Tensor, Named]:
+        policy, extras, rows = self._policy, {}, len(next(iter(obs.values())))
+        # A few rows don't repay casting the weights, but recorded probabilities must be those that learning computes.
+        with self._accel.autocast() if policy.recorded or rows >= FEWEST_CAST_ROWS else nullcontext():
+            if "value" in policy.recorded:
+                parameters, extras["value"], state = policy.forward_with_value(obs, **context)
+            else:
+                parameters, state = policy(obs, **context)
+        return parameters, extras if state is None else extras | {"state": state}

@@ -1,0 +1,1 @@
+"""Riichi mahjong for four players, on riichienv."""

@@ -1,0 +1,56 @@
+"""What a seat sees: planes of bytes [channels, 34], with a column for each kind of tile."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from riichienv import calculate_shanten
+
+KINDS, ACTIONS = 34, 82
+RIICHI, WIN, PASS = 37, 79, 81  # the first KINDS actions are discards
+BASIC, HISTORY = 74, 78
+CHANNELS = {"basic": BASIC, "discard_history": HISTORY, "shanten": HISTORY + 2}
+MOST_SHANTEN = 6
+
+# What 1 becomes in each of the engine's planes. Two kinds of plane go above 1.
+SCALES = np.full((HISTORY, KINDS), 255.0, np.float32)
+SCALES[30] /= 2
+SCALES[BASIC:] /= 4
+
+
+def observation_space(features: str) -> spaces.Box:
+    return spaces.Box(0, 255, (CHANNELS[features], KINDS), np.uint8)
+
+
+def shanten(hand: list[int]) -> int:
+    """How many useful draws a hand is from being ready, after its best discard if it has one to make."""
+    return max(calculate_shanten(hand), 0)
+
+
+def shanten_after(hand: list[int], mask: Any) -> dict[int, int]:
+    """For each kind that may be discarded."""
+    places = {tile // 4: place for place, tile in enumerate(hand)}
+    return {kind: calculate_shanten(hand[:place] + hand[place + 1 :]) for kind, place in places.items() if mask[kind]}
+
+
+def best_discards(hand: list[int], mask: Any) -> list[int]:
+    after = shanten_after(hand, mask)
+    least = min(after.values(), default=0)
+    return [kind for kind, left in after.items() if left == least]
+
+
+def encode(view: Any, hand: list[int], mask: bytes, features: str) -> np.ndarray:
+    """view: the engine's observation."""
+    content = view.encode() if features == "basic" else view.encode() + view.encode_discard_history_decay()
+    given = np.frombuffer(content, np.float32).reshape(-1, KINDS)
+    planes = np.zeros((CHANNELS[features], KINDS), np.uint8)
+    planes[: len(given)] = (given * SCALES[: len(given)]).clip(0, 255)
+    if features == "shanten":
+        planes[HISTORY].put(best_discards(hand, mask), 255)
+        planes[HISTORY + 1] = min(shanten(hand), MOST_SHANTEN) * 255 // MOST_SHANTEN
+    return planes
+
+
+def hands_of(planes: np.ndarray) -> list[list[int]]:
+    """From a batch of observations, whose first four planes say which kinds are held once to four times."""
+    return [np.flatnonzero(held).tolist() for held in planes[:, :4].transpose(0, 2, 1)]

@@ -1,0 +1,117 @@
+"""Mahjong recipes."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hotlap.envs.protocol import Env
+from hotlap.envs.table import Table
+from hotlap.envs.tables import Tables
+from hotlap.errors import require_extra
+from hotlap.run.overrides import merge
+from hotlap.run.recipes import Recipe
+from hotlap.tasks.mahjong.config import MahjongConfig
+
+
+def make_mahjong_env(config: MahjongConfig, tables: int) -> Env:
+    require_extra("mahjong", "riichienv")
+    from hotlap.tasks.mahjong.logs import read_hands
+    from hotlap.tasks.mahjong.recorded import RecordedTable
+    from hotlap.tasks.mahjong.table import MahjongTable
+
+    make_table: Callable[[], Table] = partial(MahjongTable, config)
+    if config.logs is not None:
+        make_table = partial(RecordedTable, config, read_hands(Path(config.logs)))
+    return Tables([make_table() for _ in range(tables)], make_table)
+
+
+def greedy_teacher(planes: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    from hotlap.tasks.mahjong.bots import greedy_probabilities
+
+    return greedy_probabilities(planes, mask)
+
+
+COMMON = {
+    "num_envs": 128,
+    "opponent": "greedy",
+    "imitate": {
+        "steps": 100_000,
+        "num_envs": 64,
+        "opponent": "self",
+        "algo": {"horizon": 32, "epochs": 1, "minibatches": 16, "lr": 3e-3},
+    },
+    "model": {
+        "hidden": (),
+        "activation": "relu",
+        "shared": True,
+        "normalize_obs": False,
+        "resnet": {"groups": ("obs",), "blocks": 2, "channels": 32, "features": 64, "scores": True},
+    },
+    "env": {"progress": 0.2},
+}
+PPO = {
+    "steps": 3_000_000,
+    "algo": {
+        "name": "ppo",
+        "horizon": 64,
+        "epochs": 1,
+        "minibatches": 16,
+        "gamma": 0.9,
+        "gae_lambda": 0.6,
+        "lr": 1e-3,
+        "normalize_advantage": True,
+        "anchor": 0.003,
+    },
+}
+DQN = {
+    "steps": 1_500_000,
+    "algo": {
+        "name": "dqn",
+        "horizon": 16,
+        "batch_size": 256,
+        "updates_per_step": 0.75,
+        "buffer_size": 200_000,
+        "warmup_steps": 0,
+        "gamma": 0.9,
+        "n_step": 3,
+        "lr": 5e-4,
+        "temperature": 0.02,
+        "epsilon_start": 0.0,
+        "epsilon_end": 0.0,
+        "anchor": 0.0003,
+    },
+}
+# The network of RiichiEnv's own trainer.
+LARGE = {
+    "steps": 200_000_000,
+    "num_envs": 1024,
+    "imitate": {"steps": 2_000_000, "num_envs": 1024, "algo": {"lr": 5e-4}},
+    "algo": {"lr": 1e-4, "gamma": 0.99, "gae_lambda": 0.9},
+    "model": {"resnet": {"blocks": 16, "channels": 192, "features": 512}},
+    "env": {"progress": 0.05},
+}
+EVALUATION = {"mode": "single", "progress": 0.0, "logs": None}
+
+
+def _recipe(description: str, *layers: Mapping[str, Any]) -> Recipe:
+    imitation = {key: value for key, value in merge(COMMON, *layers)["imitate"].items() if key != "num_envs"}
+    return Recipe(
+        description=description,
+        make_env=make_mahjong_env,
+        env_config=MahjongConfig,
+        settings=merge(COMMON, *layers),
+        evaluation=merge(EVALUATION),
+        alternatives={"ppo": merge(PPO), "dqn": merge(DQN), "bc": imitation},
+        teachers={"greedy": greedy_teacher},
+        envs_per_worker=16,
+    )
+
+
+MAHJONG = _recipe(
+    "Riichi mahjong: imitate a greedy bot, then beat it, on two cores (PPO; needs the mahjong extra)", PPO
+)
+MAHJONG_DQN = _recipe("mahjong with DQN in place of PPO", DQN)
+MAHJONG_GPU = _recipe("mahjong with a large residual network, for a GPU and many cores", PPO, LARGE)

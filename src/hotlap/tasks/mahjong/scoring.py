@@ -1,0 +1,73 @@
+"""What a table of new deals and one of recorded hands share: observations, rewards and results."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from hotlap.envs.spec import MASK
+from hotlap.envs.table import Table
+from hotlap.tasks.mahjong.config import MahjongConfig
+from hotlap.tasks.mahjong.features import ACTIONS, WIN, encode, observation_space, shanten
+
+SEATS, CLOSED_HAND = 4, 13
+POINTS = 10_000  # for a reward of 1
+
+
+def rank(scores: Sequence[int], seat: int) -> float:
+    """Seats that tie share their ranks. The engine would favour the lower one."""
+    return sum(1.0 if other > scores[seat] else 0.5 * (other == scores[seat]) for other in scores) + 0.5
+
+
+class ScoredTable(Table):
+    seats, repeatable = SEATS, True
+    result_names = ("win_rate", "deal_in_rate", "rank_mean")
+
+    def __init__(self, config: MahjongConfig) -> None:
+        self.config = config
+        self.observation_space, self.action_space = observation_space(config.features), spaces.Discrete(ACTIONS)
+
+    def scores(self) -> Sequence[int]:
+        raise NotImplementedError
+
+    def observe(self) -> tuple[Any, Mapping[str, Any]]:
+        planes = encode(self.view, self.hand, self.mask, self.config.features)
+        return planes, {MASK: np.frombuffer(self.mask, bool)}
+
+    def returns(self) -> Sequence[float]:
+        scores, config = self.scores(), self.config
+        if config.reward == "score":
+            earned = [(now - before) / POINTS for now, before in zip(scores, self._first_scores, strict=True)]
+        else:
+            earned = [(2.5 - rank(scores, seat)) / 1.5 * self.over for seat in range(SEATS)]
+        return [each + config.progress * steps for each, steps in zip(earned, self._progress, strict=True)]
+
+    def results(self, seat: int) -> Sequence[float]:
+        return self._wins[seat] / self._hands, len(self._dealt_in[seat]) / self._hands, rank(self.scores(), seat)
+
+    def _begin_game(self, scores: Sequence[int]) -> None:
+        self.over, self._first_scores, self._hands = False, scores, 0
+        self._progress, self._wins = [0] * SEATS, [0] * SEATS
+        self._dealt_in: list[set[int]] = [set() for _ in range(SEATS)]  # in which hands
+        self._begin_hand()
+
+    def _begin_hand(self) -> None:
+        self._hands, self._discarder = self._hands + 1, 0
+        self._last_shanten: list[int | None] = [None] * SEATS
+
+    def _begin_turn(self, seat: int, view: Any) -> None:
+        self.seat, self.view, self.hand, self.mask = seat, view, view.hand, view.mask()
+        self.shanten = shanten(self.hand)
+        # Calls would bring any hand nearer, and leave most without the yaku that winning needs.
+        if len(self.hand) >= CLOSED_HAND and (before := self._last_shanten[seat]) is not None:
+            self._progress[seat] += before - self.shanten
+        self._last_shanten[seat] = self.shanten
+
+    def _note(self, seat: int, move: int) -> None:
+        if len(self.hand) % 3 == 2:  # its own turn, as against a claim on another's tile
+            self._discarder = seat
+        if move == WIN:
+            self._wins[seat] += 1
+            if self._discarder != seat:
+                self._dealt_in[self._discarder].add(self._hands)
