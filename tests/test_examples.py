@@ -58,3 +58,8 @@ def test_deploy_onnx(example):
         obs, reward, *endings, _ = env.step(agent.act(obs[None])[0])
         total, done = total + reward, any(endings)
     assert printed == f"return: {total}"
+
+
+def test_connect_four(example):
+    pytest.importorskip("pygame")
+    assert ast.literal_eval(example("connect_four", 30_000)[0])["win_rate"] > 0.75  # random play wins half

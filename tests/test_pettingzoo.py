@@ -126,11 +126,6 @@ def test_the_default_discount_looks_no_further_than_an_episode(limit, given, gam
     assert RunFolder.open("run").read_config().algo.gamma == pytest.approx(gamma)
 
 
-def test_a_turn_based_environment_is_refused():
-    with pytest.raises(ConfigError, match="parallel_env"):
-        hotlap.train(pettingzoo.AECEnv, **TINY)
-
-
 def test_check_finds_only_that_it_has_no_randomness():
     assert ["seed does nothing" in finding.problem for finding in check_target(Shifts, {}).findings] == [True]
 

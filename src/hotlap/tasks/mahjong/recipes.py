@@ -79,8 +79,8 @@ DQN = {
         "n_step": 3,
         "lr": 5e-4,
         "temperature": 0.02,
-        "epsilon_start": 0.0,
-        "epsilon_end": 0.0,
+        "epsilon_start": 1.0,
+        "epsilon_end": 1.0,
         "anchor": 0.0003,
     },
 }
