@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from hotlap import DQNConfig, ModelConfig, PPOConfig, SACConfig
-from hotlap.nn.config import CNNConfig, SetsConfig
-from hotlap.run.config import RunConfig
+from hotlap.nn.config import CNNConfig, ResNetConfig, SetsConfig
+from hotlap.run.config import Imitation, RunConfig
+from hotlap.tasks.mahjong.config import MahjongConfig
 from hotlap.tasks.driving import config as driving
 from hotlap.tasks.locomotion.config import Commands, Randomization, RewardWeights, WalkConfig
 
@@ -22,7 +23,9 @@ def test_the_python_examples_run(page, tmp_path):
 @pytest.mark.parametrize(
     ("page", "configs"),
     [
-        ("settings.md", [RunConfig, ModelConfig, CNNConfig, SetsConfig, PPOConfig]),
+        ("settings.md", [RunConfig, ModelConfig, CNNConfig, SetsConfig, ResNetConfig, PPOConfig]),
+        ("imitation.md", [Imitation]),
+        ("mahjong.md", [MahjongConfig]),
         ("driving.md", [driving.DriveConfig, driving.RewardWeights]),
         ("locomotion.md", [Commands, Randomization, RewardWeights, WalkConfig]),
         ("off-policy.md", [SACConfig, DQNConfig]),
