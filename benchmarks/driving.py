@@ -18,10 +18,11 @@ from hotlap.tasks.driving.drive import METRICS, DriveEnv
 from hotlap.tasks.driving.recipes import EVALUATION
 
 TRIPS, WORLDS, GOAL = 5000, 50, 0.7
+TRANSITIONS = {"granularity": "transition", "priority": 0, "vtrace": False}
 FEEDS = {
-    "unfiltered": {"advantage_filter": 0},
-    "filtered": {"advantage_filter": 0.02},
-    "prioritised": {"advantage_filter": 0, "granularity": "trajectory", "priority": 0.8, "vtrace": True},
+    "unfiltered": TRANSITIONS,
+    "filtered": TRANSITIONS | {"advantage_filter": 0.02},
+    "prioritised": {},  # the recipe's own
 }
 BASELINES = {
     "random": lambda cars: (2 * torch.rand(cars, 2) - 1) * torch.tensor([4.0, 1.0]),

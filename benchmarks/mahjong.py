@@ -1,12 +1,11 @@
 """The mahjong recipes against three greedy bots, each beside the clone that it started from."""
 
 import argparse
-import resource
-import sys
 import tempfile
 import time
 from pathlib import Path
 
+import psutil
 from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics
 
 import hotlap
@@ -14,15 +13,16 @@ import hotlap
 HANDS = 4000
 
 
-def peak_gigabytes() -> float:
-    scale = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * scale / 1e9
+def gigabytes() -> float:
+    """Resident, in the learner and its collectors together."""
+    learner = psutil.Process()
+    return sum(each.memory_info().rss for each in (learner, *learner.children())) / 1e9
 
 
 def train(recipe: str, seed: int, out: Path) -> str:
-    peaks = []
-    hotlap.train(recipe, seed=seed, out=out, quiet=True, callback=lambda _: peaks.append(peak_gigabytes()))
-    return f"{peaks[len(peaks) // 10]:.2f}, {peaks[-1]:.2f} GB"
+    sizes = []
+    hotlap.train(recipe, seed=seed, out=out, quiet=True, callback=lambda _: sizes.append(gigabytes()))
+    return f"{sizes[len(sizes) // 10]:.2f}, {sizes[-1]:.2f} GB"
 
 
 def scores(run: Path) -> list[str]:

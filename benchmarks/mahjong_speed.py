@@ -2,18 +2,20 @@
 
 import random
 import statistics
+import tempfile
 import time
 from contextlib import ExitStack
 
 from common import describe_machine, print_header, print_row
 from riichienv import RiichiEnv
 
+import hotlap
 from hotlap.accel.hardware import using_threads
 from hotlap.run.assembly import assemble
 from hotlap.run.configuring import configure
 
-ROUNDS, SECONDS = 5, 4.0
-SELF_PLAY = {"opponent": "self", "model": {"resnet": {"blocks": 8, "channels": 128, "features": 256}}}
+ROUNDS, SECONDS = 5, 3.0
+SELF_PLAY = {"workers": 0, "opponent": "self", "model": {"resnet": {"blocks": 8, "channels": 128, "features": 256}}}
 
 
 def engine_alone() -> float:
@@ -27,17 +29,19 @@ def engine_alone() -> float:
     return decisions / (time.perf_counter() - started)
 
 
-def collection(resources: ExitStack, **settings):
+def collection(resources: ExitStack, start=None, **settings):
     """A function that measures it, and the network's size."""
-    loop = resources.enter_context(assemble(*configure("mahjong", settings)[:3]))
-    loop.source.next()
+    loop = resources.enter_context(assemble(*configure("mahjong", settings)[:3], start))
 
     def rate() -> float:
         with using_threads(loop.config.threads):
-            started, before = time.perf_counter(), loop.source.env.decisions
+            loop.source.next()  # workers have had this one ready for a while
+            before, started = loop.source.next().metrics["decisions"], time.perf_counter()
             while time.perf_counter() < started + SECONDS:
-                loop.source.next()
-            return (loop.source.env.decisions - before) / (time.perf_counter() - started)
+                after = loop.source.next().metrics["decisions"]
+            measured = (after - before) / (time.perf_counter() - started)
+            loop.source.state_dict()  # waits until workers are idle
+            return measured
 
     return rate, sum(each.numel() for each in loop.algorithm.policy.parameters())
 
@@ -53,8 +57,18 @@ if __name__ == "__main__":
     describe_machine()
     print_header("Comparison", "Rate", "Reference", "Ratio")
     with ExitStack() as resources:
-        compare("The recipe, and the engine's random moves", collection(resources)[0], engine_alone)
-        alone = [collection(resources, **SELF_PLAY, num_envs=1, compile="off", threads=n)[0] for n in (1, 2)]
-        batched, parameters = collection(resources, **SELF_PLAY, num_envs=64, algo={"horizon": 16}, threads=2)
+        # Trained, as the engine is much slower on the closed hands of good play than on random ones.
+        out = resources.enter_context(tempfile.TemporaryDirectory())
+        clone = hotlap.train("mahjong", algo="bc", workers=0, steps=10_000, out=out, quiet=True)._policy
+        for name, workers in (("The recipe", 2), ("With workers=0", 0)):
+            rate, _ = collection(resources, clone, workers=workers, algo={"horizon": 32}, compile="default")
+            compare(f"{name}, and the engine's random moves", rate, engine_alone)
+        alone = [
+            collection(resources, **SELF_PLAY, num_envs=1, algo={"horizon": 64}, compile="off", threads=n)[0]
+            for n in (1, 2)
+        ]
+        batched, parameters = collection(
+            resources, **SELF_PLAY, num_envs=64, algo={"horizon": 16}, compile="default", threads=2
+        )
         name = f"{parameters / 1e6:.1f}M parameters in all seats: 64 tables compiled, and one eager"
         compare(name, batched, max(alone, key=lambda rate: rate()))

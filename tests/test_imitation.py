@@ -16,7 +16,7 @@ from hotlap.ops.losses import categorical_kl, gaussian_kl
 from hotlap.run.loop import Loop
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (200, 2)).astype(np.float32)
-QUICK = {"model": {"hidden": [32]}, "quiet": True}
+QUICK = {"model": {"hidden": [32]}, "compile": "off", "quiet": True}
 
 
 class Signs(gym.Env):
@@ -58,7 +58,9 @@ def test_a_function_teaches_choices(clone):
 
 def test_a_function_teaches_controls_and_a_run_teaches_another_network():
     teacher = hotlap.train(Aim, algo=bc(Aim.best), steps=6000, out="teacher", **QUICK)
-    student = hotlap.train(Aim, algo=bc(Path("teacher")), steps=6000, model={"hidden": [12], "memory": "gru"}, quiet=True)
+    student = hotlap.train(
+        Aim, algo=bc(Path("teacher"), horizon=8), steps=3000, **QUICK | {"model": {"hidden": [12], "memory": "gru"}}
+    )
     for agent in (teacher, student):
         assert (np.abs(agent.act(POINTS) - Aim.best(POINTS)) / [1, 25]).mean() < 0.03
 
@@ -118,7 +120,9 @@ class Contrary(Signs):
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
 def test_an_anchor_holds_the_policy_to_its_start(clone, name):
     def agreement(anchor):
-        algo = tiny(name, lr=0.01, anchor=anchor, **{"entropy_coef": 0.3} if name == "ppo" else {})["algo"]
+        algo = tiny(name, lr=0.01, anchor=anchor, **{"entropy_coef": 0.3} if name == "ppo" else {"buffer_size": 999})[
+            "algo"
+        ]
         agent = hotlap.train(Contrary, algo=algo, init=clone.folder, steps=6000, num_envs=16, quiet=True)
         return np.mean(agent.act(POINTS) == quadrant(POINTS))
 
@@ -128,7 +132,10 @@ def test_an_anchor_holds_the_policy_to_its_start(clone, name):
 def test_the_conservative_term_by_hand():
     _, dqn = off_policy(Echo, "dqn", dueling=False, cql=2.0, lr=0)
     constant(dqn.policy, np.log([1, 2, 5]).tolist())
-    obs = {name: torch.zeros(2, *group.shape, dtype=group.torch_dtype) for name, group in dqn.policy.spec.observations.items()}
+    obs = {
+        name: torch.zeros(2, *group.shape, dtype=group.torch_dtype)
+        for name, group in dqn.policy.spec.observations.items()
+    }
     (report,) = dqn._update(obs, torch.tensor([0, 1]), torch.zeros(2), torch.zeros(2), obs)
     assert report["cql_loss"].item() == pytest.approx((math.log(8) + math.log(4)) / 2)
 

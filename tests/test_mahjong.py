@@ -21,7 +21,13 @@ from hotlap.tasks.mahjong.recorded import RecordedTable
 from hotlap.tasks.mahjong.scoring import rank
 from hotlap.tasks.mahjong.table import MahjongTable
 
-SMALL = {"num_envs": 4, "model": {"resnet": {"blocks": 1, "channels": 8, "features": 8}}, "compile": "off", "quiet": True}
+SMALL = {
+    "workers": 0,
+    "num_envs": 4,
+    "model": {"resnet": {"blocks": 1, "channels": 8, "features": 8}},
+    "compile": "off",
+    "quiet": True,
+}
 PPO = {"horizon": 16, "minibatches": 2, "schedule": "constant"}
 DQN = {"horizon": 16, "batch_size": 16, "buffer_size": 2000, "schedule": "constant", "epsilon_steps": 1}
 IMITATE = {"steps": 64, "num_envs": 4, "algo": PPO}
@@ -126,8 +132,9 @@ def test_a_misspelt_mode_is_refused():
 
 
 def test_each_worker_has_sixteen_tables_and_the_rollout_keeps_its_size():
-    inline, apart = configure("mahjong", {})[0], configure("mahjong", {"workers": 2})[0]
-    assert apart.num_envs == 32 and apart.algo.horizon * 32 == inline.algo.horizon * inline.num_envs
+    usual, more = configure("mahjong", {})[0], configure("mahjong", {"workers": 4})[0]
+    assert (usual.num_envs, more.num_envs) == (16 * usual.workers, 64)
+    assert more.algo.horizon * 64 == usual.algo.horizon * usual.num_envs
 
 
 @pytest.mark.parametrize(("recipe", "algo"), [("mahjong", PPO), ("mahjong-dqn", DQN)])
@@ -158,7 +165,7 @@ def test_a_log_replays_the_decisions_that_were_made(bot):
         made, replayed = [], []
 
         def note(table, move, decisions=made):
-            if len(table.hand) % 3 == 2 and table.mask.count(1) > 1:
+            if len(table.hand) in (5, 8, 11, 14) and table.mask.count(1) > 1:  # logs leave out overruled claims
                 decisions.append((table.seat, table.observe()[0][:4].tobytes(), move))
 
         live = played(1000 * seed, bot, note)

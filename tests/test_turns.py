@@ -62,7 +62,14 @@ def test_each_seat_has_its_own_memory():
     "algo",
     [
         {"horizon": 16, "lr": 0.01, "entropy_coef": 0.05},
-        {"name": "dqn", "lr": 0.01, "warmup_steps": 200, "updates_per_step": 2, "monte_carlo": True, "buffer_size": 2000},
+        {
+            "name": "dqn",
+            "lr": 0.01,
+            "warmup_steps": 200,
+            "updates_per_step": 2,
+            "monte_carlo": True,
+            "buffer_size": 2000,
+        },
     ],
 )
 def test_self_play_finds_the_winning_strategy(algo):
@@ -82,7 +89,8 @@ def test_a_frozen_run_is_the_opponent_in_training_and_in_evaluation(monkeypatch,
 
 
 @pytest.mark.parametrize(
-    ("target", "opponent", "message"), [(Nim, "randon", "Did you mean 'random'"), ("gym:CartPole-v1", "random", "turn-")]
+    ("target", "opponent", "message"),
+    [(Nim, "randon", "Did you mean 'random'"), ("gym:CartPole-v1", "random", "turn-")],
 )
 def test_a_wrong_opponent_is_refused(target, opponent, message):
     with pytest.raises(ConfigError, match=message):

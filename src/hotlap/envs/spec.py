@@ -154,7 +154,9 @@ class Spec(Settings):
 
 
 def mask_width(action: Action) -> int:
-    return 0 if isinstance(action, ContinuousAction) else int(np.sum(action.classes))
+    if isinstance(action, ContinuousAction):
+        return 0
+    return action.classes if isinstance(action, DiscreteAction) else sum(action.classes)
 
 
 def require_same_spaces(trained: Spec, given: Spec, groups: Iterable[str]) -> None:

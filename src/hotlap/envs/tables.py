@@ -133,7 +133,7 @@ class Tables(Adapter):
         table = self.tables[slot]
         self._observe(slot, *table.observe())
         self.seat[slot] = table.seat
-        return not self._masked or bool(self._mask[slot].any())
+        return not self._masked or np.count_nonzero(self._mask[slot]) > 0
 
     def _play(self, slot: int, move: Any) -> None:
         self.tables[slot].play(move)

@@ -118,7 +118,7 @@ def _environments(
             yield env
         return
     if os.name != "posix":
-        raise ConfigError("workers needs Linux or macOS. On Windows, use WSL or subprocesses=true.")
+        raise ConfigError("workers needs Linux or macOS. On Windows, set workers=0 or use WSL.")
     if workers > num_envs:
         raise ConfigError(
             f"Each of workers={workers} needs an environment, and the run has num_envs={num_envs} in all."

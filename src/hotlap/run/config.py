@@ -98,10 +98,9 @@ class RunConfig(Settings):
         assert self.imitate is not None
         own = self.imitate.model_dump(exclude_unset=True, exclude_none=True)
         algo = {"gamma": self.algo.gamma, **own.get("algo", {}), "name": "bc"}
-        stage = {"steps": self.imitate.steps, "algo": algo, "env": self.env | self.imitate.env}
-        return validate(
-            type(self), self.model_dump(warnings=False) | own | stage | {"imitate": None, "eval_every": None}
-        )
+        stage = {"steps": self.imitate.steps, "algo": algo, "env": self.env | self.imitate.env, "imitate": None}
+        stage |= {"eval_every": None, "compile": "off" if self.compile == "off" else "auto"}  # it may be too short
+        return validate(type(self), self.model_dump(warnings=False) | own | stage)
 
     @field_validator("compile", mode="before")
     @classmethod

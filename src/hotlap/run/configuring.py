@@ -47,6 +47,8 @@ def _defaults(source: Target, values: dict[str, Any]) -> dict[str, Any]:
     defaults = source.defaults(algorithm)
     if source.envs_per_worker and isinstance(workers, int) and workers > 0 and "num_envs" not in values:
         defaults = _resized(defaults, workers * source.envs_per_worker)
+    if isinstance(num_envs := values.get("num_envs"), int) and 0 < num_envs < defaults.get("workers", 0):
+        defaults["workers"] = num_envs
     if algorithm == "bc" or values.get("init"):
         defaults.pop("imitate", None)
     if isinstance(init := values.get("init"), str):

@@ -68,7 +68,7 @@ def start_run(
         require_unused(Path(out).expanduser())  # before the environment is made, which can be slow
 
     if config.imitate:
-        with assemble(config.imitation(), source, modules):
+        with assemble(config.imitation().model_copy(update={"workers": 0}), source, modules):
             pass  # finds mistakes before there is a folder
     start = None if config.init is None else load(config.init, modules={"encoder": modules.encoder})._policy
     with ExitStack() as whole_run:

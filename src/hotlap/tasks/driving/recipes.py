@@ -18,7 +18,7 @@ def make_drive_env(config: DriveConfig, worlds: int) -> Env:
 
 
 SMALL = {
-    "steps": 20_000_000,
+    "steps": 12_000_000,
     "num_envs": 32,
     "algo": {
         "horizon": 32,
@@ -28,6 +28,9 @@ SMALL = {
         "gae_lambda": 0.9,
         "lr": 2e-3,
         "optimizer": "muon",
+        "granularity": "trajectory",
+        "priority": 0.8,
+        "vtrace": True,
         "normalize_advantage": True,
     },
     "model": {

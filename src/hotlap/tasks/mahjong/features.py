@@ -27,14 +27,10 @@ def shanten(hand: list[int]) -> int:
     return max(calculate_shanten(hand), 0)
 
 
-def shanten_after(hand: list[int], mask: Any) -> dict[int, int]:
-    """For each kind that may be discarded."""
-    places = {tile // 4: place for place, tile in enumerate(hand)}
-    return {kind: calculate_shanten(hand[:place] + hand[place + 1 :]) for kind, place in places.items() if mask[kind]}
-
-
 def best_discards(hand: list[int], mask: Any) -> list[int]:
-    after = shanten_after(hand, mask)
+    """The kinds, among those that may be discarded, that leave the least shanten."""
+    places = {tile // 4: place for place, tile in enumerate(hand) if mask[tile // 4]}
+    after = {kind: calculate_shanten(hand[:place] + hand[place + 1 :]) for kind, place in places.items()}
     least = min(after.values(), default=0)
     return [kind for kind, left in after.items() if left == least]
 
@@ -44,7 +40,7 @@ def encode(view: Any, hand: list[int], mask: bytes, features: str) -> np.ndarray
     content = view.encode() if features == "basic" else view.encode() + view.encode_discard_history_decay()
     given = np.frombuffer(content, np.float32).reshape(-1, KINDS)
     planes = np.zeros((CHANNELS[features], KINDS), np.uint8)
-    planes[: len(given)] = (given * SCALES[: len(given)]).clip(0, 255)
+    planes[: len(given)] = np.minimum(np.maximum(given * SCALES[: len(given)], 0), 255)  # clip is slower
     if features == "shanten":
         planes[HISTORY].put(best_discards(hand, mask), 255)
         planes[HISTORY + 1] = min(shanten(hand), MOST_SHANTEN) * 255 // MOST_SHANTEN

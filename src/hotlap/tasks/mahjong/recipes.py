@@ -35,13 +35,13 @@ def greedy_teacher(planes: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 
 COMMON = {
-    "num_envs": 128,
+    "workers": 2,  # the engine takes most of the time, and steps on one core
+    "num_envs": 32,
     "opponent": "greedy",
     "imitate": {
-        "steps": 100_000,
-        "num_envs": 64,
+        "steps": 30_000,
         "opponent": "self",
-        "algo": {"horizon": 32, "epochs": 1, "minibatches": 16, "lr": 3e-3},
+        "algo": {"horizon": 64, "epochs": 1, "minibatches": 16, "lr": 3e-3},
     },
     "model": {
         "hidden": (),
@@ -50,33 +50,33 @@ COMMON = {
         "normalize_obs": False,
         "resnet": {"groups": ("obs",), "blocks": 2, "channels": 32, "features": 64, "scores": True},
     },
-    "env": {"progress": 0.2},
+    "env": {"progress": 0.5},
 }
 PPO = {
-    "steps": 3_000_000,
+    "steps": 1_600_000,
     "algo": {
         "name": "ppo",
-        "horizon": 64,
+        "horizon": 256,
         "epochs": 1,
         "minibatches": 16,
-        "gamma": 0.9,
-        "gae_lambda": 0.6,
-        "lr": 1e-3,
+        "gamma": 0.85,
+        "gae_lambda": 0.7,
+        "lr": 3e-3,
         "normalize_advantage": True,
-        "anchor": 0.003,
+        "anchor": 0.001,
     },
 }
 DQN = {
-    "steps": 1_500_000,
+    "steps": 600_000,
     "algo": {
         "name": "dqn",
-        "horizon": 16,
+        "horizon": 64,
         "batch_size": 256,
-        "updates_per_step": 0.75,
+        "updates_per_step": 0.25,
         "buffer_size": 200_000,
         "warmup_steps": 0,
-        "gamma": 0.9,
-        "n_step": 3,
+        "gamma": 0.8,
+        "n_step": 2,
         "lr": 5e-4,
         "temperature": 0.02,
         "epsilon_start": 1.0,
@@ -87,8 +87,9 @@ DQN = {
 # The network of RiichiEnv's own trainer.
 LARGE = {
     "steps": 200_000_000,
-    "num_envs": 1024,
-    "imitate": {"steps": 2_000_000, "num_envs": 1024, "algo": {"lr": 5e-4}},
+    "workers": 0,  # so that one pass on the GPU decides at all tables
+    "num_envs": 256,
+    "imitate": {"steps": 2_000_000, "algo": {"lr": 5e-4}},
     "algo": {"lr": 1e-4, "gamma": 0.99, "gae_lambda": 0.9},
     "model": {"resnet": {"blocks": 16, "channels": 192, "features": 512}},
     "env": {"progress": 0.05},
@@ -97,14 +98,14 @@ EVALUATION = {"mode": "single", "progress": 0.0, "logs": None}
 
 
 def _recipe(description: str, *layers: Mapping[str, Any]) -> Recipe:
-    imitation = {key: value for key, value in merge(COMMON, *layers)["imitate"].items() if key != "num_envs"}
+    settings = merge(COMMON, *layers)
     return Recipe(
         description=description,
         make_env=make_mahjong_env,
         env_config=MahjongConfig,
-        settings=merge(COMMON, *layers),
+        settings=settings,
         evaluation=merge(EVALUATION),
-        alternatives={"ppo": merge(PPO), "dqn": merge(DQN), "bc": imitation},
+        alternatives={"ppo": merge(PPO), "dqn": merge(DQN), "bc": merge(settings["imitate"])},
         teachers={"greedy": greedy_teacher},
         envs_per_worker=16,
     )
