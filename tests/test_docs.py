@@ -6,9 +6,9 @@ import pytest
 from hotlap import DQNConfig, ModelConfig, PPOConfig, SACConfig
 from hotlap.nn.config import CNNConfig, ResNetConfig, SetsConfig
 from hotlap.run.config import Imitation, RunConfig
-from hotlap.tasks.mahjong.config import MahjongConfig
 from hotlap.tasks.driving import config as driving
 from hotlap.tasks.locomotion.config import Commands, Randomization, RewardWeights, WalkConfig
+from hotlap.tasks.mahjong.config import MahjongConfig
 
 DOCS = Path(__file__).parents[1] / "docs"
 
