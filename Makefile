@@ -22,7 +22,7 @@ test: .venv-test/installed
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
-	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses 2 --dist loadfile $(TESTS)
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/shapes.py
@@ -41,6 +41,6 @@ bench: .venv-bench/installed
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install $(TORCH)
-	$(@D)/bin/python -m pip install --editable ".[$(EXTRAS_$*)]"
+	$(@D)/bin/python -m pip install --no-compile $(TORCH)
+	$(@D)/bin/python -m pip install --no-compile --editable ".[$(EXTRAS_$*)]"
 	touch $@

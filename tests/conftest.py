@@ -3,12 +3,31 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from hypothesis import settings
 
 from hotlap import cli
+from hotlap.accel import inductor
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="Run the slow tests too, and build every traced step.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(autouse=True)
+def _traced_steps_run_as_graphs(request, monkeypatch):
+    """Tracing and rewriting take seconds, and the C++ compiler a minute or two."""
+    if request.node.get_closest_marker("traced") and not request.config.getoption("--all"):
+        monkeypatch.setattr(inductor, "shared_library", lambda graph, *_: torch.no_grad()(lambda given: graph(*given)))
 
 
 @pytest.fixture(autouse=True)

@@ -64,9 +64,9 @@ def compiled_engine(make_env=Aim, **settings):
     ("make_env", "settings"),
     [
         (Aim, {"schedule": "linear"}),
-        (Everything, EVERYTHING),
+        pytest.param(Everything, EVERYTHING, marks=pytest.mark.traced),
         # Wide enough for every rewrite, with padded minibatches.
-        (
+        pytest.param(
             Echo,
             {
                 "schedule": "adaptive",
@@ -77,6 +77,7 @@ def compiled_engine(make_env=Aim, **settings):
                 "normalize_advantage": True,
                 "model": {"hidden": (32, 32), "activation": "elu"},
             },
+            marks=pytest.mark.traced,
         ),
     ],
 )
@@ -130,6 +131,7 @@ def test_a_second_start_builds_nothing_and_compile_time_is_kept_apart(monkeypatc
     assert first["steps_per_second"] == pytest.approx(32 / first["seconds"])
 
 
+@pytest.mark.slow
 def test_a_compiled_run_resumes_bit_for_bit_after_kill():
     whole = hotlap.train(Aim, **TINY, steps=6400, compile="default")
     process = start(

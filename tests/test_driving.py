@@ -24,7 +24,7 @@ from hotlap.tasks.driving.records import ABSENT, BODY, CAR_CELLS, DRIVING, TERMS
 
 NO_REWARDS = dict.fromkeys(TERMS, 0)
 SMALL = {"num_envs": 2, "env": {"towns": 2}, "algo": {"horizon": 8, "minibatches": 2, "schedule": "constant"}}
-SMALL |= {"compile": "off", "precision": "fp32", "quiet": True}
+SMALL |= {"algo.priority_beta": 1, "compile": "off", "precision": "fp32", "quiet": True}
 
 
 def box_of(body):

@@ -201,6 +201,7 @@ def test_a_robot_carries_its_joints_gains_and_rate():
     assert [index for span in spans for index in range(*span)] == list(range(50))
 
 
+@pytest.mark.slow
 def test_the_manual_runs_each_format_without_hotlap():
     page = (Path(__file__).parents[1] / "docs/exports.md").read_text(encoding="utf-8")
     making, *using = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

@@ -128,6 +128,7 @@ def test_explained_variance_is_that_of_the_values_before_the_update():
 
 
 @pytest.mark.parametrize("settings", [MODES["filtered"] | {"minibatches": 8}, PRIORITISED | {"optimizer": "muon"}])
+@pytest.mark.traced
 def test_compiled_feeds_match_eager_ones_and_compile_once(settings):
     accel = Accelerator(compile_mode="default")
     fast, slow = (engine(partial(Scripted, with_absences), accel=each, **settings) for each in (accel, None))

@@ -182,6 +182,7 @@ def test_diverged_physics_is_an_error():
         env.step(home(env))
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit_after_kill():
     arguments = [f"{key}={value}" for key, value in SMALL.items()]
     process = start("train", "go1-walk", *arguments, "steps=4800", "checkpoint_seconds=0", "out=cut")

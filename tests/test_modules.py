@@ -171,6 +171,7 @@ def test_an_untraceable_encoder_runs_eagerly_and_exports_only_as_torchscript(cap
         np.testing.assert_allclose(run_file(path, obs=obs), agent.act(obs), atol=1e-5)
 
 
+@pytest.mark.traced
 def test_an_own_encoder_and_loss_compile(caplog):
     settings = {"algo.name": Pulled, "algo.pull": 1.0, "algo.lr": 0.01}
     compiled, eager = (train(Small, compile=mode, **settings) for mode in ("default", "off"))

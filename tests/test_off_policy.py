@@ -128,6 +128,7 @@ def test_a_run_of_skipped_updates_stops_training(monkeypatch):
     "device",
     ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
 )
+@pytest.mark.traced
 def test_compiled_steps_match_eager_ones_and_skip_on_the_device(name, graphs, device):
     """Tracing fails at any host read, so a compiled step has none."""
     accel, settings = (

@@ -74,6 +74,7 @@ def test_off_policy_updates_are_measured_without_waiting_for_the_warm_up():
     assert profiled(Echo, "dqn", warmup_steps=10**6, updates_per_step=8).bottleneck == "update"
 
 
+@pytest.mark.traced
 def test_the_command_compares_ways_writes_a_trace_and_leaves_no_run(command):
     arguments = ("profile", "gym:CartPole-v1", *TINY_ARGUMENTS, "--seconds", 0.2)
     report = json.loads(command(*arguments, "compile=default", "--json", "--trace", "trace.json").stdout)

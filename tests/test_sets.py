@@ -92,6 +92,7 @@ def test_an_unknown_type_is_caught(agent, kind):
         agent.act(batch([], [[100, kind]]))
 
 
+@pytest.mark.traced
 def test_compiled_sets_match_eager_ones():
     accel, model = Accelerator(compile_mode="default"), {"sets": SETS, "activation": "gelu", "normalize_obs": False}
     fast, slow = engine(Prize, accel=accel, model=model), engine(Prize, model=model)

@@ -120,6 +120,7 @@ def test_cores_are_divided(monkeypatch, cores, workers, shares):
     assert hardware.divide_cores(workers) == shares
 
 
+@pytest.mark.traced
 def test_compiled_collectors_take_the_weights_with_a_bounded_lag_and_a_closure_for_a_factory():
     def make_env():
         assert torch.get_num_threads() == share
@@ -213,6 +214,7 @@ class Drifting(Aim):
         Path(f"closed-{os.getpid()}").touch()
 
 
+@pytest.mark.slow
 def test_workers_keep_what_the_script_set_up_and_the_default_update_ratio(monkeypatch):
     monkeypatch.setattr(process_module, "CLOSE_SECONDS", 0.01)
     monkeypatch.setitem(gym.registry, "Pendulum-v1", gym.envs.registration.EnvSpec("Pendulum-v1", Drifting))
@@ -254,6 +256,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_own_class_reaches_collectors_from_a_spawned_child():
     Path("sweep.py").write_text(SWEEP)
     subprocess.run(

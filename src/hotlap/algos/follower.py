@@ -30,7 +30,8 @@ class Follower:
         steps = next(count for count in range(most, 0, -1) if horizon % count == 0)
         if self._state is not None and not batch.continues:
             self._state.zero_()
-        ended, pieces = batch.terminated | batch.truncated | ~batch.valid, []
+        ended = batch.terminated | batch.truncated | ~batch.valid
+        pieces: list[Tensor] = []
         for start in range(0, horizon, steps):
             span = slice(start, start + steps)
             obs = on_device({k: batch.obs[k][span].flatten(0, 1) for k in self.policy.actor_groups}, ended.device)

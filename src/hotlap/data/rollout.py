@@ -100,9 +100,7 @@ class Rollout:
         slots = slots.to(self.action.device)
         context = {} if self.state is None else {"state": self.state[slots]}
         if self.mask is not None:
-            context["mask"] = self.mask[t][
-                slots
-            ]  # stands in where the last observation came with none, or an empty one
+            context["mask"] = self.mask[t, slots]  # stands in for a final mask that is missing or empty
             if step.final_action_mask is not None:
                 given = step.final_action_mask.to(self.mask)[slots]
                 context["mask"] = torch.where(given.any(-1, keepdim=True), given, context["mask"])
@@ -163,6 +161,8 @@ class Rollout:
 
 
 def _blank(values: Tensor, keep: Tensor) -> Tensor:
+    if not len(values):
+        return values
     if values.is_cpu:  # touching only those rows is many times faster
         values.numpy()[~keep.numpy(force=True)] = 0
         return values

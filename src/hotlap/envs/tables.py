@@ -132,8 +132,8 @@ class Tables(Adapter):
         """Returns whether there is a legal action."""
         table = self.tables[slot]
         self._observe(slot, *table.observe())
-        self.seat[slot] = table.seat
-        return not self._masked or np.count_nonzero(self._mask[slot]) > 0
+        self.seat[slot] = table.seat or 0
+        return not self._masked or bool(np.count_nonzero(self._mask[slot]))
 
     def _play(self, slot: int, move: Any) -> None:
         self.tables[slot].play(move)

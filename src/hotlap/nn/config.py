@@ -47,7 +47,7 @@ class SetsConfig(Settings):
             if groups[name].classes or len(groups[name].shape) > 2 or name in images:
                 raise ConfigError(f"model.sets.groups: '{name}' is not a vector or an array [elements, features].")
         sets = [name for name in names if len(groups[name].shape) == 2]
-        for key, chosen in {"types": self.types, "dropout": self.dropout}.items():
+        for key, chosen in {"types": list(self.types), "dropout": list(self.dropout)}.items():
             if strays := [name for name in chosen if name not in sets]:
                 raise ConfigError(f"model.sets.{key}: '{strays[0]}' is not a set that model.sets.groups names.")
         declared = {name: types for name in sets if (types := groups[name].types)}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotlap.nn.heads import CategoricalHead, GaussianHead, Head, MixedHead
+from hotlap.nn.heads import CategoricalHead, Head, MixedHead, MultiCategoricalHead
 from hotlap.ops.losses import categorical_kl, gaussian_kl
 
 
@@ -17,12 +17,12 @@ def _parts(head: Head, *tensors: Tensor) -> Iterable[Any]:
 def label_of(head: Head, controls: Iterable[Tensor]) -> Tensor:
     """What each part of the head should output [n, head.width]: raw means, and probabilities of classes."""
     labels = []
-    for part, control in zip(head.parts if isinstance(head, MixedHead) else [head], controls, strict=True):
+    for part, control in zip(head.part_of.values() if isinstance(head, MixedHead) else [head], controls, strict=True):
         control = control.reshape(len(control), -1)
-        if isinstance(part, GaussianHead):
+        if not isinstance(part, CategoricalHead):
             labels.append(torch.where(part.scale != 0, (control - part.offset) / part.scale, 0.0).float())
         else:
-            first = part.position[:, 0] if hasattr(part, "position") else 0
+            first = part.position[:, 0] if isinstance(part, MultiCategoricalHead) else 0
             chosen = (control.long() - part.start) + first
             labels.append(torch.zeros(len(control), part.width, device=control.device).scatter(1, chosen, 1.0))
     return torch.cat(labels, -1)

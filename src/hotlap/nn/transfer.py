@@ -48,7 +48,7 @@ def copy_weights(source: Policy, policy: Policy) -> None:
 
 
 def _actor_shapes(policy: Policy) -> dict[str, torch.Size]:
-    parts = {"actor": policy.actor, "head": policy.head, "memory": policy.memories[:1]}
+    parts: dict[str, torch.nn.Module] = {"actor": policy.actor, "head": policy.head, "memory": policy.memories[:1]}
     parts |= {f"encoder {number}": encoder for number, encoder in enumerate(policy.actor_encoders)}
     named = {f"{part}.{name}": each for part, module in parts.items() for name, each in module.named_parameters()}
     return {name: each.shape for name, each in named.items() if not name.startswith("head.state_value")}

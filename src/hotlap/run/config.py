@@ -78,7 +78,7 @@ class RunConfig(Settings):
 
     @field_serializer("imitate")
     def _only_what_differs(self, imitate: Imitation | None) -> dict[str, Any] | None:
-        return imitate and imitate.model_dump(mode="json", exclude_unset=True)
+        return None if imitate is None else imitate.model_dump(mode="json", exclude_unset=True)
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:

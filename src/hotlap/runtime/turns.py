@@ -145,7 +145,7 @@ class TurnCollector:
 
     def state_dict(self) -> dict[str, Any]:
         env = self.env.state_dict() if self._between_rollouts else None
-        state = {"env": env, "env_steps": self._env_steps, "noise": self._noise_stream.uses}
+        state: dict[str, Any] = {"env": env, "env_steps": self._env_steps, "noise": self._noise_stream.uses}
         state |= {"episodes": self._episodes.state_dict(), "counts": [self.env.deadlocks, self.env.decisions]}
         return state if env is None else state | {"held": self._held.state_dict(), "states": self._states}
 

@@ -53,7 +53,7 @@ class Worker:
         self._env = self._resources.enter_context(opened())
         return self._env.spec, self._env.agent_time_limit
 
-    def start(self, policy: Policy, horizon: int, segment: int, seed: int, accel: dict[str, str], threads: int) -> bool:
+    def start(self, policy: Policy, horizon: int, segment: int, seed: int, accel: dict[str, Any], threads: int) -> bool:
         """Returns whether the environment gives masks."""
         torch.set_num_threads(threads)
         keep_freed_memory()

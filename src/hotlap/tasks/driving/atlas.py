@@ -50,7 +50,8 @@ class Atlas(NamedTuple):
 def build_atlas(maps: Iterable[RoadMap], road_types: Sequence[str]) -> tuple[Atlas, list[str]]:
     """Returns the maps' names too. Lanes and edges are there whatever `road_types` says, as the rules need them."""
     marked = [kind for kind in ROAD_TYPES if kind == "lane" or (kind in road_types and kind != "road_edge")]
-    names, grids, tracks, frames = [], [], [], [np.zeros(0, FRAME)]
+    tracks: list[tuple] = []
+    names, grids, frames = [], [], [np.zeros(0, FRAME)]
     layers: list[list[tuple[np.ndarray, np.ndarray]]] = [[], [], []]  # items, and how many each cell has
     cells = nodes_before = frames_before = 0
     for roadmap in maps:
@@ -93,7 +94,7 @@ def _cells(items: np.ndarray, columns: int, rows: int) -> np.ndarray:
 
 
 def _segments(lines: dict[str, list[np.ndarray]], kinds: Sequence[str], tolerance: float) -> np.ndarray:
-    tables = [np.zeros((0, len(SEGMENT)))]
+    tables = [np.zeros((0, len(SEGMENT.names or ())))]
     for kind, line in [(each, own) for each in kinds for own in lines[each]]:
         if distances_along(line)[-1] < 0.01:  # a stop sign is one point
             line = line[0] + [[0, 0, 0], [0.1, 0, 0]]

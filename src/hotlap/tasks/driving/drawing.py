@@ -20,7 +20,8 @@ CARS = ("#1f6fd0", "#0f9d76", "#8a4fd3", "#d08a00", "#0f9fbf", "#5b7f1a", "#c04b
 
 class Painter:
     def __init__(self, atlas: Atlas) -> None:
-        self._atlas, self._ticks, self._picture = atlas, np.inf, None
+        self._atlas, self._ticks = atlas, np.inf
+        self._picture: Any = None
 
     def paint(self, world: Record, bodies: np.ndarray) -> np.ndarray:
         present = np.flatnonzero(bodies["status"] != ABSENT)

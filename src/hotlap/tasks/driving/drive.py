@@ -29,7 +29,10 @@ logger = logging.getLogger(__name__)
 
 METRICS = ("score", "collision_rate", "offroad_rate", "completion_rate")
 # Classic: m/s² and radians of steering. Jerk: m/s³ along and across.
-CHOICES = {"classic": (np.linspace(-4, 4, 7), np.linspace(-1, 1, 13)), "jerk": ((-15, -4, 0, 4), (-4, 0, 4))}
+CHOICES: dict[str, Any] = {
+    "classic": (np.linspace(-4, 4, 7), np.linspace(-1, 1, 13)),
+    "jerk": ((-15, -4, 0, 4), (-4, 0, 4)),
+}
 SCALES = {"classic": (4.0, 0.3), "jerk": (6.0, 4.0)}
 
 
@@ -66,7 +69,7 @@ class DriveEnv(Env):
         self._tensors = {name: torch.from_numpy(array).flatten(0, 1) for name, array in self._out._asdict().items()}
         with using_threads(torch.get_num_threads()):  # starting Numba's threads resets OpenMP's count
             numba.get_num_threads()
-        self._most_threads = min(numba.config.NUMBA_NUM_THREADS, worlds)
+        self._most_threads = min(vars(numba.config)["NUMBA_NUM_THREADS"], worlds)
         room = (self._most_threads, max(len(self.atlas.edges), len(self.atlas.markings), self.bodies.shape[1]) + 1)
         cells = np.zeros((self._most_threads, CAR_CELLS**2), np.int32)
         self._scratch = Scratch(np.empty(room, np.float32), np.empty(room, np.int32), cells)

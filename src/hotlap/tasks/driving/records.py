@@ -11,7 +11,7 @@ from hotlap.tasks.driving.config import DriveConfig, RewardWeights
 Record = Any
 
 # Without Numba's runtime a function can't allocate, and threads don't contend for arrays' reference counts.
-kernel = numba.njit(_nrt=False, error_model="numpy")
+kernel = numba.njit(_nrt=False, error_model="numpy")  # type: ignore[call-overload,unused-ignore]
 
 TERMS = tuple(RewardWeights.model_fields)
 TICK = 0.1  # s: the longest time between two checks for incidents

@@ -51,7 +51,8 @@ def generate_town(random: np.random.Generator, blocks: int, lane_width: float) -
     place = {(i, j): complex(xs[i], ys[j]) + complex(*random.uniform(-JITTER, JITTER, 2)) for i, j in nodes}
     roads = [Road(ends, _lane_offsets(random, lane_width)) for ends in _connections(random, list(place))]
 
-    setback, ring = {}, {}
+    setback = {}
+    ring: dict[tuple[int, int], float] = {}
     for node in place:
         widths = [road.offsets[-1] + lane_width / 2 for road in roads if node in road.ends]
         setback[node] = max(widths) + random.uniform(*CORNER) * (random.uniform(1, 2) if len(widths) == 2 else 1)
