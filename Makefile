@@ -4,6 +4,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 RUN ?= runs/go1-demo-$(shell date +%Y%m%d-%H%M%S)
 RUN := $(RUN)
+# Installing skips bytecode, as most modules are never imported, so Python must be free to cache the rest.
+unexport PYTHONDONTWRITEBYTECODE
 
 EXTRAS_demo = robots,export
 EXTRAS_test = robots,driving,mahjong,export,pettingzoo,envpool,dev

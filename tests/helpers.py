@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
 from hotlap import ModelConfig, PPOConfig
@@ -31,6 +32,10 @@ TINY_ARGUMENTS = [
     "algo.schedule=constant",
     "model.hidden=16",
 ]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def engine(make_env, copies=4, accel=None, model=None, **algo):

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import TINY, finish, start
+from helpers import TINY, finish, slow, start
 from toys import Aim, Echo, Scripted, box
 
 import hotlap
@@ -120,7 +120,7 @@ def test_a_wrong_export_is_not_handed_over(make_env, mistake, monkeypatch):
 
 
 @every_format
-@pytest.mark.parametrize(("memory", "width"), [("lstm", 12), ("gru", 6)])
+@pytest.mark.parametrize(("memory", "width"), [("lstm", 12), slow("gru", 6)])
 def test_a_camera_with_memory_and_masks_acts_like_the_agent(format, memory, width):
     seen = spaces.Dict({"front camera": spaces.Box(0, 255, (10, 5, 3), np.uint8), "speed": box(2)})
     model = {"hidden": [16], "memory": memory, "memory_size": 6, "cnn": {"features": 8}}

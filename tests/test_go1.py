@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_state, engine, finish, read_metrics, start, wait_for_iterations
+from helpers import assert_same_state, engine, finish, read_metrics, slow, start, wait_for_iterations
 from numpy.testing import assert_allclose
 
 import hotlap
@@ -202,7 +202,7 @@ def test_eval_reports_a_standing_robots_errors(command):
     assert {name: results[name] for name in expected} == pytest.approx(expected, abs=0.02)
 
 
-@pytest.mark.parametrize("name", ["walk.mp4", "walk.gif"])
+@pytest.mark.parametrize("name", ["walk.mp4", slow("walk.gif")])
 def test_play_writes_a_video_of_the_robot(name):
     hotlap.train("go1-walk", **SMALL, steps=1, out="run", quiet=True)
     result = finish(start("play", "run", "--video", name, "env.episode_seconds=0.2"))

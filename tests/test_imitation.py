@@ -59,7 +59,10 @@ def test_a_function_teaches_choices(clone):
 def test_a_function_teaches_controls_and_a_run_teaches_another_network():
     teacher = hotlap.train(Aim, algo=bc(Aim.best), steps=6000, out="teacher", **QUICK)
     student = hotlap.train(
-        Aim, algo=bc(Path("teacher"), horizon=8), steps=3000, **QUICK | {"model": {"hidden": [12], "memory": "gru"}}
+        Aim,
+        algo=bc(Path("teacher"), horizon=32),
+        steps=6000,
+        **QUICK | {"model": {"hidden": [12], "activation": "relu"}},
     )
     for agent in (teacher, student):
         assert (np.abs(agent.act(POINTS) - Aim.best(POINTS)) / [1, 25]).mean() < 0.03

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import TINY, assert_same_state, engine, iterate
+from helpers import TINY, assert_same_state, engine, iterate, slow
 from torch.testing import assert_close
 from toys import Aim, Scripted
 
@@ -109,7 +109,7 @@ def test_learning_replays_the_states_that_acted(kind, settings):
         assert abs(metrics["kl"]) < 1e-6 and metrics["clip_fraction"] == 0
 
 
-@pytest.mark.parametrize(("kind", "low", "high"), [("lstm", 1, 1), ("gru", 1, 1), ("none", 0.3, 0.7)])
+@pytest.mark.parametrize(("kind", "low", "high"), [("lstm", 1, 1), slow("gru", 1, 1), ("none", 0.3, 0.7)])
 def test_only_memory_recalls_a_sign(kind, low, high):
     settings = {"algo": {"horizon": 8, "lr": 0.01}, "model": {"memory": kind, "memory_size": 16}}
     agent = hotlap.train(Recall, **settings, steps=2500, quiet=True)

@@ -15,6 +15,7 @@ from helpers import (
     iterate,
     off_policy,
     read_metrics,
+    slow,
     start,
     tiny,
     wait_for_iterations,
@@ -73,7 +74,7 @@ def test_a_schedule_reaches_every_optimiser():
     assert [each.lr.item() for each in learner.optimizers.values()] == pytest.approx([0.005] * 3)
 
 
-@every_algorithm
+@pytest.mark.parametrize("name", [slow("sac"), "fastsac", slow("dqn")])
 def test_it_resumes_bit_for_bit_after_kill(name):
     settings = tiny(name, n_step=2) | {"steps": 1280, "checkpoint_seconds": 0}
     arguments = [f"{key}={value}" for key, value in settings.items() if key != "quiet"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, TINY_ARGUMENTS, assert_same_state, finish, read_metrics, start, wait_for_iterations
+from helpers import TINY, TINY_ARGUMENTS, assert_same_state, finish, read_metrics, slow, start, wait_for_iterations
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Aim, Constant, Echo
 
@@ -36,7 +36,7 @@ def test_four_iterations_equal_two_and_then_two_in_a_new_process():
     assert len({line["lr"] for line in read_metrics("whole")}) > 1
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), slow(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_stopped_run_resumes_bit_for_bit(number, status):
     seconds = 0.05 if number == signal.SIGKILL else 1000
     arguments = [*TINY_ARGUMENTS, "algo.schedule=cosine", "steps=6400", f"checkpoint_seconds={seconds}"]

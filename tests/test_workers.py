@@ -186,7 +186,7 @@ def test_the_guard_speaks_through_a_collector():
 
 @pytest.mark.parametrize(
     ("number", "status", "hanging"),
-    [(signal.SIGKILL, -9, True), (signal.SIGINT, 130, True), (signal.SIGTERM, 143, False)],
+    [(signal.SIGKILL, -9, True), (signal.SIGINT, 130, True), slow(signal.SIGTERM, 143, False)],
 )
 def test_collectors_end_with_the_learner(number, status, hanging):
     target = ["test_workers:Faulty", "env.fault=hang"] if hanging else ["toys:Aim"]
