@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
-from helpers import TINY, assert_same_state
+from helpers import TINY, assert_same_state, slow
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from test_export import Noise, open_export
@@ -81,7 +81,7 @@ def assert_alike(first, second):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*Casting input x")
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [slow(name) if name == "pt2" else name for name in FORMATS])
 @settings(max_examples=4)
 @example(
     observations=spaces.Dict({key: spaces.Discrete(2) for key in KEYS}),

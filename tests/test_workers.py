@@ -22,6 +22,7 @@ from helpers import (
     engine,
     finish,
     read_metrics,
+    slow,
     start,
     tiny,
     wait_for_iterations,
