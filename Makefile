@@ -11,7 +11,7 @@ EXTRAS_demo = robots,export
 EXTRAS_test = robots,driving,mahjong,export,pettingzoo,envpool,dev
 EXTRAS_bench = robots,driving,mahjong,bench
 
-.PHONY: demo test bench
+.PHONY: demo test types pytest bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/hotlap train go1-walk compile=default "out=$(RUN)"
@@ -22,8 +22,13 @@ demo: .venv-demo/installed
 test: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
-	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
+	$(MAKE) --no-print-directory --jobs 2 types pytest
+
+types: .venv-test/installed
+	.venv-test/bin/mypy
+
+pytest: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses 2 --dist loadfile $(TESTS)
 
 bench: .venv-bench/installed

@@ -116,7 +116,8 @@ def test_the_host_reads_once_per_step_and_never_in_an_update(horizon):
     with HostReads() as learning:
         ppo.observe(batch)
         ppo.update(0.0)
-    assert collecting.count == horizon + 2  # per rollout: its statistics, and on the CPU a look at `valid`
+    # Per rollout: its statistics and, on the CPU alone, views of `valid` and two for each final observation's group.
+    assert collecting.count == horizon + 1 + 5
     assert learning.count == 0
 
 

@@ -70,6 +70,11 @@ def test_results_rewards_and_narration_agree_with_the_engines_log(mode, games, b
             assert table.narration(seat).count(" wins on ") == len(wins)
 
 
+def test_a_game_repeats_whatever_order_the_engine_gives_claimants_in():
+    (log,) = {played(1000, caller, mode="half").log() for _ in range(4)}
+    assert "sanchaho" in log  # three claims on one tile
+
+
 def test_the_rank_reward_comes_at_the_end_and_sums_to_zero():
     def watch(table, move):
         assert not any(table.returns())

@@ -81,7 +81,7 @@ def assert_alike(first, second):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*Casting input x")
-@pytest.mark.parametrize("format", [slow(name) if name == "pt2" else name for name in FORMATS])
+@pytest.mark.parametrize("format", [name if name == "torchscript" else slow(name) for name in FORMATS])
 @settings(max_examples=4)
 @example(
     observations=spaces.Dict({key: spaces.Discrete(2) for key in KEYS}),

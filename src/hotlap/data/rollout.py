@@ -161,8 +161,6 @@ class Rollout:
 
 
 def _blank(values: Tensor, keep: Tensor) -> Tensor:
-    if not len(values):
-        return values
     if values.is_cpu:  # touching only those rows is many times faster
         values.numpy()[~keep.numpy(force=True)] = 0
         return values

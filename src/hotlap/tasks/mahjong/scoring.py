@@ -44,16 +44,19 @@ class ScoredTable(Table):
         return [each + config.progress * steps for each, steps in zip(earned, self._progress, strict=True)]
 
     def results(self, seat: int) -> Sequence[float]:
-        return self._wins[seat] / self._hands, len(self._dealt_in[seat]) / self._hands, rank(self.scores(), seat)
+        decided = [wins for wins in self._wins if len(wins) < 3]  # three claims on one tile make a draw
+        won = sum(seat in wins for wins in decided)
+        dealt_in = sum(seat in wins.values() and seat not in wins for wins in decided)
+        return won / len(self._wins), dealt_in / len(self._wins), rank(self.scores(), seat)
 
     def _begin_game(self, scores: Sequence[int]) -> None:
-        self.over, self._first_scores, self._hands = False, scores, 0
-        self._progress, self._wins = [0] * SEATS, [0] * SEATS
-        self._dealt_in: list[set[int]] = [set() for _ in range(SEATS)]  # in which hands
+        self.over, self._first_scores, self._progress = False, scores, [0] * SEATS
+        self._wins: list[dict[int, int]] = []  # for each hand: who claimed a win, and on whose tile
         self._begin_hand()
 
     def _begin_hand(self) -> None:
-        self._hands, self._discarder = self._hands + 1, 0
+        self._wins.append({})
+        self._discarder = 0
         self._last_shanten: list[int | None] = [None] * SEATS
 
     def _begin_turn(self, seat: int, view: Any) -> None:
@@ -68,6 +71,4 @@ class ScoredTable(Table):
         if len(self.hand) % 3 == 2:  # its own turn, as against a claim on another's tile
             self._discarder = seat
         if move == WIN:
-            self._wins[seat] += 1
-            if self._discarder != seat:
-                self._dealt_in[self._discarder].add(self._hands)
+            self._wins[-1][seat] = self._discarder

@@ -38,7 +38,7 @@ class MahjongTable(ScoredTable, NarratedTable):
         self._note(self.seat, move)
         self._answers[self.seat] = self.view.find_action(move)
         if self._unasked:  # several seats may claim one tile, and the engine needs all their answers at once
-            self._begin_turn(*self._unasked.popitem())
+            self._begin_turn(*self._unasked.pop())
         else:
             self._ask(self.engine.step(self._answers))
 
@@ -53,12 +53,13 @@ class MahjongTable(ScoredTable, NarratedTable):
 
     def _ask(self, views: dict[int, Any]) -> None:
         self._answers: dict[int, Any] = {}
-        self._unasked, self.over, self.seat = views, self.engine.done(), None
+        self._unasked = sorted(views.items())  # the engine's order differs from one call to the next
+        self.over, self.seat = self.engine.done(), None
         if views and not self.over:
             if not self._one_hand and (current := self._current_round()) != self._round:
                 self._round = current
                 self._begin_hand()
-            self._begin_turn(*views.popitem())
+            self._begin_turn(*self._unasked.pop())
 
     def _current_round(self) -> tuple[int, int, int]:
         return self.engine.round_wind, self.engine.kyoku_idx, self.engine.honba
