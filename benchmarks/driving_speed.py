@@ -68,14 +68,15 @@ def filtering() -> None:
     env = DriveEnv(DriveConfig(**PUBLISHED["env"] | {"towns": 4, "cars": (32, 32)}), 8)
     policy = Policy.seeded(env.spec, ModelConfig(**PUBLISHED["model"]), 0)
     accel = Accelerator("cpu", "bf16" if has_fast_bf16("cpu") else "fp32", "default")
-    config = partial(PPOConfig, **PUBLISHED["algo"] | {"horizon": 32, "epochs": 1, "lr": 0, "advantage_filter": 0})
+    unchanging = {"lr": 0, "normalize_reward": False, "normalize_advantage": False}
+    config = partial(PPOConfig, **PUBLISHED["algo"] | unchanging | {"horizon": 32, "epochs": 1, "advantage_filter": 0})
     batch = Collector(env, policy, 32, accel, 0).next()
-    plain = PPO(policy, config(normalize_advantage=False), accel, 0)
+    plain = PPO(policy, config(), accel, 0)
     update_seconds(plain, batch)
     sizes = plain._rows["advantage"][plain._rows["used"]].abs()
     share = float(sizes.quantile(0.8) / sizes.max())
     twin = Policy.seeded(env.spec, ModelConfig(**PUBLISHED["model"]), 0)
-    filtered = PPO(twin, config(normalize_advantage=False, advantage_filter=share), accel, 0)
+    filtered = PPO(twin, config(advantage_filter=share), accel, 0)
     update_seconds(filtered, batch)
     rounds = [(update_seconds(plain, batch)[0], *update_seconds(filtered, batch)) for _ in range(ROUNDS)]
     whole, part, kept = map(statistics.median, zip(*rounds, strict=True))
