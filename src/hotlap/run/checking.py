@@ -69,6 +69,7 @@ def _describe(spec: Spec, model: ModelConfig, masked: bool) -> list[str]:
     for name, group in spec.observations.items():
         reading = "an image" if name in (model.cnn.groups or ()) else "classes" if group.classes else "numbers"
         reading = "a set" if name in (model.sets.groups or ()) and len(group.shape) == 2 else reading
+        reading = "planes" if name in model.resnet.groups else reading
         readers = " and ".join(each for each in ("actor", "critic") if name in getattr(model, f"{each}_groups"))
         use = f"read as {reading} by the {readers}" if readers else "not read"
         lines.append(f"Observation '{name}': {group.dtype} {group.shape}, {use}")
