@@ -8,8 +8,8 @@ RUN := $(RUN)
 unexport PYTHONDONTWRITEBYTECODE
 
 EXTRAS_demo = robots,export
-EXTRAS_test = robots,driving,mahjong,export,pettingzoo,envpool,dev
-EXTRAS_bench = robots,driving,mahjong,bench
+EXTRAS_test = robots,driving,mahjong,export,pettingzoo,envpool,ray,dev
+EXTRAS_bench = robots,driving,mahjong,ray,bench
 
 .PHONY: demo test types pytest bench
 
@@ -45,6 +45,9 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/driving.py
 	.venv-bench/bin/python benchmarks/mahjong_speed.py
 	.venv-bench/bin/python benchmarks/mahjong.py
+	.venv-bench/bin/python benchmarks/learners.py
+	tests/loopback-only .venv-bench/bin/python benchmarks/cluster.py
+	tests/loopback-only .venv-bench/bin/python benchmarks/kills.py
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -86,7 +86,7 @@ def test_list_names_the_recipes(command):
         ([CARTPOLE, "algo.horizon=1e12"], "A rollout needs about"),
         ([CARTPOLE, "compile=reduce-overhead"], "CUDA graphs"),
         ([CARTPOLE, "compile=max-autotune"], "CUDA graphs"),
-        ([CARTPOLE, "learners=2"], "one process"),
+        ([CARTPOLE, "cluster=ray://head:10001"], "HOST:PORT"),
         ([CARTPOLE, "out=/dev/null/run"], "Can't create a run"),
         (["go1-walk", "env.rewards.gate=1"], "Did you mean 'env.rewards.gait'"),
         (["go1-walk", "env.physics=exact"], "'fast' or 'reference'"),

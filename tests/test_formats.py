@@ -16,13 +16,18 @@ from hotlap.run.folder import FORMAT
 RUNS = Path(__file__).parent / "runs"
 RECORDER = runpy.run_path(str(RUNS / "record.py"))
 
-pytestmark = pytest.mark.parametrize(("number", "kind"), [(1, "grouped"), (1, "plain")])
+pytestmark = pytest.mark.parametrize("folder", sorted(path.name for path in RUNS.glob("format-*/")))
 
 
 @pytest.fixture
-def recorded(number, kind):
-    shutil.copytree(RUNS / f"format-{number}-{kind}", "run")
-    return json.loads((RUNS / f"format-{number}-{kind}.json").read_text())
+def recorded(folder):
+    shutil.copytree(RUNS / folder, "run")
+    return json.loads((RUNS / f"{folder}.json").read_text())
+
+
+@pytest.fixture
+def kind(folder):
+    return RECORDER["KINDS"][folder.split("-")[2]]
 
 
 def assert_behaves(agent, kind, expected):
@@ -30,11 +35,11 @@ def assert_behaves(agent, kind, expected):
         np.testing.assert_allclose(values, expected[name], rtol=1e-3, atol=1e-3, err_msg=name)
 
 
-def test_it_acts_and_scores_as_it_did(recorded, number, kind):
-    assert np.ptp(recorded["saved"]["actions"]) > 0.5
+def test_it_acts_and_scores_as_it_did(recorded, folder, kind):
+    assert np.ptp(recorded["saved"]["values"]) > 0
     for checkpoint in ("last", "best"):
         assert_behaves(hotlap.load("run", checkpoint=checkpoint), kind, recorded["saved"])
-    assert json.loads(Path("run/run.json").read_text())["format"] == number  # reading changes nothing
+    assert json.loads(Path("run/run.json").read_text())["format"] == int(folder.split("-")[1])
 
 
 def test_it_exports_with_the_inputs_that_it_had(recorded, kind):

@@ -133,13 +133,13 @@ def test_an_anchor_holds_the_policy_to_its_start(clone, name):
 
 
 def test_the_conservative_term_by_hand():
-    _, dqn = off_policy(Echo, "dqn", dueling=False, cql=2.0, lr=0)
+    _, dqn = off_policy(Echo, "dqn", dueling=False, cql=2.0, lr=0, batch_size=2)
     constant(dqn.policy, np.log([1, 2, 5]).tolist())
     obs = {
         name: torch.zeros(2, *group.shape, dtype=group.torch_dtype)
         for name, group in dqn.policy.spec.observations.items()
     }
-    (report,) = dqn._update(obs, torch.tensor([0, 1]), torch.zeros(2), torch.zeros(2), obs)
+    (report,) = dqn._step(obs, torch.tensor([0, 1]), torch.zeros(2), torch.zeros(2), obs)
     assert report["cql_loss"].item() == pytest.approx((math.log(8) + math.log(4)) / 2)
 
 

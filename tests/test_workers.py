@@ -27,48 +27,17 @@ from helpers import (
     tiny,
     wait_for_iterations,
 )
+from processes import children, gone, nothing_leaks  # noqa: F401
 from test_compile import EVERYTHING, Everything
 from toys import Aim, Counter, Echo, poisoned
 
 import hotlap
-from hotlap.accel import hardware
+from hotlap.accel import cores as cores_module
+from hotlap.accel import messages
 from hotlap.data.joining import side_by_side
-from hotlap.runtime import messages
 from hotlap.runtime import process as process_module
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def children(pid):
-    return {int(each) for path in Path(f"/proc/{pid}/task").glob("*/children") for each in path.read_text().split()}
-
-
-def gone(pids, seconds=10):
-    def alive(pid):
-        try:
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-        except OSError:
-            return False
-
-    deadline = time.monotonic() + seconds
-    while any(map(alive, pids)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return not any(map(alive, pids))
-
-
-def held():
-    return children(os.getpid()), len(list(Path("/proc/self/fd").iterdir())), set(Path("/dev/shm").iterdir())
-
-
-@pytest.fixture(autouse=True)
-def _nothing_leaks():
-    before = held()
-    yield
-    deadline = time.monotonic() + 60
-    while not held()[2] <= before[2] and time.monotonic() < deadline:  # a test beside this one may be using some
-        time.sleep(0.1)
-    processes, descriptors, shared = held()
-    assert processes <= before[0] and descriptors <= before[1] and shared <= before[2]
 
 
 class Faulty(Aim):
@@ -117,8 +86,8 @@ def test_tensors_travel_as_arrays():
     ("cores", "workers", "shares"), [(2, 1, (1, 1)), (2, 4, (1, 1)), (16, 3, (4, 4)), (9, 3, (3, 2))]
 )
 def test_cores_are_divided(monkeypatch, cores, workers, shares):
-    monkeypatch.setattr(hardware, "usable_cores", lambda: cores)
-    assert hardware.divide_cores(workers) == shares
+    monkeypatch.setattr(cores_module, "usable_cores", lambda: cores)
+    assert cores_module.divide_cores(workers) == shares
 
 
 @pytest.mark.traced
@@ -127,7 +96,7 @@ def test_compiled_collectors_take_the_weights_with_a_bounded_lag_and_a_closure_f
         assert torch.get_num_threads() == share
         return Echo()
 
-    share = hardware.divide_cores(2)[1]
+    share = cores_module.divide_cores(2)[1]
     settings = tiny("ppo", lr=0.02) | {"num_envs": 5, "compile": "default", "worker_timeout": 2}  # less than compiling
     hotlap.train(make_env, **settings, workers=2, steps=2000, out="run")
     lines = read_metrics("run")

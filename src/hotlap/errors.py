@@ -21,6 +21,10 @@ class GuardError(RunError):
     """A number that is not finite, stopped before it reached a simulator or the weights."""
 
 
+class Lost(RunError):
+    """A process that died or hung, as opposed to one that raised an error."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word or, if none is near, all of them."""
     choices = sorted(known)

@@ -14,6 +14,8 @@ from gymnasium import spaces
 
 import hotlap
 
+KINDS = {"grouped": "grouped", "plain": "plain", "dqn": "grouped", "sac": "plain"}  # the first two are PPO
+
 
 class Panel(gym.Env):
     """Seeded noise, with a reward for actions near the dial's reading. It can save its state."""
@@ -57,11 +59,13 @@ def behaviour(agent, kind):
     return {"actions": agent.act(obs).tolist(), "values": agent.value(obs).tolist(), "return_mean": score}
 
 
-def record(kind, scratch):
-    algo = {"horizon": 64, "lr": 0.02, "schedule": "constant"}
-    run = scratch / kind
+def record(kind, name, scratch):
+    algo = {"horizon": 64, "lr": 0.02 if kind == "plain" else 0.002, "schedule": "constant"}
+    if name != kind:
+        algo |= {"name": name, "warmup_steps": 128, "batch_size": 16, "buffer_size": 300, "updates_per_step": 0.25}
+    run = scratch / name
     agent = hotlap.train(lambda: Panel(kind), num_envs=2, steps=384, algo=algo, model={"hidden": [4]}, out=run)
-    kept = Path(__file__).parent / f"format-{json.loads((run / 'run.json').read_text())['format']}-{kind}"
+    kept = Path(__file__).parent / f"format-{json.loads((run / 'run.json').read_text())['format']}-{name}"
     shutil.copytree(run, kept, ignore=shutil.ignore_patterns("events.*", ".lock", "0" * 15))
     saved = behaviour(agent, kind)
     resumed = behaviour(hotlap.resume(run, lambda: Panel(kind), steps=512), kind)
@@ -70,5 +74,5 @@ def record(kind, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for kind in ("grouped", "plain"):
-            record(kind, Path(scratch))
+        for name, kind in KINDS.items():
+            record(kind, name, Path(scratch))

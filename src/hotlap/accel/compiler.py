@@ -43,10 +43,10 @@ class _CompiledStep:
     def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
         if self._code is None:
             return self._step(*arguments) if self._compiler.mode == "off" else self._first_call(arguments)
-        tensors = _flatten(arguments)
+        tensors = flatten(arguments)
         if _layout(tensors) != self._layout:  # the generated code trusts its inputs
             raise ValueError(f"{self._step.__qualname__} was compiled for {self._layout}, not {_layout(tensors)}")
-        return _unflatten(self._code(tensors + self._state), self._outputs)
+        return unflatten(self._code(tensors + self._state), self._outputs)
 
     def _first_call(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
         started = time.perf_counter()
@@ -72,18 +72,18 @@ class _CompiledStep:
         from hotlap.accel.trace import trace
 
         def flat_step(*tensors: Tensor) -> tuple[Tensor, ...]:
-            outputs = self._step(*_unflatten(tensors, arguments))
+            outputs = self._step(*unflatten(tensors, arguments))
             self._outputs = [dict.fromkeys(each) if isinstance(each, dict) else None for each in outputs]
-            return tuple(_flatten(outputs))
+            return tuple(flatten(outputs))
 
-        tensors = _flatten(arguments)
+        tensors = flatten(arguments)
         on_cpu = tensors[0].is_cpu
         graph, state = trace(flat_step, tensors, CPU_REWRITES if on_cpu else {})
 
         def attempt(lower: Callable[..., Any]) -> tuple[Argument, ...]:
             code = lower(graph, tensors + state, self._compiler.mode)
             with _restored_on_failure(state):
-                outputs = _unflatten(code(tensors + state), self._outputs)
+                outputs = unflatten(code(tensors + state), self._outputs)
             self._code, self._state, self._layout = code, state, _layout(tensors)
             return outputs
 
@@ -106,14 +106,14 @@ def _restored_on_failure(state: list[Tensor]) -> Iterator[None]:
         raise
 
 
-def _flatten(arguments: Iterable[Argument]) -> list[Tensor]:
+def flatten(arguments: Iterable[Argument]) -> list[Tensor]:
     tensors: list[Tensor] = []
     for argument in arguments:
         tensors += argument.values() if isinstance(argument, dict) else (argument,)
     return tensors
 
 
-def _unflatten(tensors: Iterable[Tensor], like: Iterable[Any]) -> tuple[Argument, ...]:
+def unflatten(tensors: Iterable[Tensor], like: Iterable[Any]) -> tuple[Argument, ...]:
     rest = iter(tensors)
     return tuple([{key: next(rest) for key in each} if isinstance(each, dict) else next(rest) for each in like])
 

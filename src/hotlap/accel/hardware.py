@@ -23,7 +23,6 @@ COMPILE_SECONDS = 25.0
 
 MULTIPLIES_PER_THREAD = 4e6  # in one forward pass over a minibatch; with less, threads mostly wait for each other
 
-CORES_VARIABLE = "HOTLAP_WORKER_CORES"
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -66,19 +65,6 @@ def choose_compile_mode(setting: str, work: Workload) -> str:
     per_update = SAVED_PER_UPDATE + SAVED_PER_ACTIVATION * work.rows * work.activations
     per_update += SAVED_PER_UNROLLED_STEP * work.unrolled
     return "default" if work.acts * SAVED_PER_ACT + work.updates * per_update > COMPILE_SECONDS else "off"
-
-
-def usable_cores() -> int:
-    """In a collector process, its share."""
-    if CORES_VARIABLE in os.environ:
-        return int(os.environ[CORES_VARIABLE])
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def divide_cores(workers: int) -> tuple[int, int]:
-    """The learner's, and each collector's."""
-    each = max(1, usable_cores() // (workers + 1))
-    return max(1, usable_cores() - workers * each), each
 
 
 def choose_threads(setting: int | str, work: Workload, cores: int) -> int:

@@ -26,7 +26,7 @@ class DQN(OffPolicy):
         self.target = copy.deepcopy(policy, memo={id(reader): reader for reader in policy.inputs})  # one normaliser
         self.targets = flatten(self.target.parameters())
         self.optimizers = {"critic": FlatAdam(policy, config.lr, config.max_grad_norm, epsilon=1e-8)}
-        self._step = accel.compile(self._update)
+        self._step = accel.update(self._gradients, self._apply)
         self._set_exploration()
 
     def _learn(self, rows: Transitions, generator: torch.Generator) -> Iterator[Named]:
@@ -34,26 +34,31 @@ class DQN(OffPolicy):
         if self._attempts % self.config.target_every == 0:
             self.targets.lerp_(self.optimizers["critic"].weights, self.config.tau)
 
-    def _update(self, obs: Named, action: Tensor, reward: Tensor, discount: Tensor, next_obs: Named) -> tuple[Named]:
-        config, optimizer = self.config, self.optimizers["critic"]
+    def _gradients(
+        self, obs: Named, action: Tensor, reward: Tensor, discount: Tensor, next_obs: Named
+    ) -> tuple[Tensor, Tensor, Named]:
+        """With the loss and the metrics."""
+        config = self.config
         target, temperature = self.critic_targets(reward, discount, next_obs), temperature_of(self.policy)
         with torch.enable_grad():
             values = self._values(self.policy, obs)
             value = _chosen(values, action)
-            loss = torch.nn.functional.huber_loss(value, target)
+            loss = self._mean(torch.nn.functional.huber_loss(value, target, reduction="none"))
             terms = {"value_loss": loss}
             if config.cql:  # Kumar et al., 2020: hold down the values of actions that were not taken
-                terms["cql_loss"] = (values.logsumexp(-1) - value).mean()
+                terms["cql_loss"] = self._mean(values.logsumexp(-1) - value)
                 loss = loss + config.cql * terms["cql_loss"]
             if self.anchor is not None:
                 anchored = self._values(self.anchor, obs)
-                terms["anchor_kl"] = categorical_kl(values / temperature, anchored / temperature).mean()
+                terms["anchor_kl"] = self._mean(categorical_kl(values / temperature, anchored / temperature))
                 loss = loss + config.anchor * terms["anchor_kl"]
-            gradient = optimizer.gradient(loss)
-        norm, taken = optimizer.apply(gradient, wanted=loss.isfinite())
-        value = value.detach().mean() * self.policy.return_scale.unit
-        terms = {name: term.detach() for name, term in terms.items()}
-        return self._report("critic", taken, **terms, grad_norm=norm, value_mean=value)
+            gradient = self.optimizers["critic"].gradient(loss)
+        terms["value_mean"] = self._mean(value) * self.policy.return_scale.unit
+        return gradient, loss.detach(), {name: term.detach() for name, term in terms.items()}
+
+    def _apply(self, gradient: Tensor, loss: Tensor, metrics: Named) -> tuple[Named]:
+        norm, taken = self.optimizers["critic"].apply(gradient, wanted=loss.isfinite())
+        return self._report("critic", taken, **metrics, grad_norm=norm)
 
     def critic_targets(self, reward: Tensor, discount: Tensor, next_obs: Named) -> Tensor:
         if self.config.monte_carlo and self.policy.spec.turn_based:  # those games are never truncated

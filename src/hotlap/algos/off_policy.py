@@ -24,7 +24,10 @@ Named = dict[str, Tensor]
 
 
 class OffPolicy(ABC):
-    """Subclasses list in `optimizers` and `targets` what a checkpoint needs besides the policy."""
+    """Subclasses list in `optimizers` and `targets` what a checkpoint needs besides the policy.
+
+    All learners see the same batches and draw the same numbers, and each learns from its part of a minibatch.
+    """
 
     optimizers: dict[str, FlatAdam]
     targets: Tensor
@@ -34,6 +37,7 @@ class OffPolicy(ABC):
         example = policy.head.empty_actions(1)
         rows, steps = int(config.buffer_size), config.summed_steps
         self.replay = Replay(policy.spec, policy.groups, example, rows, config.gamma, steps)
+        self._own_rows = accel.team.part(config.batch_size)
         self._draws = RandomStream(seed, "replay", accel.device)
         self._running_return = torch.zeros(policy.spec.slots, device=accel.device)
         self._largest_return = torch.zeros((), device=accel.device)
@@ -93,8 +97,15 @@ class OffPolicy(ABC):
         numbers = size * sum(torch.Size(groups[name].shape).numel() for name in self.policy.groups)
         together = max(1, SAMPLED_NUMBERS // numbers) if self._accel.device.type == "cpu" else 8
         for start in range(0, count, together):
-            drawn = self.replay.sample(min(together, count - start) * size, generator)
-            yield from map(Transitions, *(_split(field, size) for field in drawn))
+            chosen = self.replay.choose(min(together, count - start) * size, generator).view(-1, size)[
+                :, self._own_rows
+            ]
+            drawn = self.replay.read(chosen.flatten())
+            yield from map(Transitions, *(_split(field, chosen.shape[1]) for field in drawn))
+
+    def _mean(self, values: Tensor) -> Tensor:
+        """This learner's part of the mean over a minibatch."""
+        return values.sum() / self.config.batch_size
 
     def _report(self, part: str, taken: Tensor, **metrics: Tensor) -> tuple[Named]:
         """The end of a compiled step."""
@@ -117,7 +128,7 @@ class OffPolicy(ABC):
             optimizer.load_state_dict(state["optimizers"][name])
         for name, tensor in self._tensors().items():
             tensor.copy_(state["tensors"][name])
-        self.replay.load_state_dict(state["replay"])
+        self.replay.load_state_dict(state["replay"], self._accel.team)
         self._draws.uses, self._steps, self._attempts = state["counters"]
 
     def _tensors(self) -> Named:

@@ -21,6 +21,7 @@ from hotlap.data.offload import fetch
 from hotlap.envs.protocol import Observations
 from hotlap.errors import ConfigError
 from hotlap.nn.imitation import divergence
+from hotlap.nn.normalizer import pooled
 from hotlap.nn.policy import Policy
 from hotlap.ops.losses import clipped_policy_loss, clipped_value_loss, sampled_kl
 from hotlap.ops.masked import explained_variance
@@ -56,15 +57,16 @@ class PPO:
     Config: ClassVar[type[PPOConfig]] = PPOConfig
 
     def __init__(self, policy: Policy, config: PPOConfig, accel: Accelerator, seed: int) -> None:
-        self.policy, self.config, self._accel = policy, config.resolved(policy.spec.slots, bool(policy.memories)), accel
+        self.policy, self._accel = policy, accel
+        self.config = config.resolved(sum(accel.team.gather(policy.spec.slots)), bool(policy.memories))
         self._anchor = Follower(copy.deepcopy(policy), policy.spec.slots, accel) if config.anchor else None
         self._optimizer = _optimizer(policy, config)
         self._feed = make_feed(self.config, policy.spec.slots, accel, seed)
         self._running_return = torch.zeros(policy.spec.slots, device=accel.device)
         self._updates = torch.zeros((), dtype=torch.int64, device=accel.device)
         self._metric_names: tuple[str, ...] = ()
-        self._estimate_step, self._learn_step = accel.compile(self._estimate), accel.compile(self._learn)
-        self._sums_step, self._apply_step = accel.compile(self._gradient_sums), accel.compile(self._apply)
+        self._estimate_step = accel.compile_alone(self._estimate)
+        self._learn = accel.update(self._gradient_sums, self._apply)
 
     def loss(self, rows: Minibatch) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss of each row [n], and metrics [n] to log. Invalid rows are left out afterwards."""
@@ -82,7 +84,9 @@ class PPO:
         with self._accel.autocast():
             known_values = bootstrap_values(self.policy, batch)
             if self._accel.offload:
-                known_values |= visit_offloaded(self.policy, batch, self._accel.max_inputs, "every" not in known_values)
+                with pooled(self.policy, self._accel.team):
+                    limit = self._accel.max_inputs
+                    known_values |= visit_offloaded(self.policy, batch, limit, "every" not in known_values)
         columns, self._explained_variance = self._estimate_step(
             {} if self._accel.offload else batch.obs,
             batch.reward, known_values, batch.terminated, batch.truncated, batch.valid, batch.valid_after,
@@ -137,23 +141,25 @@ class PPO:
         valid_after: Tensor,
     ) -> tuple[Named, Tensor]:  # fmt: skip
         """Values, targets, advantages and the rows to use, each [T, slots]; and the variance that values explain."""
-        config, scale = self.config, self.policy.return_scale
+        config, scale, team = self.config, self.policy.return_scale, self._accel.team
         reward = torch.where(valid, reward, 0.0)
         # An agent that vanishes in mid-episode leaves nothing to bootstrap from.
         terminated = terminated | ~(truncated | torch.cat([valid[1:], valid_after[None]]))
         if obs:
-            self.policy.observe({name: values[:-1] for name, values in obs.items()}, valid)
+            with pooled(self.policy, team):
+                self.policy.observe({name: values[:-1] for name, values in obs.items()}, valid)
         if config.normalize_reward:
             returns, carry = episode_sums(reward, terminated | truncated, self._running_return, config.gamma)
             self._running_return.copy_(carry)
-            scale.update(returns, valid)
+            scale.update(returns, valid, team)
         if (value := known.get("every")) is None:
             with self._accel.autocast():
                 value = self.policy.value({name: values.flatten(0, 1) for name, values in obs.items()})
             value = value.view(len(reward) + 1, -1)
         outcomes = {"reward": reward / scale.unit, "value": value, "final_value": known["final"]}
         columns = self._feed.columns(outcomes | {"terminated": terminated, "truncated": truncated, "valid": valid})
-        return columns | {"value": value[:-1].clone()}, explained_variance(value[:-1], columns["target"], valid)
+        explained = explained_variance(value[:-1], columns["target"], valid, team.total)
+        return columns | {"value": value[:-1].clone()}, explained
 
     def _pieces(self) -> int:
         """How many passes a minibatch takes, so that images as floats never need much memory."""
@@ -162,13 +168,9 @@ class PPO:
 
     def _optimize(self, index: Tensor, pieces: int) -> Tensor:
         if pieces == 1:
-            return self._learn_step(*self._arguments(index))[0]
+            return self._learn(*self._arguments(index))[0]
         index = torch.nn.functional.pad(index, (0, -len(index) % pieces), value=self._feed.segments)
-        first, *rest = index.view(pieces, -1)
-        totals = self._sums_step(*self._arguments(first))
-        for piece in rest:
-            torch._foreach_add_(totals, self._sums_step(*self._arguments(piece)))
-        return self._apply_step(*totals)[0]
+        return self._learn.in_pieces(map(self._arguments, index.view(pieces, -1)))[0]
 
     def _arguments(self, index: Tensor) -> tuple[Tensor, Observations, Named, Named]:
         obs = fetch(self._obs, self._rows_of(index)[1]) if self._accel.offload else self._obs
@@ -181,9 +183,6 @@ class PPO:
         if length == 1:
             return index, index, is_row
         return index, segment_rows(index, length, self.policy.spec.slots).flatten(), is_row.repeat(length)
-
-    def _learn(self, index: Tensor, obs: Observations, rows: Named, starts: Named) -> tuple[Tensor]:
-        return self._apply(*self._gradient_sums(index, obs, rows, starts))
 
     def _apply(self, gradient: Tensor, sums: Tensor, count: Tensor) -> tuple[Tensor]:
         """One optimiser step. Returns the metrics and the gradient's norm, then whether it was taken or skipped."""
@@ -239,7 +238,7 @@ class PPO:
         return {
             "optimizer": self._optimizer.state_dict(),
             **self._feed.state_dict(),
-            "running_return": self._running_return,
+            "running_return": self._accel.team.joined(self._running_return),
             "updates": self._updates,
             "anchor": self._anchor and self._anchor.state_dict(),
         }
@@ -247,7 +246,7 @@ class PPO:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
         self._feed.load_state_dict(state)
-        self._running_return.copy_(state["running_return"])
+        self._accel.team.restore(self._running_return, state["running_return"])
         self._updates.copy_(state["updates"])
         if self._anchor is not None and state.get("anchor"):
             self._anchor.load_state_dict(state["anchor"])

@@ -11,7 +11,7 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.data.minibatches import dealt, shuffled_minibatches
 from hotlap.data.randomness import RandomStream
-from hotlap.ops.masked import standardize
+from hotlap.ops.masked import masked_mean, standardize
 from hotlap.ops.priorities import importance_weights, priority_shares, sample_distinct
 from hotlap.ops.returns import generalized_advantages
 
@@ -24,9 +24,11 @@ class Feed:
     """Every segment once per epoch. A transition is a segment of one step."""
 
     def __init__(self, config: PPOConfig, slots: int, accel: Accelerator, seed: int) -> None:
-        self._config, self._shuffles = config, RandomStream(seed, "minibatches", accel.device)
+        self._config, self._team = config, accel.team
+        self._shuffles = RandomStream(seed, "minibatches", accel.device)
         self.segments = config.horizon // config.segment_length * slots
         self.size = math.ceil(self.segments / config.minibatches)
+        self._dealt_before = sum(accel.team.gather(self.segments)[: accel.team.rank])  # by learners of lower rank
         self.metrics: Named = {}
 
     def columns(self, outcomes: Named) -> Named:
@@ -39,7 +41,8 @@ class Feed:
         """Each is `size` numbers of segments, padded with `segments`. It may replace columns of `rows` on the way."""
         generator = self._shuffles.next()
         for _ in range(self._config.epochs):
-            yield from shuffled_minibatches(self.segments, self._config.minibatches, generator)
+            minibatches = shuffled_minibatches(self.segments, self._config.minibatches, generator)
+            yield from minibatches.roll(self._dealt_before, 0) if self._dealt_before else minibatches
 
     def record(self, index: Tensor, used: Tensor, value: Tensor, ratio: Tensor) -> None:
         """Within each update, compiled: what the policy now makes of the rows in `index`."""
@@ -54,7 +57,7 @@ class Feed:
         return valid.clone()
 
     def _scaled(self, advantage: Tensor, used: Tensor) -> Tensor:
-        return standardize(advantage, used) if self._config.normalize_advantage else advantage
+        return standardize(advantage, used, self._team.total) if self._config.normalize_advantage else advantage
 
 
 class FilteredFeed(Feed):
@@ -67,9 +70,10 @@ class FilteredFeed(Feed):
 
     def minibatches(self, rows: Named, progress: float) -> Iterator[Tensor]:
         generator, kept = self._shuffles.next(), rows["used"].nonzero().flatten()  # the rollout's only host read
+        count = max(1, *self._team.gather(math.ceil(len(kept) / self.size)))
         for _ in range(self._config.epochs):
             order = kept[torch.randperm(len(kept), generator=generator, device=kept.device)]
-            yield from dealt(order, max(1, math.ceil(len(kept) / self.size)), self.size, self.segments)
+            yield from dealt(order, count, self.size, self.segments)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"average_maximum": self._average_maximum}
@@ -79,12 +83,12 @@ class FilteredFeed(Feed):
         self._average_maximum.fill_(state.get("average_maximum", 0.0))
 
     def _used(self, advantage: Tensor, valid: Tensor) -> Tensor:
-        average, maximum = self._average_maximum, advantage.abs().amax()
+        average, maximum = self._average_maximum, self._team.largest(advantage.abs().amax())
         moved = torch.where(average > 0, average + FILTER_RATE * (maximum - average), maximum)
-        average.copy_(torch.where(valid.any() & moved.isfinite(), moved, average))
+        average.copy_(torch.where((self._team.total(valid.sum()) > 0) & moved.isfinite(), moved, average))
         threshold = self.metrics["filter_threshold"].copy_(self._config.advantage_filter * average)
         used = valid & ~(advantage.abs() < threshold)  # so that NaN is kept, and reported as a skipped update
-        self.metrics["kept_share"].copy_(used.sum() / valid.sum().clamp(min=1))
+        self.metrics["kept_share"].copy_(masked_mean(used.float(), valid, self._team.total))
         return used
 
 
@@ -99,7 +103,7 @@ class RefreshedFeed(Feed):
         # Flat, with room after the rollout's rows. Padding writes to the very last.
         self._value, self._ratio = (numbers.new_zeros(numbers.numel() + slots + 1) for _ in range(2))
         self._beta = numbers.new_zeros(())
-        self._refresh_step = accel.compile(self._refresh)
+        self._refresh_step = (accel.compile_alone if config.normalize_advantage else accel.compile)(self._refresh)
 
     def columns(self, outcomes: Named) -> Named:
         for name, kept in self._outcomes.items():

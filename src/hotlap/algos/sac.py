@@ -34,33 +34,37 @@ class SAC(OffPolicy):
             "alpha": FlatAdam([self.log_alpha], *options),
         }
         self._normal = torch.zeros(config.batch_size, policy.action_size, device=accel.device)
-        self._critic_step, self._actor_step = accel.compile(self._update_critics), accel.compile(self._update_actor)
+        self._critic_step = accel.update(self._critic_gradients, self._apply_to_critics)
+        self._actor_step = accel.update(self._actor_gradients, self._apply_to_actor)
         self._set_exploration()
 
     def _learn(self, rows: Transitions, generator: torch.Generator) -> Iterator[Named]:
-        yield from self._critic_step(*rows, self._normal.normal_(generator=generator))
+        yield from self._critic_step(*rows, self._normal.normal_(generator=generator)[self._own_rows])
         if self._attempts % self.config.actor_every == 0:
-            yield from self._actor_step(rows.obs, self._normal.normal_(generator=generator))
+            yield from self._actor_step(rows.obs, self._normal.normal_(generator=generator)[self._own_rows])
 
-    def _update_critics(
+    def _critic_gradients(
         self, obs: Named, action: Tensor, reward: Tensor, discount: Tensor, next_obs: Named, normal: Tensor
-    ) -> tuple[Named]:
-        """With the temperature and the targets."""
-        policy, config, critic = self.policy, self.config, self.optimizers["critic"]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """With the loss and the entropy."""
+        policy, config = self.policy, self.config
         target, log_prob = self.critic_targets(reward, discount, next_obs, normal)
         with torch.enable_grad():
             with self._accel.autocast():
                 outputs = policy.twins(policy.critic_features(obs, {}), action)  # [2, n, atoms]
             errors = 0.5 * (outputs - target).square() if config.atoms == 1 else -target * outputs.log_softmax(-1)
-            loss = errors.sum() / len(action)
-            gradient = critic.gradient(loss)
+            loss = self._mean(errors)
+            return self.optimizers["critic"].gradient(loss), loss.detach(), -self._mean(log_prob)
+
+    def _apply_to_critics(self, gradient: Tensor, loss: Tensor, entropy: Tensor) -> tuple[Named]:
+        """With the temperature and the targets."""
+        config, critic = self.config, self.optimizers["critic"]
         norm, taken = critic.apply(gradient, wanted=loss.isfinite())
         self.targets.add_(taken * config.tau * (critic.weights[: len(self.targets)] - self.targets))
 
-        alpha, entropy = self.log_alpha.exp()[0], -log_prob.mean()
-        excess = entropy - config.target_entropy * policy.action_size
+        alpha, excess = self.log_alpha.exp()[0], entropy - config.target_entropy * self.policy.action_size
         self.optimizers["alpha"].apply(excess[None], wanted=taken)
-        return self._report("critic", taken, value_loss=loss.detach(), grad_norm=norm, entropy=entropy, alpha=alpha)
+        return self._report("critic", taken, value_loss=loss, grad_norm=norm, entropy=entropy, alpha=alpha)
 
     def critic_targets(self, reward: Tensor, discount: Tensor, next_obs: Named, normal: Tensor) -> tuple[Tensor, ...]:
         """What each twin should output [2 or 1, n, atoms], and the next actions' log-densities [n]."""
@@ -77,8 +81,9 @@ class SAC(OffPolicy):
             return gain + discount[:, None] * outputs, log_prob
         return project(outputs.softmax(-1), gain + discount[:, None] * twins.support, twins.limit), log_prob
 
-    def _update_actor(self, obs: Named, normal: Tensor) -> tuple[Named]:
-        policy, actor = self.policy, self.optimizers["actor"]
+    def _actor_gradients(self, obs: Named, normal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """With the loss and the mean value."""
+        policy = self.policy
         known: dict[object, Tensor] = {}
         with self._accel.autocast():
             features = policy.critic_features(obs, known)  # first, so that shared encoders get no gradient
@@ -88,11 +93,12 @@ class SAC(OffPolicy):
                 outputs = policy.twins(features, action)
             first, second = policy.twins.expected(outputs)
             value = torch.minimum(first, second) if self.config.critics == "min" else (first + second) / 2
-            loss = (self.log_alpha.detach().exp() * log_prob - value).mean()
-            gradient = actor.gradient(loss)
-        taken = actor.apply(gradient, wanted=loss.isfinite())[1]
-        value = value.detach().mean() * policy.return_scale.unit
-        return self._report("actor", taken, policy_loss=loss.detach(), value_mean=value)
+            loss = self._mean(self.log_alpha.detach().exp() * log_prob - value)
+            return self.optimizers["actor"].gradient(loss), loss.detach(), self._mean(value.detach())
+
+    def _apply_to_actor(self, gradient: Tensor, loss: Tensor, value: Tensor) -> tuple[Named]:
+        taken = self.optimizers["actor"].apply(gradient, wanted=loss.isfinite())[1]
+        return self._report("actor", taken, policy_loss=loss, value_mean=value * self.policy.return_scale.unit)
 
     def _set_exploration(self) -> Named:
         for part in self.policy.parts:

@@ -41,3 +41,4 @@ class Batch:
     final_action_mask: Tensor | None = None  # [k, width]
     version: int = 0  # how many batches had been learned from when its policy was published
     memories: Memories | None = None
+    steps_elsewhere: int = 0  # in the batches that other learners have beside this one

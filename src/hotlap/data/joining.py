@@ -11,11 +11,11 @@ from hotlap.data.batch import Batch, Memories
 
 BY_TIME_AND_SLOT = ("action", "reward", "terminated", "truncated", "valid", "extras", "action_mask")
 BY_ROW = ("valid_after", "final_obs", "final_action_mask")
-COUNTS = ("deadlocks", "decisions")
+COUNTS = ("deadlocks", "decisions", "restarts")
 
 
 def side_by_side(batches: Sequence[Batch], device: torch.device, offload: bool = False) -> Batch:
-    """The slots of the first, then those of the second, and so on. Metrics but COUNTS are averaged by valid steps."""
+    """The slots of the first, then those of the second, and so on."""
 
     def joined(parts: Sequence[Any], dim: int, on_host: bool = False) -> Any:
         if isinstance(parts[0], Tensor):
@@ -42,16 +42,17 @@ def side_by_side(batches: Sequence[Batch], device: torch.device, offload: bool =
         else None,
         continues=all(batch.continues for batch in batches),
         steps=sum(batch.steps for batch in batches),
-        metrics=_mean_metrics(batches),
+        metrics=mean_metrics([(batch.metrics, batch.steps) for batch in batches]),
     )
 
 
-def _mean_metrics(batches: Sequence[Batch]) -> dict[str, float | None]:
+def mean_metrics(reports: Sequence[tuple[dict[str, float | None], int]]) -> dict[str, float | None]:
+    """From each batch's metrics and valid steps. COUNTS are summed, and the rest are averaged by steps."""
     known: dict[str, list[tuple[float, int]]] = {}
-    for batch in batches:
-        for name, value in batch.metrics.items():
-            if value is not None and batch.steps:
-                known.setdefault(name, []).append((value, batch.steps))
+    for metrics, steps in reports:
+        for name, value in metrics.items():
+            if value is not None and (steps or name in COUNTS):
+                known.setdefault(name, []).append((value, steps))
     return {
         name: sum(value for value, _ in each)
         if name in COUNTS

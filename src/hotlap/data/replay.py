@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hotlap.accel.team import ALONE, Team
 from hotlap.data.batch import Batch
 from hotlap.data.ring import Columns, Ring
 from hotlap.envs.spec import Spec
@@ -89,10 +90,14 @@ class Replay:
         return ready, (total[:ready], discount[:ready], last[:ready].clamp(max=len(last) - 1))
 
     def sample(self, count: int, generator: torch.Generator) -> Transitions:
+        return self.read(self.choose(count, generator))
+
+    def choose(self, count: int, generator: torch.Generator) -> Tensor:
         """Uniformly, with replacement."""
-        chosen = torch.randint(
-            self._first, self._transitions.written, (count,), generator=generator, device=generator.device
-        )
+        end = self._transitions.written
+        return torch.randint(self._first, end, (count,), generator=generator, device=generator.device)
+
+    def read(self, chosen: Tensor) -> Transitions:
         found = self._transitions.read(chosen)
         obs, next_obs = map(self._observations.read, found["rows"].unbind(1))
         reward, discount = found["sums"].T.contiguous()
@@ -138,15 +143,15 @@ class Replay:
             "settings": self._settings,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], team: Team = ALONE) -> None:
         """Without its blocks, it stays empty."""
         for key, saved in state["settings"].items():
             if self._settings[key] != saved:
                 raise ConfigError(f"The saved replay buffer has algo.{key}={saved}. Change config.yaml back.")
         if state["observations"]["blocks"] is None:
             return
-        self._observations.load_state_dict(state["observations"])
-        self._transitions.load_state_dict(state["transitions"])
+        self._observations.load_state_dict(state["observations"], team)
+        self._transitions.load_state_dict(state["transitions"], team)
         device = self._transitions.columns["rows"].device
         self._first, self._latest = state["first"], None if state["latest"] is None else state["latest"].to(device)
         self._waiting = {name: column.to(device) for name, column in state["waiting"].items()}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotlap.accel.team import ALONE, Team
 from hotlap.data.blocks import Blocks
 
 BLOCK_BYTES = 16 << 20
@@ -47,9 +48,10 @@ class Ring:
         spans = [(max(start, self.oldest), min(start + size, self.written)) for start in starts]
         return {"blocks": Blocks({f"{end:015d}": partial(self._span, start, end) for start, end in spans})}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], team: Team = ALONE) -> None:
+        """Only the first learner reads the files, so the others needn't reach them."""
         for end, read in sorted(state["blocks"].readers.items()):
-            columns = dict(zip(self.columns, (values for _, values in sorted(read().items())), strict=True))
+            columns = dict(zip(self.columns, (values for _, values in sorted(team.lead(read).items())), strict=True))
             self.written = int(end) - len(next(iter(columns.values())))
             self.append(columns)
 

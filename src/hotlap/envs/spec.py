@@ -1,7 +1,7 @@
 """The sizes of an environment: all that is needed to build a policy for it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -157,6 +157,14 @@ def mask_width(action: Action) -> int:
     if isinstance(action, ContinuousAction):
         return 0
     return action.classes if isinstance(action, DiscreteAction) else sum(action.classes)
+
+
+def side_by_side_spec(specs: Sequence[Spec]) -> Spec:
+    """Of all their slots together."""
+    whole = specs[0].model_copy(update={"slots": sum(spec.slots for spec in specs)})
+    if any(spec.model_copy(update={"slots": whole.slots}) != whole for spec in specs):
+        raise ConfigError("The run's processes made environments with different spaces.")
+    return whole
 
 
 def require_same_spaces(trained: Spec, given: Spec, groups: Iterable[str]) -> None:

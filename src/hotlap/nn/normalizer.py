@@ -1,10 +1,12 @@
 """Running statistics of observations and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from hotlap.accel.team import ALONE, Team
 from hotlap.envs.guard import blank_invalid
 
 CLIP = 10.0
@@ -33,6 +35,28 @@ class Moments(nn.Module):
         share, shift = count / self.count.clamp(min=1), mean - self.mean
         self.mean.add_(share * shift)
         self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
+
+
+@contextmanager
+def pooled(module: nn.Module, team: Team) -> Iterator[None]:
+    """What each learner adds to the module's moments within this counts for all. They must agree beforehand."""
+    if team.size == 1:
+        yield
+        return
+    every = [each for each in module.modules() if isinstance(each, Moments)]
+    before = [(each.count.clone(), each.mean.clone(), each.variance.clone()) for each in every]
+    yield
+    added = []  # [3, width] each: the new rows' count, and their sum and summed square about the old mean
+    for moments, (count, mean, variance) in zip(every, before, strict=True):
+        shift = moments.mean - mean
+        squares = moments.count * (moments.variance + shift.square()) - count * variance
+        added.append(torch.stack([(moments.count - count).expand_as(shift), moments.count * shift, squares]))
+    totals = team.total(torch.cat(added, 1)).split([each.shape[1] for each in added], 1)
+    for moments, (count, mean, variance), (rows, sums, squares) in zip(every, before, totals, strict=True):
+        whole = moments.count.copy_(count + rows[0]).clamp(min=1)
+        moments.mean.copy_(mean + sums / whole)
+        spread = ((count * variance + squares) / whole - (sums / whole).square()).clamp(min=0)
+        moments.variance.copy_(torch.where(rows > 0, spread, variance))
 
 
 class Normalizer(nn.Module):
@@ -69,7 +93,8 @@ class ReturnScale(nn.Module):
         self.moments = Moments(1)
         self.register_buffer("unit", torch.ones(()))
 
-    def update(self, returns: Tensor, valid: Tensor) -> None:
-        self.moments.update(returns.reshape(-1, 1).double(), valid.flatten())
+    def update(self, returns: Tensor, valid: Tensor, team: Team = ALONE) -> None:
+        with pooled(self, team):
+            self.moments.update(returns.reshape(-1, 1).double(), valid.flatten())
         size = (self.moments.variance + self.moments.mean.square()).sqrt().squeeze()
         self.unit.copy_(torch.where(size > 1e-12, size, 1.0))

@@ -1,24 +1,36 @@
-"""Statistics over valid rows. Masks select instead of multiplying, so NaN in an invalid row does no harm."""
+"""Statistics over valid rows. Masks select instead of multiplying, so NaN in an invalid row does no harm.
+
+Where the rows are spread over several learners, `total` adds up a tensor over them.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-
-def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
-    return torch.where(valid, values, 0.0).sum() / valid.sum().clamp(min=1)
+Total = Callable[[Tensor], Tensor]
 
 
-def masked_variance(values: Tensor, valid: Tensor) -> Tensor:
+def _own(values: Tensor) -> Tensor:
+    return values
+
+
+def masked_mean(values: Tensor, valid: Tensor, total: Total = _own) -> Tensor:
+    summed, count = total(torch.stack([torch.where(valid, values, 0.0).sum(), valid.sum()]))
+    return summed / count.clamp(min=1)
+
+
+def masked_variance(values: Tensor, valid: Tensor, total: Total = _own) -> Tensor:
     """The population variance, which exists for a single row too."""
-    return masked_mean((values - masked_mean(values, valid)).square(), valid)
+    return masked_mean((values - masked_mean(values, valid, total)).square(), valid, total)
 
 
-def standardize(values: Tensor, valid: Tensor) -> Tensor:
-    centered = torch.where(valid, values - masked_mean(values, valid), 0.0)
-    return centered / (masked_mean(centered.square(), valid).sqrt() + 1e-8)
+def standardize(values: Tensor, valid: Tensor, total: Total = _own) -> Tensor:
+    centered = torch.where(valid, values - masked_mean(values, valid, total), 0.0)
+    return centered / (masked_mean(centered.square(), valid, total).sqrt() + 1e-8)
 
 
-def explained_variance(prediction: Tensor, target: Tensor, valid: Tensor) -> Tensor:
+def explained_variance(prediction: Tensor, target: Tensor, valid: Tensor, total: Total = _own) -> Tensor:
     """1 - Var(target - prediction) / Var(target), or 0 where the target is constant."""
-    total = masked_variance(target, valid)
-    return torch.where(total > 0, 1 - masked_variance(target - prediction, valid) / total, 0.0)
+    whole, left = (masked_variance(each, valid, total) for each in (target, target - prediction))
+    return torch.where(whole > 0, 1 - left / whole, 0.0)

@@ -69,8 +69,10 @@ class Checkpoints:
         """Newest first."""
         return sorted((path for path in self.folder.glob("*") if path.name.isdecimal()), reverse=True)
 
-    def save(self, step: int, score: float | None, evaluated: bool, policy: Policy, training: dict[str, Any]) -> None:
-        """`score` is from an evaluation if `evaluated`, and else from training."""
+    def save(
+        self, step: int, score: float | None, evaluated: bool, policy: Policy, spec: Spec, training: dict[str, Any]
+    ) -> None:
+        """`score` is from an evaluation if `evaluated`, and else from training. `spec` has all learners' slots."""
         weights = {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in policy.state_dict().items()
@@ -85,7 +87,7 @@ class Checkpoints:
             "step": step,
             "score": score,
             "evaluated": evaluated,
-            "spec": policy.spec.model_dump(mode="json"),
+            "spec": spec.model_dump(mode="json"),
             "model": policy.config.model_dump(mode="json"),
             "design": policy.design.model_dump(mode="json"),
             "training": split_state(training, tensors, blocks),

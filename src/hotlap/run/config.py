@@ -1,5 +1,6 @@
 """The settings of a run."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, JsonValue, SerializeAsAny, field_serializer, field_validator, model_validator
@@ -10,7 +11,7 @@ from hotlap.algos.ppo_config import PPOConfig
 from hotlap.algos.registry import CONFIGS
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.config import ModelConfig
-from hotlap.settings import Count, File, Integer, NonNegative, Positive, Settings, validate
+from hotlap.settings import Count, File, Fraction, Integer, NonNegative, Positive, Settings, validate
 
 CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
@@ -48,11 +49,17 @@ class RunConfig(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: Literal["auto", "off", "default", "max-autotune-no-cudagraphs"] = "auto"
     threads: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
-    workers: Annotated[Integer, Field(ge=0, le=256)] = 0
+    workers: Annotated[Integer, Field(ge=0, le=4096)] = 0
+    worker_cores: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
+    worker_gpus: Fraction = 0.0
     worker_device: Literal["cpu", "cuda"] = "cpu"
     worker_timeout: Positive = 60.0
-    learners: Integer = 1
+    learners: Annotated[Count, Field(le=1024)] = 1
+    learner_timeout: Annotated[Positive, Field(le=3600)] = 120.0
     cluster: str | None = None
+    cluster_learners: bool = False
+    cluster_timeout: Annotated[Positive, Field(le=86_400)] = 60.0
+    max_restarts: Annotated[Integer, Field(ge=0)] = 10
     subprocesses: bool = False
     checkpoint_seconds: NonNegative = 60.0
     eval_every: Count | None = None
@@ -113,9 +120,17 @@ class RunConfig(Settings):
         # YAML reads a bare `off` as false and `on` as true.
         return "off" if mode is None or mode is False else "default" if mode is True else mode
 
-    @field_validator("learners", "cluster")
+    @field_validator("cluster", mode="before")
     @classmethod
-    def _one_learner(cls, value: Any, info: Any) -> Any:
-        if value != cls.model_fields[info.field_name].default:
-            raise ValueError("this version learns in one process")
-        return value
+    def _address(cls, cluster: Any) -> Any:
+        if cluster is None or cluster is False or cluster in ("off", "none"):
+            return None
+        if not re.fullmatch(r"local|auto|([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", str(cluster)):
+            raise ValueError("expected local, auto, or HOST:PORT as `ray start --head` prints it, with no ray://")
+        return cluster
+
+    @model_validator(mode="after")
+    def _gpu_shares_need_ray(self) -> Self:
+        if self.worker_gpus and not self.cluster:
+            raise ConfigError("worker_gpus is a share that Ray hands out. Without a cluster, set worker_device=cuda.")
+        return self

@@ -20,8 +20,8 @@ from hotlap.run.files import written_atomically
 from hotlap.run.overrides import dump_yaml, read_yaml
 from hotlap.settings import validate
 
-# Every released format must keep opening. 2 only adds fields, whose defaults describe a run of format 1.
-FORMAT = 2
+# Every released format must keep opening. Each only adds fields, whose defaults describe a run of the one before.
+FORMAT = 3
 MARKER, CONFIG, METRICS, IMITATION = "run.json", "config.yaml", "metrics.jsonl", "imitation"
 
 PathLike = str | os.PathLike[str]

@@ -1,17 +1,20 @@
 """The one training loop: collect, update, log, and now and then save."""
 
 import shlex
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
+from enum import IntEnum
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hotlap.accel.compiler import Compiler
+from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.ppo_config import PPOConfig
 from hotlap.data.batch import Batch
 from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError, HotlapError, RunError
@@ -22,6 +25,7 @@ from hotlap.run.display import Display
 from hotlap.run.folder import RunFolder
 from hotlap.run.metrics import Metrics, MetricsLog
 from hotlap.run.signals import StopRequest
+from hotlap.runtime.team_sources import Divided
 
 MAX_EMPTY_BATCHES = 1000
 MAX_SKIPPED_IN_A_ROW = 50
@@ -45,6 +49,12 @@ class Algorithm(Stateful, Protocol):
     def update(self, progress: float) -> dict[str, Tensor]: ...
 
 
+class Order(IntEnum):
+    """What the first learner tells the others."""
+
+    WAIT, ITERATE, SAVE, RESTORE, END = range(5)
+
+
 @dataclass
 class Progress:
     step: int = 0
@@ -61,40 +71,91 @@ class Loop:
         config: RunConfig,
         source: Source,
         algorithm: Algorithm,
-        compiler: Compiler,
+        accel: Accelerator,
+        slots: int,
         stop: StopRequest,
         evaluate: Callable[[], dict[str, float]] | None = None,
     ) -> None:
-        self.config, self.progress, self._stop = config, Progress(), stop
-        self.source, self.algorithm, self.compiler, self._evaluate = source, algorithm, compiler, evaluate
+        """slots: of all learners."""
+        self.config, self.progress, self._stop, self._slots = config, Progress(), stop, slots
+        self.source, self.algorithm, self._evaluate = source, algorithm, evaluate
+        self.compiler, self._team = accel.compile, accel.team
         self.saved_step: int | None = None
         self._evaluation_seconds = 0.0
 
     def restore(self, checkpoint: Checkpoint) -> None:
         policy = self.algorithm.policy
         require_same_spaces(checkpoint.spec, policy.spec, policy.groups)
-        if checkpoint.spec.slots != policy.spec.slots:
+        regrouped = len(checkpoint.training["source"].get("learners", [None])) != self._team.size
+        if checkpoint.spec.slots != self._slots and not (regrouped and isinstance(self.config.algo, PPOConfig)):
             raise ConfigError("num_envs in config.yaml differs from the checkpoint's. Change it back.")
         if checkpoint.design != policy.design:
             raise ConfigError("algo.* in config.yaml describes other networks than the checkpoint's. Change it back.")
         checkpoint.fill(policy)
-        self.algorithm.load_state_dict(checkpoint.training["algorithm"])
-        self.source.load_state_dict(checkpoint.training["source"])
-        self.progress = Progress(**checkpoint.training["progress"])
+        self.agree(Order.RESTORE)
+        self._restore(checkpoint)
+
+    def _restore(self, checkpoint: Any) -> None:
+        weights, state = self._team.lead(lambda: (checkpoint.weights, checkpoint.training))
+        self.algorithm.policy.load_state_dict(weights)
+        self.algorithm.load_state_dict(state["algorithm"])
+        self.source.load_state_dict(state["source"])
+        self.progress = Progress(**state["progress"])
         self.saved_step = self.progress.step
 
     def save(self, folder: RunFolder) -> None:
         progress = self.progress
         if self.saved_step == progress.step:
             return
-        state = {
-            "progress": asdict(progress),
-            "algorithm": self.algorithm.state_dict(),
-            "source": self.source.state_dict(),
-        }
+        if isinstance(self.source, Divided):  # the others hold part of the state
+            if not self.source.in_step:
+                return
+            self.agree(Order.SAVE)
+        policy, state = self.algorithm.policy, self._state()
+        spec = policy.spec.model_copy(update={"slots": self._slots})
         with writing_to(folder):
-            folder.checkpoints.save(progress.step, progress.score, progress.evaluated, self.algorithm.policy, state)
+            folder.checkpoints.save(progress.step, progress.score, progress.evaluated, policy, spec, state)
         self.saved_step = progress.step
+
+    def _state(self) -> dict[str, Any]:
+        progress, algorithm = asdict(self.progress), self.algorithm.state_dict()
+        return {"progress": progress, "algorithm": algorithm, "source": self.source.state_dict()}
+
+    def agree(self, order: Order) -> Order:
+        """The first learner's order. It hears in return of a signal that only another learner got."""
+        if self._team.size == 1:
+            return order
+        given, signals = self._team.total(torch.tensor([order, self._stop.signal is not None], device="cpu")).tolist()
+        if signals and self._stop.signal is None:
+            self._stop.signal = signal.SIGTERM
+        return Order(given)
+
+    def follow(self) -> None:
+        """The whole loop of a learner that is not the first."""
+        self._stop.deferring = True
+        with self._stop.listening():
+            while (order := self.agree(Order.WAIT)) != Order.END:
+                if order == Order.SAVE:
+                    self._state()
+                elif order == Order.RESTORE:
+                    self._restore(None)
+                else:
+                    self._follow_iteration()
+
+    def _follow_iteration(self) -> None:
+        try:
+            batch = self.source.next()
+        except HotlapError:
+            if isinstance(self.source, Divided) and self.source.in_step:
+                return  # the first learner has the error too, and saves before it reports it
+            raise
+        self._learn(batch)
+        self.progress.step += batch.steps + batch.steps_elsewhere
+
+    def _learn(self, batch: Batch) -> dict[str, float]:
+        with self._team.watched():
+            self.algorithm.observe(batch)
+            return _to_host(self.algorithm.update(self.progress.step / self.config.steps))
 
     def run(self, folder: RunFolder, display: Display, callback: Callback | None = None) -> None:
         """Train on from the saved checkpoint until `steps` is reached, the callback says stop, or a signal comes."""
@@ -165,7 +226,8 @@ class Loop:
             return self.source.next()
         except BaseException as error:  # collecting leaves the learner whole
             if stop.signal is None:
-                if self.config.workers and isinstance(error, HotlapError):
+                apart = self.config.workers or self._team.size > 1
+                if apart and isinstance(error, HotlapError):
                     self.save(folder)
                     raise type(error)(f"{error}\n{self._how_to_continue(folder)}") from None
                 raise
@@ -177,25 +239,25 @@ class Loop:
         progress, compiler, empty_batches = self.progress, self.compiler, 0
         clock = self._clock()
         while True:
+            self.agree(Order.ITERATE)
             batch = self._collect(folder, stop)
-            self.algorithm.observe(batch)
-            learned = _to_host(self.algorithm.update(progress.step / self.config.steps))
+            learned, steps = self._learn(batch), batch.steps + batch.steps_elsewhere
 
-            empty_batches = 0 if batch.steps else empty_batches + 1
+            empty_batches = 0 if steps else empty_batches + 1
             if empty_batches >= MAX_EMPTY_BATCHES:
                 raise RunError(f"No slot of the environment was valid in {MAX_EMPTY_BATCHES} rollouts in a row.")
             learned.setdefault("updates", progress.updates + 1)
             _require_learning(learned, progress)
 
             before, clock = clock, self._clock()
-            progress.step += batch.steps
+            progress.step += steps
             progress.seconds += clock - before
             progress.updates = int(learned["updates"])
             progress.score, progress.evaluated = batch.metrics["return_mean"], False
             own = {
                 "step": progress.step,
                 "seconds": progress.seconds,
-                "steps_per_second": batch.steps / (clock - before),
+                "steps_per_second": steps / (clock - before),
                 "compile_seconds": compiler.seconds,
             }
             # First in order, and never shadowed by an environment's names.

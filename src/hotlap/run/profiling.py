@@ -17,8 +17,7 @@ from hotlap.envs.protocol import Env, Step
 from hotlap.envs.tables import Tables
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
-from hotlap.run.agent import load
-from hotlap.run.assembly import assemble
+from hotlap.run.assembly import assemble, initial_policy
 from hotlap.run.config import RunConfig
 from hotlap.run.configuring import configure
 from hotlap.run.files import prepare_output, written_atomically
@@ -85,8 +84,7 @@ def profile(target: object, settings: Mapping[str, Any], seconds: float, trace: 
 
 
 def _measure(config: RunConfig, target: Target, modules: Modules, seconds: float) -> Pass:
-    start = None if config.init is None else load(config.init, modules={"encoder": modules.encoder})._policy
-    with assemble(config, target, modules, start) as loop:
+    with assemble(config, target, modules, initial_policy(config, modules)) as loop:
         stopwatch = _instrumented(loop)
         loop.algorithm.observe(loop.source.next())
         loop.algorithm.update(0.0)

@@ -4,28 +4,33 @@ import inspect
 import shutil
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hotlap.algos.ppo_config import PPOConfig
 from hotlap.errors import ConfigError, suggest
 from hotlap.run.agent import Agent, load
-from hotlap.run.assembly import assemble
+from hotlap.run.assembly import assemble, initial_policy
+from hotlap.run.checkpoints import Checkpoint
 from hotlap.run.config import RunConfig
 from hotlap.run.configuring import configure
 from hotlap.run.display import Display
 from hotlap.run.folder import PathLike, RunFolder, default_path, require_unused
+from hotlap.run.launching import Site, joined, launched
 from hotlap.run.loop import Callback, Loop, writing_to
 from hotlap.run.modules import Modules, take_modules
 from hotlap.run.overrides import as_tree
-from hotlap.run.targets import Target, target_of
+from hotlap.run.targets import target_of
 from hotlap.settings import validate
 
 # Any other key would make the saved state mean something else.
 RESUME_KEYS = (
     *("steps", "checkpoint_seconds", "eval_every", "eval_episodes"),
-    *("compile", "device", "precision", "threads", "subprocesses", "workers", "worker_device", "worker_timeout"),
+    *("compile", "device", "precision", "threads", "subprocesses"),
+    *("workers", "worker_cores", "worker_gpus", "worker_device", "worker_timeout", "learners", "learner_timeout"),
+    *("cluster", "cluster_learners", "cluster_timeout", "max_restarts"),
 )
 
 
@@ -66,22 +71,27 @@ def start_run(
     config, source, modules, out = configure(target, settings)
     if out is not None:
         require_unused(Path(out).expanduser())  # before the environment is made, which can be slow
+    learners = config.learners if "learners" in config.model_fields_set else None
+    with joined(learners, out) as team, launched(config, source, modules, team) as site:
+        path = site.follow() if team.rank else site.dismiss(_start(site, config, out, display, callback))
+    return partial(load, path, modules={"encoder": modules.encoder})
 
+
+def _start(site: Site, config: RunConfig, out: str | None, display: Display, callback: Callback | None) -> Path:
     if config.imitate:
-        with assemble(config.imitation().model_copy(update={"workers": 0}), source, modules):
+        with assemble(config.imitation().model_copy(update={"workers": 0}), site.target, site.modules):
             pass  # finds mistakes before there is a folder
-    start = None if config.init is None else load(config.init, modules={"encoder": modules.encoder})._policy
     with ExitStack() as whole_run:
-        with assemble(config, source, modules, start) as loop:
-            folder = _create_folder(default_path(source.name) if out is None else Path(out).expanduser(), loop)
+        with site.assembled(config, initial_policy(config, site.modules)) as loop:
+            folder = _create_folder(default_path(site.target.name) if out is None else Path(out).expanduser(), loop)
             whole_run.enter_context(folder.locked())
             if not config.imitate:
                 _train(loop, folder, display, callback)
         if config.imitate:
             config = loop.config
             del loop  # and with it any replay buffer
-            _imitate_and_train(config, source, modules, folder, display, callback)
-    return partial(load, folder.path, modules={"encoder": modules.encoder})
+            _imitate_and_train(site, config, folder, display, callback)
+    return folder.path
 
 
 def continue_run(
@@ -96,15 +106,10 @@ def continue_run(
     _require_callable(callback)
     folder, changes = RunFolder.open(run), as_tree(settings)
     modules = Modules.given(take_modules(changes) or given)
-    for key in changes:
-        if key not in RESUME_KEYS:
-            raise ConfigError(f"A resumed run can't change '{key}'. {suggest(key, RESUME_KEYS)}")
-    with folder.locked():
+    with joined(changes.get("learners"), folder.path) as team, nullcontext() if team.rank else folder.locked():
         saved = folder.read_config()
-        if changes.get("workers", saved.workers) != saved.workers:
-            changes.setdefault("threads", "auto")  # the cores are divided anew
-        config = validate(RunConfig, saved.model_dump(warnings=False) | changes)
-        checkpoint = folder.checkpoints.load(for_training=True)
+        config = _changed(saved, changes | ({"learners": team.size} if team.size > 1 else {}))
+        checkpoint = folder.checkpoints.load(for_training=not team.rank)
         if make_env is None:
             modules = modules.or_named_in(saved, "encoder", "algo", "teacher")
         result = partial(load, folder.path, modules={"encoder": modules.encoder})
@@ -121,39 +126,59 @@ def continue_run(
             raise ConfigError("model.* in config.yaml differs from the checkpoint's. Change it back.")
         target = target_of(saved, make_env)
         config = config.model_copy(update={"env": target.inherited(saved), "model": model})
-        if config.imitate and step == 0:
-            with writing_to(folder):
-                folder.checkpoints.rewind_to(checkpoint)
-                folder.write_config(config.model_copy(update={"env": saved.env}))
-            _imitate_and_train(config, target, modules, folder, display, callback)
-            return result
-        with assemble(config, target, modules) as loop:
-            loop.restore(checkpoint)
-            with writing_to(folder):
-                folder.upgrade()
-                folder.checkpoints.rewind_to(checkpoint)
-                folder.write_config(loop.config.model_copy(update={"target": saved.target, "env": saved.env}))
-            _train(loop, folder, display, callback)
+        with launched(config, target, modules, team) as site:
+            if team.rank:
+                site.follow()
+                return result
+            if config.imitate and step == 0:
+                _rewind(folder, checkpoint, config.model_copy(update={"env": saved.env}))
+                _imitate_and_train(site, config, folder, display, callback)
+            else:
+                with site.assembled(config) as loop:
+                    loop.restore(checkpoint)
+                    _rewind(
+                        folder, checkpoint, loop.config.model_copy(update={"target": saved.target, "env": saved.env})
+                    )
+                    _train(loop, folder, display, callback)
+            site.dismiss(folder.path)
     return result
 
 
+def _changed(saved: RunConfig, changes: dict[str, Any]) -> RunConfig:
+    regrouped = changes.get("learners", saved.learners) != saved.learners
+    # A factory that returns a batch is called once by each learner, so their number decides num_envs.
+    allowed = (*RESUME_KEYS, *["num_envs"] * (regrouped and isinstance(saved.algo, PPOConfig)))
+    for key in changes:
+        if key not in allowed:
+            raise ConfigError(f"A resumed run can't change '{key}'. {suggest(key, RESUME_KEYS)}")
+    if regrouped or changes.get("workers", saved.workers) != saved.workers:
+        changes = {"threads": "auto"} | changes  # the cores are divided anew
+    return validate(RunConfig, saved.model_dump(warnings=False) | changes)
+
+
+def _rewind(folder: RunFolder, checkpoint: Checkpoint, config: RunConfig) -> None:
+    with writing_to(folder):
+        folder.upgrade()
+        folder.checkpoints.rewind_to(checkpoint)
+        folder.write_config(config)
+
+
 def _imitate_and_train(
-    config: RunConfig, target: Target, modules: Modules, folder: RunFolder, display: Display, callback: Callback | None
+    site: Site, config: RunConfig, folder: RunFolder, display: Display, callback: Callback | None
 ) -> None:
     """The imitation is a run of its own, inside `folder`, which may be new, interrupted or finished."""
     stage = folder.imitation
-    with assemble(config.imitation(), target, modules) as loop:
+    with site.assembled(config.imitation()) as loop:
         if stage.checkpoints.paths():
             loop.restore(checkpoint := stage.checkpoints.load(for_training=True))
-            with writing_to(stage):
-                stage.checkpoints.rewind_to(checkpoint)
+            _rewind(stage, checkpoint, loop.config)
         else:
             shutil.rmtree(stage.path, ignore_errors=True)
             _create_folder(stage.path, loop)
         if loop.progress.step < loop.config.steps:
             with stage.locked():
                 _train(loop, stage, display, None)
-    with assemble(config, target, modules, stage.checkpoints.load().policy(modules.encoder)) as loop:
+    with site.assembled(config, stage.checkpoints.load().policy(site.modules.encoder)) as loop:
         loop.saved_step = 0
         _train(loop, folder, display, callback)
 
@@ -186,7 +211,10 @@ def _create_folder(path: Path, loop: Loop) -> RunFolder:
 
 def _train(loop: Loop, folder: RunFolder, display: Display, callback: Callback | None) -> None:
     config = loop.config
-    shown = ("device", "threads", "precision", "compile", *(["workers"] if config.workers else []))
+    shown = ["device", "threads", "precision", "compile"]
+    shown += [
+        key for key, usual in (("learners", 1), ("workers", 0), ("cluster", None)) if getattr(config, key) != usual
+    ]
     display.say(
         f"Training {config.target or 'your environment'} with {config.algo.name} in {folder.path} "
         f"({' '.join(f'{key}={getattr(config, key)}' for key in shown)})"

@@ -45,5 +45,6 @@ class EpisodeTracker:
         return {"unfinished": self._unfinished, "recent": list(self._recent), "episodes": self._episodes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._unfinished.copy_(state["unfinished"])
+        if state["unfinished"].shape == self._unfinished.shape:  # or num_envs has changed, and episodes restart
+            self._unfinished.copy_(state["unfinished"])
         self._recent, self._episodes = deque(state["recent"]), state["episodes"]

@@ -1,6 +1,10 @@
-"""The learner's end of collector processes: starting them, waiting with deadlines, and leaving nothing behind."""
+"""Processes that answer requests: starting them, waiting with deadlines, and leaving nothing behind.
+
+Ray's actors use this too, and stay small because it imports no PyTorch.
+"""
 
 import os
+import pickle
 import signal
 import socket
 import struct
@@ -8,14 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any, NoReturn
+from typing import NoReturn, Protocol
 
-from hotlap.accel.hardware import CORES_VARIABLE
-from hotlap.errors import RunError
-from hotlap.runtime.messages import decode
+from hotlap.accel.cores import CORES_VARIABLE
+from hotlap.errors import Lost, RunError
 
 POLL_SECONDS = 0.1
 CLOSE_SECONDS = 3.0
@@ -23,13 +26,31 @@ STOP_SECONDS = 2.0  # of waiting on after Ctrl-C or SIGTERM
 # Neither importing nor compiling is a stall.
 LEAST_PATIENCE = {"starting": 300.0, "compiling": 3600.0}
 
+Request = bytes | memoryview
+
+
+class Crew(Protocol):
+    """Processes that run `worker.py`, on this machine or on a cluster. Whatever happens, `close`."""
+
+    restarts: int | None  # None where lost members are not replaced
+    briefing: Callable[[int, int], list[Request]] | None  # for a replacement, from its number and its restarts
+    compiling_seconds: float  # of the last wait
+
+    def send(self, requests: Iterable[Request]) -> None:
+        """One to each."""
+
+    def broadcast(self, request: Request) -> None: ...
+    def answers(self, stopping: Callable[[], bool]) -> list[bytes]: ...
+
+    def close(self, seconds: float) -> None:
+        """Gives them that long, and a moment at least, to close their environments."""
+
 
 class Process:
     """A new interpreter, which doesn't import the user's script again, in a process group of its own."""
 
-    def __init__(self, number: int, cores: int, timeout: float) -> None:
-        self.name, self.state, self._timeout = f"Collector {number}", "starting", timeout
-        self.answer: Any = None
+    def __init__(self, name: str, cores: int, timeout: float, variables: Mapping[str, str]) -> None:
+        self.name, self.state, self._timeout, self.answer = name, "starting", timeout, b""
         self.heard = time.monotonic()
         ours, theirs = socket.socketpair()
         with ExitStack() as undo, ours, theirs:
@@ -39,7 +60,7 @@ class Process:
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # for a process that freezes in mid-message
                 ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(LEAST_PATIENCE["starting"]), 0))
             descriptors = (theirs.fileno(), self._stack.fileno())
-            environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+            environment = {"PYTHONPATH": search_path(), **variables}
             environment |= dict.fromkeys((CORES_VARIABLE, "OMP_NUM_THREADS"), str(cores))
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "hotlap.runtime.worker", *map(str, descriptors)],
@@ -51,7 +72,7 @@ class Process:
             self.pipe = Connection(ours.detach())
             undo.pop_all()
 
-    def send(self, request: memoryview) -> None:
+    def send(self, request: Request) -> None:
         self.state = "starting" if self.state == "starting" else "working"
         try:
             self.pipe.send_bytes(request)
@@ -62,14 +83,16 @@ class Process:
 
     def read(self) -> None:
         try:
-            self.state, self.answer = decode(self.pipe.recv_bytes())
+            self.state = self.pipe.recv_bytes().decode()
+            if self.state in ("done", "failed"):
+                self.answer = self.pipe.recv_bytes()
         except BlockingIOError:
             self._stalled()
         except (EOFError, OSError):
             self._died()
         self.heard = time.monotonic()
         if self.state == "failed":
-            kind, text = self.answer
+            kind, text = pickle.loads(self.answer)
             raise kind(f"{self.name}: {text}") if kind else RunError(f"{self.name} failed. {text}")
 
     def check(self, since: float) -> None:
@@ -90,7 +113,7 @@ class Process:
         how = f"with exit status {code}"
         if code is not None and code < 0:
             how = f"from signal {-code} ({next((each.name for each in signal.Signals if each == -code), 'unnamed')})"
-        raise RunError(f"{self.name} died {how}.{self._last_words()}")
+        raise Lost(f"{self.name} died {how}.{self._last_words()}")
 
     def _stalled(self) -> NoReturn:
         message = f"{self.name} hangs: it made no progress for {self._patience:g} s."
@@ -98,7 +121,7 @@ class Process:
         time.sleep(5 * POLL_SECONDS)
         self._process.kill()
         self.state = "failed"
-        raise RunError(f"{message} If the environment is only slow, raise worker_timeout.{self._last_words()}")
+        raise Lost(f"{message} If the environment is only slow, raise worker_timeout.{self._last_words()}")
 
     def _last_words(self) -> str:
         self._stack.seek(0)
@@ -119,28 +142,58 @@ class Process:
                 self._process.stdin.close()
 
 
-def await_answers(processes: Sequence[Process], stopping: Callable[[], bool]) -> float:
-    """Until each has its `answer`. Returns the seconds of that in which one was compiling."""
-    started = now = time.monotonic()
-    compiling = 0.0
-    while pending := [process for process in processes if process.state != "done"]:
-        ready = wait([process.pipe for process in pending], POLL_SECONDS)
-        before, now = now, time.monotonic()
-        compiling += (now - before) * any(process.state == "compiling" for process in pending)
-        for process in pending:
-            if process.pipe in ready:
-                process.read()
-            else:
-                process.check(started)
-        if stopping() and now - started > STOP_SECONDS:
-            raise RunError("The run was stopped while it waited for its collectors.")
-    return compiling
+class Processes:
+    """A `Crew` on this machine."""
+
+    restarts: int | None = None
+    briefing: Callable[[int, int], list[Request]] | None = None
+
+    def __init__(
+        self, names: Sequence[str], cores: int, timeout: float, variables: Mapping[str, str] | None = None
+    ) -> None:
+        self.members: list[Process] = []
+        self.compiling_seconds = 0.0
+        with ExitStack() as undo:
+            undo.callback(self.close, 0)
+            for name in names:
+                self.members.append(Process(name, cores, timeout, variables or {}))
+            undo.pop_all()
+
+    def send(self, requests: Iterable[Request]) -> None:
+        for process, request in zip(self.members, requests, strict=True):
+            process.send(request)
+
+    def broadcast(self, request: Request) -> None:
+        self.send([request] * len(self.members))
+
+    def answers(self, stopping: Callable[[], bool]) -> list[bytes]:
+        started = now = time.monotonic()
+        self.compiling_seconds = 0.0
+        while pending := [process for process in self.members if process.state != "done"]:
+            ready = wait([process.pipe for process in pending], POLL_SECONDS)
+            before, now = now, time.monotonic()
+            self.compiling_seconds += (now - before) * any(process.state == "compiling" for process in pending)
+            for process in pending:
+                if process.pipe in ready:
+                    process.read()
+                else:
+                    process.check(started)
+            require_running(stopping, started)
+        return [process.answer for process in self.members]
+
+    def close(self, seconds: float) -> None:
+        members, self.members, deadline = self.members, [], time.monotonic() + max(seconds, CLOSE_SECONDS)
+        with ExitStack() as each_of_them:
+            for process in members:
+                each_of_them.callback(process.kill, 0 if process.state == "starting" else deadline)
+                process.pipe.close()
 
 
-def close_all(processes: Sequence[Process], seconds: float) -> None:
-    """Gives them that long, and a moment at least, to close their environments."""
-    deadline = time.monotonic() + max(seconds, CLOSE_SECONDS)
-    with ExitStack() as each_of_them:
-        for process in processes:
-            each_of_them.callback(process.kill, 0 if process.state == "starting" else deadline)
-            process.pipe.close()
+def require_running(stopping: Callable[[], bool], waiting_since: float) -> None:
+    if stopping() and time.monotonic() - waiting_since > STOP_SECONDS:
+        raise RunError("The run was stopped while it waited for its collectors.")
+
+
+def search_path() -> str:
+    """For a new interpreter to import what this one does."""
+    return os.pathsep.join(map(os.path.abspath, sys.path))

@@ -1,4 +1,4 @@
-"""What a collector process runs. It answers each request with one ("done", result) or ("failed", ...) message."""
+"""What a spawned collector or learner runs. It answers each request with "done" or "failed", and then the details."""
 
 import faulthandler
 import logging
@@ -22,13 +22,13 @@ from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import keep_freed_memory
+from hotlap.accel.messages import decode, encode
 from hotlap.data.batch import Batch
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec
 from hotlap.errors import HotlapError
 from hotlap.nn.policy import Policy
 from hotlap.runtime.collector import Collector
-from hotlap.runtime.messages import decode, encode
 from hotlap.runtime.turns import make_collector
 
 HEARTBEAT_SECONDS = 0.2
@@ -40,9 +40,7 @@ class Worker:
     def __init__(self, tell: Callable[[str], None], resources: ExitStack) -> None:
         self._tell, self._resources, self._next_beat = tell, resources, 0.0
 
-    def open(
-        self, opened: Callable[[], AbstractContextManager[Env]], registry: dict[str, bytes], seed: int
-    ) -> tuple[Spec, Any]:
+    def prepare(self, registry: dict[str, bytes], seed: int) -> None:
         """registry: what the learner's program has registered with Gymnasium."""
         warnings.filterwarnings("ignore", ".*Overriding environment")
         for name, entry in registry.items():
@@ -50,6 +48,12 @@ class Worker:
                 gymnasium.registry[name] = decode(entry)
         for seed_global in (random.seed, np.random.seed, torch.manual_seed):  # the user's script can't seed these
             seed_global(seed)
+
+    def call(self, function: Callable[[], None]) -> None:
+        """All that a learner is asked."""
+        function()
+
+    def open(self, opened: Callable[[], AbstractContextManager[Env]]) -> tuple[Spec, Any]:
         self._env = self._resources.enter_context(opened())
         return self._env.spec, self._env.agent_time_limit
 
@@ -83,8 +87,9 @@ class Worker:
 
 
 def serve(pipe: Connection) -> None:
-    def send(kind: str, content: Any = None) -> None:
-        pipe.send_bytes(encode((kind, content)))
+    def send(state: str, *details: Any) -> None:
+        for message in [memoryview(state.encode()), *map(encode, details)]:
+            pipe.send_bytes(message)
 
     with ExitStack() as resources, suppress(EOFError, ConnectionError):  # the learner closes the pipe to say stop
         worker = Worker(send, resources)

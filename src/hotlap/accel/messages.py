@@ -1,4 +1,4 @@
-"""Messages between a learner and the processes that it started. Tensors travel as arrays, so none is tied to a GPU."""
+"""Messages between the processes of a run. Tensors travel as arrays, so none is tied to a GPU."""
 
 import io
 import pickle

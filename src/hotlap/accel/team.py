@@ -1,0 +1,64 @@
+"""The learners of a run, as an algorithm sees them. All must make the same calls, in the same order."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Team:
+    """A team of one, for which every call returns what it was given. `Group` is a team of several."""
+
+    rank, size = 0, 1
+    neighbours = 1  # learners on this machine, this one included
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over learners, which may overwrite `values`."""
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every learner's, by rank."""
+        return [value]
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work, and all get its result."""
+        return work()
+
+    def watched(self) -> AbstractContextManager[None]:
+        """Within this, a learner that keeps the others waiting for too long counts as hung."""
+        return nullcontext()
+
+    def announce(self, state: str) -> None:
+        """For `Compiler.announce`, as compiling is no hang."""
+
+    def largest(self, value: Tensor) -> Tensor:
+        """Of one number from each learner. NaN wins."""
+        if self.size == 1:
+            return value
+        places = torch.arange(self.size, device=value.device)
+        return self.total(torch.where(places == self.rank, value, 0)).amax()
+
+    def part(self, count: int) -> slice:
+        """This learner's share of `count` things. Lower ranks get no fewer than higher ones."""
+        each, extra = divmod(count, self.size)
+        start = self.rank * each + min(self.rank, extra)
+        return slice(start, start + each + (self.rank < extra))
+
+    def share(self, count: int) -> int:
+        return len(range(count)[self.part(count)])
+
+    def joined(self, rows: Tensor) -> Tensor:
+        """Every learner's rows [slots, ...], end to end, so that a checkpoint suits any number of learners."""
+        return torch.cat(self.gather(rows.cpu()))
+
+    def restore(self, rows: Tensor, joined: Tensor) -> None:
+        """The reverse, in place. With another number of slots in all, they start from zero."""
+        pieces = self.gather(len(rows))
+        rows.copy_(joined.split(pieces)[self.rank]) if sum(pieces) == len(joined) else rows.zero_()
+
+
+ALONE = Team()

@@ -1,0 +1,48 @@
+"""An optimiser step in three parts: gradients, their sum over the learners, and applying that."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotlap.accel.compiler import Argument, Compiler, flatten, unflatten
+from hotlap.accel.team import Team
+
+Step = Callable[..., tuple[Any, ...]]
+
+
+class Update:
+    """For one learner the parts are fused. For several, one flat collective runs between two compiled steps."""
+
+    def __init__(self, gradients: Step, apply: Step, compiler: Compiler, team: Team) -> None:
+        """`gradients` returns float32 sums over its rows, which become the arguments of `apply`."""
+        self._gradients, self._apply, self._team = gradients, apply, team
+        self._layout: list[Any] = []
+        self._shapes: list[torch.Size] = []
+        self._fused_step = compiler(self._fused)
+        self._packed_step, self._apply_step = compiler(self._packed), compiler(self._unpack)
+
+    def __call__(self, *arguments: Argument) -> tuple[Any, ...]:
+        return self._fused_step(*arguments) if self._team.size == 1 else self.in_pieces([arguments])
+
+    def in_pieces(self, pieces: Iterable[tuple[Argument, ...]]) -> tuple[Any, ...]:
+        """One step from the rows of several calls."""
+        sums = (self._packed_step(*arguments)[0] for arguments in pieces)
+        total = next(sums)
+        for each in sums:
+            total += each
+        return self._apply_step(self._team.total(total))
+
+    def _fused(self, *arguments: Argument) -> tuple[Any, ...]:
+        return self._apply(*self._gradients(*arguments))
+
+    def _packed(self, *arguments: Argument) -> tuple[Tensor]:
+        sums = self._gradients(*arguments)
+        self._layout = [dict.fromkeys(each) if isinstance(each, dict) else None for each in sums]
+        self._shapes = [each.shape for each in flatten(sums)]
+        return (torch.cat([each.flatten() for each in flatten(sums)]),)
+
+    def _unpack(self, packed: Tensor) -> tuple[Any, ...]:
+        pieces = packed.split([shape.numel() for shape in self._shapes])
+        return self._apply(*unflatten(map(Tensor.view, pieces, self._shapes), self._layout))

@@ -1,0 +1,117 @@
+"""Starting the other learners, or joining those that torchrun started. The caller's process is the first."""
+
+import itertools
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from torch import distributed
+
+from hotlap.accel.group import JOINING, Group, LostContact, open_store
+from hotlap.data.randomness import derive_seed
+from hotlap.runtime.process import CLOSE_SECONDS, Crew
+from hotlap.runtime.requests import portable, preparation
+
+GRACE_SECONDS = 1.0  # for the first learner to notice a failure by itself
+
+_joins = itertools.count()
+
+
+class _Interrupted(BaseException):
+    """Not an Exception, which an environment or the compiler might catch."""
+
+
+def torchrun_size() -> int:
+    return int(os.environ["WORLD_SIZE"]) if distributed.is_available() and distributed.is_torchelastic_launched() else 1
+
+
+@contextmanager
+def torchrun_group(timeout: float) -> Iterator[Group]:
+    store, rank, size = next(distributed.rendezvous("env://", timeout=JOINING))
+    attempt = f"hotlap/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_joins)}"  # the store outlives both
+    with closing(Group(distributed.PrefixStore(attempt, store), rank, size, None, timeout)) as group:
+        yield group
+
+
+@contextmanager
+def spawned_group(
+    hire: Callable[[], Crew], size: int, host: str, timeout: float, seed: int, job: Callable[[Group], Any]
+) -> Iterator[Group]:
+    """The crew become ranks 1 and up, and do `job`. If one fails, its error replaces whatever that causes here."""
+    portable("environment's factory, encoder or algorithm", "call", job)
+    with ExitStack() as stack:
+        crew, ranks = hire(), range(1, size)
+        stack.callback(crew.close, 0)
+        crew.send(preparation(derive_seed(seed, "learner's globals", rank) for rank in ranks))
+        crew.answers(lambda: False)
+        store = open_store(host)
+        crew.send(portable("", "call", partial(_follow, host, store.port, rank, size, timeout)) for rank in ranks)
+        group = Group(store, 0, size, host, timeout)
+        del store
+        with _watching(crew, group):
+            group.lead(lambda: job)
+            yield group
+
+
+def _follow(host: str, port: int, rank: int, size: int, timeout: float) -> None:
+    logging.getLogger("hotlap").setLevel(logging.ERROR)  # the first learner gives the same warnings
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((host, port))  # sends nothing, but chooses the address that reaches the first learner
+        own_host = route.getsockname()[0]
+    store = distributed.TCPStore(host, port, timeout=JOINING, wait_for_workers=False)
+    with suppress(LostContact), closing(Group(store, rank, size, own_host, timeout)) as group:
+        job: Any = group.lead(lambda: None)
+        job(group)
+
+
+@contextmanager
+def _watching(crew: Crew, group: Group) -> Iterator[None]:
+    """A thread waits for the crew, so that a failure also ends a wait on a GPU or inside an environment."""
+    failures: list[Exception] = []
+    leaving, left, main = threading.Event(), threading.Event(), threading.main_thread()
+    in_main = threading.current_thread() is main
+
+    def watch() -> None:
+        try:
+            crew.answers(left.is_set)
+        except Exception as error:
+            if not left.is_set():
+                failures.append(error)
+                group.abort()
+                if not leaving.wait(GRACE_SECONDS) and in_main:
+                    signal.pthread_kill(main.ident or 0, signal.SIGURG)
+
+    def interrupt(*_: object) -> None:
+        if failures and not leaving.is_set():
+            raise _Interrupted
+
+    previous = signal.signal(signal.SIGURG, interrupt) if in_main else None
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    patience = CLOSE_SECONDS
+    try:
+        yield
+        patience = group.timeout  # they are closing their environments
+    except (LostContact, _Interrupted):
+        leaving.set()
+        watcher.join(2 * CLOSE_SECONDS)
+        if not failures:
+            raise
+    except RuntimeError as error:
+        if not failures or "NCCL" not in str(error):
+            raise
+    finally:
+        leaving.set()
+        if in_main:
+            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
+        group.close()
+        watcher.join(patience)
+        left.set()
+        watcher.join()
+    if failures:
+        raise failures.pop()  # a cycle through its traceback would keep sockets open

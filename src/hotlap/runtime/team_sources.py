@@ -1,0 +1,83 @@
+"""Sources of batches for several learners."""
+
+from typing import Any
+
+import torch
+
+from hotlap.accel.team import Team
+from hotlap.data.batch import Batch
+from hotlap.data.joining import mean_metrics, side_by_side
+from hotlap.errors import HotlapError
+from hotlap.runtime.collector import Collector
+from hotlap.runtime.episodes import EpisodeTracker
+from hotlap.runtime.pool import Pool
+from hotlap.runtime.turns import TurnCollector
+
+Own = Collector | TurnCollector | Pool
+
+
+class Divided:
+    """On-policy: each learner collects from its own environments, and all get the same metrics."""
+
+    def __init__(self, own: Own, team: Team, slots: int) -> None:
+        """slots: of all learners."""
+        self._own, self._team = own, team
+        self._episodes = EpisodeTracker(slots, torch.device("cpu"))
+        self.in_step = True  # whether all learners have left `next`, and so can save together
+
+    def next(self) -> Batch:
+        self.in_step = False
+        try:
+            batch = _next(self._own, self._team)
+            own: Any = (batch.metrics, batch.steps, self._own.finished)
+        except HotlapError as error:
+            own = type(error)(f"Learner {self._team.rank}: {error}")
+        reports, self.in_step = self._team.gather(own), True
+        for report in reports:
+            if isinstance(report, HotlapError):
+                raise report
+        episodes = self._episodes.report([sum(each) for each in zip(*(report[2] for report in reports), strict=True)])
+        batch.metrics = episodes | mean_metrics([report[:2] for report in reports]) | episodes
+        batch.steps_elsewhere = sum(report[1] for report in reports) - batch.steps
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """One learner's source can load it too."""
+        learners = self._team.gather(self._own.state_dict())
+        return _position(learners[0]) | {"episodes": self._episodes.state_dict(), "learners": learners}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "episodes" in state:
+            self._episodes.load_state_dict(state["episodes"])
+        self._episodes.restart()  # each learner keeps its own
+        learners = state.get("learners", ())
+        self._own.load_state_dict(learners[self._team.rank] if len(learners) == self._team.size else _position(state))
+
+
+class Mirrored:
+    """Off-policy: the first learner collects, and all get its batches, so each has the same replay on its device."""
+
+    def __init__(self, own: Own | None, team: Team, device: torch.device) -> None:
+        self._own, self._team, self._device = own, team, device
+
+    def next(self) -> Batch:
+        batch = self._team.lead(lambda: _next(self._own, self._team))
+        return batch if self._own else side_by_side([batch], self._device)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._own.state_dict() if self._own else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._own:
+            self._own.load_state_dict(state)
+
+
+def _next(source: Any, team: Team) -> Batch:
+    if isinstance(source, Pool):  # which has deadlines of its own
+        return source.next()
+    with team.watched():
+        return source.next()
+
+
+def _position(state: dict[str, Any]) -> dict[str, Any]:
+    return {"env": None, "env_steps": state["env_steps"], "noise": state["noise"]}
