@@ -2,6 +2,9 @@
 
 import json
 import multiprocessing
+import os
+import statistics
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -20,9 +23,18 @@ def in_fresh_process(function, *arguments, **keywords):
         return pool.submit(function, *arguments, **keywords).result()
 
 
-def read_metrics(run: Path) -> list[dict]:
+def require_loopback_only() -> None:
+    if "HOTLAP_LOOPBACK_ONLY" not in os.environ:
+        sys.exit("This starts Ray, so run it under tests/loopback-only.")
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def read_metrics(run: Path | str) -> list[dict]:
     """The complete lines so far."""
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().split("\n")[:-1]]
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().split("\n")[:-1]]
 
 
 def print_row(*cells) -> None:

@@ -6,23 +6,25 @@ import time
 from pathlib import Path
 
 import psutil
-from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics
+from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics, require_loopback_only
 
 import hotlap
 
 HANDS = 4000
 
 
-def gigabytes() -> float:
-    """Resident, in the learner and its collectors together."""
+def gigabytes() -> tuple[float, float]:
+    """Resident: in the learner, and in all the run's processes."""
     learner = psutil.Process()
-    return sum(each.memory_info().rss for each in (learner, *learner.children())) / 1e9
+    sizes = [each.memory_info().rss / 1e9 for each in (learner, *learner.children(recursive=True))]
+    return sizes[0], sum(sizes)
 
 
-def train(recipe: str, seed: int, out: Path) -> str:
+def train(recipe: str, seed: int, out: Path, cluster: str | None) -> str:
     sizes = []
-    hotlap.train(recipe, seed=seed, out=out, quiet=True, callback=lambda _: sizes.append(gigabytes()))
-    return f"{sizes[len(sizes) // 10]:.2f}, {sizes[-1]:.2f} GB"
+    hotlap.train(recipe, seed=seed, out=out, cluster=cluster, quiet=True, callback=lambda _: sizes.append(gigabytes()))
+    shown = (sizes[len(sizes) // 10], sizes[len(sizes) // 2], sizes[-1])
+    return "; ".join(f"{learner:.3f} of {whole:.2f} GB" for learner, whole in shown)
 
 
 def scores(run: Path) -> list[str]:
@@ -36,14 +38,19 @@ if __name__ == "__main__":
     parser.add_argument("--recipes", nargs="+", default=("mahjong", "mahjong-dqn"))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a folder to leave the runs in")
+    parser.add_argument("--ray", action="store_true", help="collect on a private Ray")
     arguments = parser.parse_args()
+    if cluster := "local" if arguments.ray else None:
+        require_loopback_only()
     describe_machine()
-    print_header("Player", "Seed", "Wins", "Deals in", "Rank", "Time", "Memory after a tenth, and all", "Decisions")
+    print_header(
+        "Player", "Seed", "Wins", "Deals in", "Rank", "Time", "Learner's memory: early, midway, last", "Decisions"
+    )
     for recipe in arguments.recipes:
         for seed in range(1, arguments.seeds + 1):
             with tempfile.TemporaryDirectory() as scratch:
                 run, started = Path(arguments.keep or scratch, f"{recipe}-{seed}"), time.perf_counter()
-                memory, seconds = in_fresh_process(train, recipe, seed, run), time.perf_counter() - started
+                memory, seconds = in_fresh_process(train, recipe, seed, run, cluster), time.perf_counter() - started
                 last = read_metrics(run)[-1]
                 decisions = f"{last['decisions'] / 1e6:.1f}M, {last['deadlocks']} deadlocks"
                 print_row(f"`{recipe}`", seed, *scores(run), f"{seconds:.0f} s", memory, decisions)

@@ -12,7 +12,7 @@ from functools import partial
 
 import peers
 import torch
-from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics
+from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics, spread
 from free_env import MINIBATCHES, SHAPES, FreeEnv, Shape
 
 import hotlap
@@ -21,14 +21,16 @@ from hotlap.accel.hardware import has_fast_bf16, keep_freed_memory
 ITERATIONS = {"small": 30, "medium": 8, "large": 4}
 
 
-def hotlap_rate(shape: Shape, iterations: int) -> float:
+def hotlap_rate(shape: Shape, iterations: int, learners: int = 1, **settings) -> float:
     """With the guard, both normalisers and logging, and with every option that rsl_rl's loss has."""
     algo = {"horizon": shape.horizon, "epochs": shape.epochs, "minibatches": MINIBATCHES}
     algo |= {"value_clip": 0.2, "entropy_coef": 0.01, "normalize_advantage": True}
     with tempfile.TemporaryDirectory() as out:
         agent = hotlap.train(
             partial(FreeEnv, shape),
-            steps=iterations * shape.envs * shape.horizon,
+            steps=iterations * learners * shape.envs * shape.horizon,
+            learners=learners,
+            **settings,
             algo=algo,
             model={"hidden": shape.hidden, "activation": "elu"},
             device="cpu",
@@ -38,7 +40,7 @@ def hotlap_rate(shape: Shape, iterations: int) -> float:
         )
         lines = read_metrics(agent.folder)
     assert lines[-1]["updates"] == iterations * shape.epochs * MINIBATCHES
-    return peers.median_rate(shape, [line["seconds"] for line in lines])
+    return learners * peers.median_rate(shape, [line["seconds"] for line in lines])
 
 
 def peer_rate(peer, shape: Shape, iterations: int, threads: int, stock_malloc: bool = False, **settings) -> float:
@@ -75,7 +77,7 @@ def compare(name: str, rounds: int) -> None:
         print(f"  {name} round: {[round(value, 2) for value in rows[-1]]}", file=sys.stderr)
     columns = list(zip(*rows, strict=True))
     rates = (f"{statistics.median(column) / 1000:.1f}k" for column in columns[:3])
-    ratios = (f"{statistics.median(column):.2f} ({min(column):.2f} to {max(column):.2f})" for column in columns[3:])
+    ratios = map(spread, columns[3:])
     print_row(name, *rates, *ratios)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics
+from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics, spread
 
 import hotlap
 
@@ -57,7 +57,7 @@ def compare(name: str, rounds: int) -> None:
         apart = in_fresh_process(rate, name, seconds, threads=1, workers=1)
         rows.append((one, both, apart, apart / one, apart / both))
     columns = list(zip(*rows, strict=True))
-    ratios = (f"{statistics.median(column):.2f} ({min(column):.2f} to {max(column):.2f})" for column in columns[3:])
+    ratios = map(spread, columns[3:])
     print_row(name, *(f"{statistics.median(column):,.0f}" for column in columns[:3]), *ratios)
 
 

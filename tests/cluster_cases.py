@@ -53,7 +53,8 @@ def pids():
 
 class TestTwoNodes:
     @pytest.fixture(scope="class")
-    def cluster(self):
+    @classmethod
+    def cluster(cls):
         from ray.cluster_utils import Cluster
 
         cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
@@ -121,9 +122,9 @@ class TestTwoNodes:
 @pytest.mark.slow
 def test_an_address_where_nothing_listens():
     started = time.monotonic()
-    result = finish(start("train", "toys:Aim", "cluster=127.0.0.1:9", "cluster_timeout=6"))
+    result = finish(start("train", "toys:Aim", "cluster=127.0.0.1:9", "cluster_timeout=1"))
     assert result.returncode == 2 and "Can't connect to a Ray cluster at 127.0.0.1:9" in result.stderr
-    assert time.monotonic() - started < 40
+    assert time.monotonic() - started < 30
 
 
 @pytest.mark.slow

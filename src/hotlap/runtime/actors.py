@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 PING_SECONDS = 1.0
 LEAST_PATIENCE = 15.0  # for a ping's answer
+FETCH_SECONDS = 300.0  # for an answer that is ready, but on another node
 
 
 class Host:
@@ -111,7 +112,7 @@ class Actors:
 
     def _read(self, member: _Member, reference: Any) -> Any:
         try:
-            result = ray.get(reference, timeout=max(self._needs.timeout, LEAST_PATIENCE) if member.placed else None)
+            result = ray.get(reference, timeout=FETCH_SECONDS)
         except ray.exceptions.RayError as error:
             if isinstance(error, ray.exceptions.RuntimeEnvSetupError | ray.exceptions.ActorUnschedulableError):
                 raise ConfigError(f"{member.name} can't be placed on the cluster: {error}") from None

@@ -6,9 +6,11 @@ import os
 import secrets
 import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -20,7 +22,6 @@ from hotlap.errors import ConfigError, RunError, require_extra
 from hotlap.runtime.process import Crew, search_path
 from hotlap.runtime.user_code import copy_user_code
 
-SECONDS_PER_ATTEMPT = 6  # at connecting, in Ray 2.61
 STOP_SECONDS = 20.0
 # No usage reports, and loopback in place of the address that a route to a public name server would have.
 PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
@@ -43,8 +44,10 @@ class Cluster:
         if ray.is_initialized():
             yield
             return
-        attempts = str(max(1, int(self.timeout / SECONDS_PER_ATTEMPT)))
-        quiet = {"RAY_gcs_server_port_wait_time_s": attempts, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+        if self.address != "auto":
+            self._await_port()
+        # Ray would make 20 attempts at connecting, of about 40 s each.
+        quiet = {"RAY_gcs_server_port_wait_time_s": "1", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
         with ExitStack() as stack:
             stack.enter_context(using_variables(quiet))
             stack.callback(ray.shutdown)
@@ -58,6 +61,17 @@ class Cluster:
             except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
                 raise ConfigError(f"Can't connect to a Ray cluster at {self.address}: {error}") from None
             yield
+
+    def _await_port(self) -> None:
+        """A head that was started a moment ago may not be listening yet."""
+        (host, _, port), deadline = self.address.rpartition(":"), time.monotonic() + self.timeout
+        while True:
+            try:
+                return socket.create_connection((host.strip("[]"), int(port)), self.timeout).close()
+            except (OSError, OverflowError) as error:
+                if time.monotonic() > deadline or not isinstance(error, ConnectionRefusedError):
+                    raise ConfigError(f"Can't connect to a Ray cluster at {self.address}: {error}.") from None
+                time.sleep(0.5)
 
     @property
     def own_host(self) -> str:
