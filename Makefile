@@ -11,7 +11,7 @@ EXTRAS_demo = robots,export
 EXTRAS_test = robots,driving,mahjong,export,pettingzoo,envpool,ray,dev
 EXTRAS_bench = robots,driving,mahjong,ray,bench
 
-.PHONY: demo test types pytest bench
+.PHONY: demo test types pytest bench test-gpu bench-gpu
 
 demo: .venv-demo/installed
 	.venv-demo/bin/hotlap train go1-walk compile=default "out=$(RUN)"
@@ -31,8 +31,17 @@ types: .venv-test/installed
 pytest: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses 2 --dist loadfile $(TESTS)
 
+test-gpu: .venv-test/installed
+	.venv-test/bin/python -c 'import torch; torch.zeros(1, device="cuda")'
+	.venv-test/bin/pytest --all -m gpu
+
+bench-gpu: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/gpu.py
+
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/shapes.py
+	.venv-bench/bin/python benchmarks/limits.py
+	.venv-bench/bin/python benchmarks/overheads.py
 	.venv-bench/bin/python benchmarks/cartpole.py
 	.venv-bench/bin/python benchmarks/walking.py
 	.venv-bench/bin/python benchmarks/defaults.py

@@ -5,7 +5,7 @@ import time
 from functools import partial
 
 import torch
-from common import describe_machine, print_header, print_row
+from common import describe_machine, print_header, print_row, spread
 
 from hotlap import ModelConfig, PPOConfig
 from hotlap.accel.accelerator import Accelerator
@@ -24,10 +24,6 @@ SIZES = {
     "The recipe's, on towns of 8 by 8 blocks": {"town_blocks": 8, "towns": 16},
     "The same, with cars all over them": {"town_blocks": 8, "towns": 16, "lane_per_car": 1e6},
 }
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def lane_keeping(ego: torch.Tensor) -> torch.Tensor:

@@ -38,16 +38,16 @@ class FreeEnv(VectorEnv):
         self.single_action_space = gym.spaces.Box(-1, 1, (shape.actions,), np.float32)
         self.observation_space = batch_space(self.single_observation_space, shape.envs)
         self.action_space = batch_space(self.single_action_space, shape.envs)
-        self._frames = np.random.default_rng(0).standard_normal((37, shape.envs, shape.observations), np.float32)
+        self.frames = np.random.default_rng(0).standard_normal((37, shape.envs, shape.observations), np.float32)
         self._never, self._always = np.zeros(shape.envs, bool), np.ones(shape.envs, bool)
         self._t = 0
 
     def reset(self, *, seed=None, options=None):
-        return self._frames[0], {}
+        return self.frames[0], {}
 
     def step(self, actions):
         self._t += 1
-        obs = self._frames[self._t % len(self._frames)]
+        obs = self.frames[self._t % len(self.frames)]
         reward = obs[:, 0] - np.abs(actions[:, 0])
         if self._t % EPISODE_STEPS:
             return obs, reward, self._never, self._never, {}

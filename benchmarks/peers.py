@@ -6,7 +6,6 @@ import itertools
 import statistics
 import time
 
-import numpy as np
 import torch
 from free_env import EPISODE_STEPS, MINIBATCHES, FreeEnv, Shape
 
@@ -67,27 +66,34 @@ def stable_baselines3(shape: Shape, iterations: int, compile: bool = False) -> f
     return median_rate(shape, times)
 
 
-def rsl_rl(shape: Shape, iterations: int, compile: bool = False, bf16: bool = False) -> float:
+def free_tensor_env(shape: Shape, device: str):
+    """The free simulator as an rsl_rl environment, which can live on a GPU."""
     from rsl_rl.env import VecEnv
-    from rsl_rl.runners import OnPolicyRunner
     from tensordict import TensorDict
 
     class Batched(VecEnv):
         def __init__(self):
-            self.env = FreeEnv(shape)
             self.num_envs, self.num_actions, self.max_episode_length = shape.envs, shape.actions, EPISODE_STEPS
-            self.device, self.cfg = "cpu", {}
-
-        def groups(self, obs: np.ndarray) -> TensorDict:
-            return TensorDict({"policy": torch.from_numpy(obs)}, batch_size=[shape.envs])
+            self.device, self.cfg, self.t = device, {}, 0
+            frames = torch.from_numpy(FreeEnv(shape).frames).to(device)
+            self.frames = [TensorDict({"policy": frame}, batch_size=[shape.envs]) for frame in frames]
+            self.first_numbers = frames[..., 0].unbind()
+            self.done = [torch.full((shape.envs,), each, device=device) for each in (False, True)]
 
         def get_observations(self):
-            return self.groups(self.env.reset()[0])
+            return self.frames[self.t % len(self.frames)]
 
         def step(self, actions):
-            obs, reward, _, truncated, _ = self.env.step(actions.float().numpy())
-            done = torch.from_numpy(truncated)
-            return self.groups(obs), torch.from_numpy(reward), done, {"time_outs": done}
+            self.t += 1
+            reward = self.first_numbers[self.t % len(self.frames)] - actions[:, 0].abs()
+            done = self.done[self.t % EPISODE_STEPS == 0]
+            return self.get_observations(), reward, done, {"time_outs": done}
+
+    return Batched()
+
+
+def rsl_rl(shape: Shape, iterations: int, compile: bool = False, bf16: bool = False, device: str = "cpu") -> float:
+    from rsl_rl.runners import OnPolicyRunner
 
     network = {"class_name": "MLPModel", "hidden_dims": list(shape.hidden), "activation": "elu"}
     config = {
@@ -108,7 +114,7 @@ def rsl_rl(shape: Shape, iterations: int, compile: bool = False, bf16: bool = Fa
     }
     times = []
     with contextlib.redirect_stdout(io.StringIO()):
-        runner = OnPolicyRunner(Batched(), config)  # with no log folder it logs nothing
+        runner = OnPolicyRunner(free_tensor_env(shape, device), config, device=device)  # it has no log
         runner.iteration_callbacks.append(lambda *_: times.append(time.perf_counter()))
         runner.learn(iterations)
     return median_rate(shape, times)

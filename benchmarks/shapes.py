@@ -21,24 +21,19 @@ from hotlap.accel.hardware import has_fast_bf16, keep_freed_memory
 ITERATIONS = {"small": 30, "medium": 8, "large": 4}
 
 
-def hotlap_rate(shape: Shape, iterations: int, learners: int = 1, **settings) -> float:
+def hotlap_settings(shape: Shape) -> dict:
     """With the guard, both normalisers and logging, and with every option that rsl_rl's loss has."""
     algo = {"horizon": shape.horizon, "epochs": shape.epochs, "minibatches": MINIBATCHES}
     algo |= {"value_clip": 0.2, "entropy_coef": 0.01, "normalize_advantage": True}
+    return {"algo": algo, "model": {"hidden": shape.hidden, "activation": "elu"}, "device": "cpu", "compile": "default"}
+
+
+def hotlap_rate(shape: Shape, iterations: int, learners: int = 1, make_env=FreeEnv, **settings) -> float:
+    """Each learner has the shape's environments."""
+    steps, settings = iterations * learners * shape.envs * shape.horizon, hotlap_settings(shape) | settings
     with tempfile.TemporaryDirectory() as out:
-        agent = hotlap.train(
-            partial(FreeEnv, shape),
-            steps=iterations * learners * shape.envs * shape.horizon,
-            learners=learners,
-            **settings,
-            algo=algo,
-            model={"hidden": shape.hidden, "activation": "elu"},
-            device="cpu",
-            compile="default",
-            out=out,
-            quiet=True,
-        )
-        lines = read_metrics(agent.folder)
+        hotlap.train(partial(make_env, shape), **settings, steps=steps, learners=learners, out=out, quiet=True)
+        lines = read_metrics(out)
     assert lines[-1]["updates"] == iterations * shape.epochs * MINIBATCHES
     return learners * peers.median_rate(shape, [line["seconds"] for line in lines])
 

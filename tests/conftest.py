@@ -17,6 +17,11 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="Run the slow tests too, and build every traced step.")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])

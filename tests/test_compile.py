@@ -24,9 +24,10 @@ from torch.testing import assert_close
 from toys import Aim, Echo, Scripted, box
 
 import hotlap
-from hotlap.accel import hardware, inductor
+from hotlap.accel import hardware, inductor, libraries
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Compiler
+from hotlap.accel.fingerprint import fingerprint
 from hotlap.accel.rewrites import CPU_REWRITES, elu
 from hotlap.accel.trace import trace
 
@@ -122,7 +123,7 @@ def test_a_run_moves_between_compiled_and_eager(first, second):
 
 def test_a_second_start_builds_nothing_and_compile_time_is_kept_apart(monkeypatch, capsys):
     hotlap.train(Aim, **TINY, steps=32, compile="default")
-    for builder in ("_build", "torch_compile"):
+    for builder in ("library_path", "shared_library", "torch_compile"):
         monkeypatch.setattr(inductor, builder, lambda *_: pytest.fail("the cache was missed"))
     hotlap.train(Aim, **TINY | {"quiet": False}, steps=96, compile="default", seed=5, out="run")
     assert capsys.readouterr().err.count("includes compiling") == 1
@@ -192,6 +193,28 @@ def test_tracing_changes_nothing_and_keeps_views_tied_to_their_base():
     assert flat.tolist() == [10, 11, 12, 13]
 
 
+def test_a_fingerprint_changes_nothing_and_tells_steps_apart():
+    def digest(step, first=1.0):
+        one, two = torch.full((3,), first), torch.ones(3)
+        found = fingerprint(lambda *given: (step(one, two, *given),), [shared := torch.ones(2, 3)[0], shared.view(3)])
+        assert one.tolist() == [first] * 3 and two.tolist() == [1] * 3
+        return found.digest
+
+    steps = [
+        lambda one, two, x, y: one.add_(x) * 2,
+        lambda one, two, x, y: one.add_(y) * 2,
+        lambda one, two, x, y: one.add_(x) * 3,
+        lambda one, two, x, y: one.add_(x) * one,
+        lambda one, two, x, y: one.add_(x) * two,
+        lambda one, two, x, y: torch.add(x, two, out=one)[1:],
+        lambda one, two, x, y: torch.add(x, two, out=one)[:2],
+        lambda one, two, x, y: x * torch.tensor([1.0, 2, 3]),
+        lambda one, two, x, y: x * torch.tensor([1.0, 2, 4]),
+    ]
+    assert len(set(map(digest, steps))) == len(steps)
+    assert digest(steps[0]) == digest(steps[0], first=5.0)  # values are not part of it
+
+
 def test_the_polynomial_elu_is_accurate_and_passes_non_finite_values_on():
     x = torch.linspace(-40, 5, 200_001)
     assert_close(elu(x).double(), torch.nn.functional.elu(x.double()), rtol=0, atol=3e-7)
@@ -244,7 +267,7 @@ def test_the_cache_ignores_the_temporary_folder_that_pytorch_chooses(monkeypatch
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
-    assert inductor.cache_folder() == tmp_path / "hotlap"
+    assert libraries.cache_folder() == tmp_path / "hotlap"
 
 
 def test_bf16_is_scoped_to_the_forward_passes():
@@ -276,7 +299,7 @@ def test_every_tensor_is_made_on_the_runs_device(make_env, settings):
         assert iterate(collector, ppo) == expected
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("mode", ["off", "default"])
 def test_cuda_learns_and_resumes(mode, precision, caplog):

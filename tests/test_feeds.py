@@ -175,7 +175,7 @@ def test_offloaded_observations_may_visit_in_pieces():
     assert_close(pieces[1].policy.state_dict(), whole[1].policy.state_dict(), rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["filtered", "prioritised"])
 def test_offloading_on_a_gpu(mode):
     away, there = (engine(Aim, accel=Accelerator("cuda", offload=offload), **MODES[mode]) for offload in (True, False))

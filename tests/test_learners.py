@@ -188,6 +188,7 @@ def test_mistakes_are_named(settings, message):
         hotlap.train(Aim, learners=2, **settings)
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_on_gpus(name):

@@ -127,7 +127,7 @@ def test_a_run_of_skipped_updates_stops_training(monkeypatch):
 @pytest.mark.parametrize(("name", "graphs"), [("sac", 3), ("fastsac", 3), ("dqn", 2)])
 @pytest.mark.parametrize(
     "device",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
+    ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)],
 )
 @pytest.mark.traced
 def test_compiled_steps_match_eager_ones_and_skip_on_the_device(name, graphs, device):

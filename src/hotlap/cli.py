@@ -93,16 +93,17 @@ def play(
 
     from hotlap.run.playback import is_narrated, narrate, record, watch
 
-    agent, trial = _agent_and_trial(run, checkpoint, 1 if episodes is None else episodes, overrides)
+    agent, trial = _agent_and_trial(run, checkpoint, sys.maxsize if episodes is None else episodes, overrides)
     narrated = is_narrated(agent, trial)
     if video if narrated else log:
         raise ConfigError("Mahjong is shown as text, and saved with --log. Other tasks are saved with --video.")
+    if trial.episodes == sys.maxsize and (narrated or video):
+        trial = trial.model_copy(update={"episodes": 1})
     try:
         if narrated:
             narrate(agent, trial, log and log.expanduser())
         elif video is None:
-            endless = episodes is None and not any(each.startswith("episodes=") for each in overrides or ())
-            watch(agent, trial.model_copy(update={"episodes": sys.maxsize}) if endless else trial)
+            watch(agent, trial)
         else:
             record(agent, trial, video.expanduser())
             print(video)

@@ -8,6 +8,11 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
+from hotlap.accel import libraries
+from hotlap.accel.cuda_graphs import KERNEL_MODES, Code, Replayed
+from hotlap.accel.fingerprint import fingerprint
+from hotlap.errors import ConfigError
+
 logger = logging.getLogger(__name__)
 
 Argument = Tensor | dict[str, Tensor]
@@ -16,6 +21,8 @@ StepFunction = TypeVar("StepFunction", bound=Callable[..., tuple[Any, ...]])
 
 class Compiler:
     """Compiles each step at its first call. After one failure, the steps still to come run eagerly.
+
+    A mode that asks for CUDA graphs is never chosen by `auto`, so there a failure is an error.
 
     A step takes tensors or dicts of tensors, always of the same shapes, and returns a tuple of those. It may use
     autograd and any tensor that it can reach, provided those are only ever changed in place. Python values are
@@ -53,9 +60,17 @@ class _CompiledStep:
         self._compiler.announce("compiling")
         try:
             outputs = self._compile_and_run(arguments)
+        except ConfigError:
+            raise
         except Exception as error:
-            self._compiler.mode = "off"
             cause = next(iter(str(error).strip().splitlines()), "")
+            if self._compiler.mode in KERNEL_MODES:
+                raise ConfigError(
+                    f"compile={self._compiler.mode} can't capture this run. A step must keep to fixed shapes on the "
+                    f"GPU and read no value back; check your own encoder and loss. {type(error).__name__}: {cause}\n"
+                    "compile=default trains eagerly where it can't compile."
+                ) from error
+            self._compiler.mode = "off"
             logger.warning("Compiling failed, so this run continues eagerly. %s: %s", type(error).__name__, cause)
             logger.debug("The compiler's traceback:", exc_info=True)
             return self._step(*arguments)
@@ -66,33 +81,38 @@ class _CompiledStep:
         return outputs
 
     def _compile_and_run(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
-        # These take seconds to import, which an eager run shouldn't pay.
-        from hotlap.accel.inductor import shared_library, torch_compile
-        from hotlap.accel.rewrites import CPU_REWRITES
-        from hotlap.accel.trace import trace
-
         def flat_step(*tensors: Tensor) -> tuple[Tensor, ...]:
             outputs = self._step(*unflatten(tensors, arguments))
             self._outputs = [dict.fromkeys(each) if isinstance(each, dict) else None for each in outputs]
             return tuple(flatten(outputs))
 
-        tensors = flatten(arguments)
-        on_cpu = tensors[0].is_cpu
-        graph, state = trace(flat_step, tensors, CPU_REWRITES if on_cpu else {})
+        tensors, mode = flatten(arguments), self._compiler.mode
+        known = fingerprint(flat_step, tensors) if tensors[0].is_cpu else None
+        if known and (cached := libraries.recall(known, mode)):
+            return self._adopt(*cached, tensors)
 
-        def attempt(lower: Callable[..., Any]) -> tuple[Argument, ...]:
-            code = lower(graph, tensors + state, self._compiler.mode)
-            with _restored_on_failure(state):
-                outputs = unflatten(code(tensors + state), self._outputs)
-            self._code, self._state, self._layout = code, state, _layout(tensors)
-            return outputs
+        # These take seconds to import, which neither an eager run nor a cached one should pay.
+        from hotlap.accel.inductor import library_path, shared_library, torch_compile
+        from hotlap.accel.rewrites import CPU_REWRITES
+        from hotlap.accel.trace import trace
 
-        if on_cpu:
+        graph, state = trace(flat_step, tensors, CPU_REWRITES if known else {})
+        if known:
             try:
-                return attempt(shared_library)
+                library = shared_library(graph, tensors + state, mode)
+                libraries.remember(known, mode, library_path(graph, tensors + state, mode), state)
+                return self._adopt(library, state, tensors)
             except Exception:
                 logger.debug("Building a library failed; trying torch.compile.", exc_info=True)
-        return attempt(torch_compile)
+        code = torch_compile(graph, tensors + state, KERNEL_MODES.get(mode, mode))
+        return self._adopt(Replayed(code, len(tensors)) if mode in KERNEL_MODES else code, state, tensors)
+
+    def _adopt(self, code: Code, state: list[Tensor], tensors: list[Tensor]) -> tuple[Argument, ...]:
+        """If its first call works."""
+        with _restored_on_failure(state):
+            outputs = unflatten(code(tensors + state), self._outputs)
+        self._code, self._state, self._layout = code, state, _layout(tensors)
+        return outputs
 
 
 @contextmanager

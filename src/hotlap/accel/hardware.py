@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from hotlap.accel.cuda_graphs import KERNEL_MODES
 from hotlap.errors import ConfigError
 
 # Rough seconds that compiling saves on a 2.6 GHz Xeon. The first three are from timings. The last is generous:
@@ -59,7 +60,15 @@ def choose_precision(setting: str, device: str, work: Workload) -> str:
     return "bf16" if work.rows * work.multiplies >= smallest and has_fast_bf16(device) else "fp32"
 
 
+def require_capturable(setting: str, device: str) -> None:
+    if setting in KERNEL_MODES and device != "cuda":
+        raise ConfigError(
+            f"compile={setting} replays CUDA graphs, and this run is on the CPU. Use compile={KERNEL_MODES[setting]}."
+        )
+
+
 def choose_compile_mode(setting: str, work: Workload) -> str:
+    """`auto` takes no mode with CUDA graphs, as none has run on a GPU."""
     if setting != "auto":
         return setting
     per_update = SAVED_PER_UPDATE + SAVED_PER_ACTIVATION * work.rows * work.activations

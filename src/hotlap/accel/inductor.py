@@ -1,21 +1,17 @@
-"""From a traced graph to machine code. Every use of Inductor's private interfaces is in this file."""
+"""From a traced graph to machine code, through Inductor's private interfaces or else its public one."""
 
-import hashlib
-import os
-import platform
-import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from hotlap.accel import libraries
+from hotlap.accel.cuda_graphs import Code
 from hotlap.accel.trace import graphs_of
-
-Code = Callable[[list[Tensor]], Sequence[Tensor]]
 
 CPU_OPTIONS: dict[str, Any] = {
     "pattern_matcher": False,  # it would fold biases back into addmm, and takes seconds to load
@@ -27,18 +23,10 @@ CPU_OPTIONS: dict[str, Any] = {
 
 
 def shared_library(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> Code:
-    """Build the graph as a CPU library, or find it in the cache.
-
-    A call then runs no Python and no guards, and a cached library loads without importing the compiler.
-    """
-    path = cache_folder() / f"{_cache_key(graph, inputs, mode)}.so"
-    if not path.exists():
+    """Build the graph as a CPU library, or find it in the cache. A call then runs no Python and no guards."""
+    if not (path := library_path(graph, inputs, mode)).exists():
         _build(graph, inputs, mode, path)
-    try:
-        return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1).run
-    except RuntimeError:
-        path.unlink(missing_ok=True)  # damaged, so let the next run rebuild it
-        raise
+    return libraries.load(path)
 
 
 def torch_compile(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> Code:
@@ -49,25 +37,20 @@ def torch_compile(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) ->
     def reshaped(tensors: Sequence[Tensor], shape: tuple[int, ...]) -> list[Tensor]:
         return [tensor.view(shape) if scalar else tensor for tensor, scalar in zip(tensors, scalars, strict=True)]
 
-    compiled = torch.compile(lambda tensors: graph(*reshaped(tensors, ())), mode=mode, fullgraph=True, dynamic=False)
+    def run(tensors: list[Tensor]) -> Sequence[Tensor]:
+        return graph(*reshaped(tensors, ()))
+
+    run.__code__ = run.__code__.replace()  # or all steps would count as one, which may be compiled only eight times
+    compiled = torch.compile(run, mode=mode, fullgraph=True, dynamic=False)
     return torch.no_grad()(lambda tensors: compiled(reshaped(tensors, (1,))))
 
 
-def cache_folder() -> Path:
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    if chosen == default_cache_dir():  # PyTorch sets the variable itself, to a temporary folder
-        chosen = None
-    return Path(chosen or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hotlap"
-
-
-def _cache_key(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> str:
-    code = [part.code for part in graphs_of(graph)]
-    program = (code, [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs], mode, CPU_OPTIONS)
-    machine = (platform.platform(), dict(torch.cpu.get_capabilities()), torch.backends.cpu.get_cpu_capability())
-    tools = (torch.__version__, shutil.which(os.environ.get("CXX", "g++")), torch.get_num_threads())
-    return hashlib.sha256(repr((program, machine, tools)).encode()).hexdigest()
+def library_path(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> Path:
+    code, layout = (
+        [part.code for part in graphs_of(graph)],
+        [(each.shape, each.stride(), each.dtype) for each in inputs],
+    )
+    return libraries.cached_path((code, layout, mode, CPU_OPTIONS), ".so")
 
 
 def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str, path: Path) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 def scan(
@@ -14,7 +13,8 @@ def scan(
 
     Returns the last carry and the stacked outputs. It has no gradient, and `body` reaches no tensor by itself.
     """
-    if carry.is_cpu and get_proxy_mode() is not None:  # on a GPU it is unrolled, which keeps the host out of it
+    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    if carry.is_cpu and tracing:  # on a GPU it is unrolled, which keeps the host out of it
         from torch._higher_order_ops.scan import scan_op
 
         def unaliased(*arguments: Tensor) -> list[Tensor]:

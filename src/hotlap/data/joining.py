@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hotlap.data.batch import Batch, Memories
+from hotlap.data.offload import uploaded
 
 BY_TIME_AND_SLOT = ("action", "reward", "terminated", "truncated", "valid", "extras", "action_mask")
 BY_ROW = ("valid_after", "final_obs", "final_action_mask")
@@ -20,7 +21,7 @@ def side_by_side(batches: Sequence[Batch], device: torch.device, offload: bool =
     def joined(parts: Sequence[Any], dim: int, on_host: bool = False) -> Any:
         if isinstance(parts[0], Tensor):
             whole = parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
-            return whole.pin_memory() if on_host and device.type == "cuda" else whole.to(device)
+            return whole.pin_memory() if on_host and device.type == "cuda" else uploaded(whole, device)
         return parts[0] and {name: joined([part[name] for part in parts], dim, on_host) for name in parts[0]}
 
     def fields(owners: Sequence[Any], names: Sequence[str], dim: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Observations that stay in the host's memory, and visit the device a piece at a time."""
+"""Transfers to the device, and observations that stay in the host's memory and visit it a piece at a time."""
 
 import torch
 from torch import Tensor
@@ -11,12 +11,19 @@ def host_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
     return torch.zeros(shape, dtype=dtype, pin_memory=device.type == "cuda")
 
 
+def uploaded(values: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU doesn't make the host wait. PyTorch keeps that memory until it is done."""
+    if values.is_cpu and device.type == "cuda":
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
 def on_device(obs: Observations, device: torch.device) -> Observations:
-    return {name: values.to(device, non_blocking=True) for name, values in obs.items()}
+    return {name: uploaded(values, device) for name, values in obs.items()}
 
 
 def fetch(obs: Observations, index: Tensor) -> Observations:
-    """The rows in `index`, on its device. PyTorch keeps each pinned buffer until its copy is done."""
+    """The rows in `index`, on its device."""
     rows, picked = index.cpu(), {}
     for name, values in obs.items():
         staging = torch.empty(len(rows), *values.shape[1:], dtype=values.dtype, pin_memory=index.is_cuda)

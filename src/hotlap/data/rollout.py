@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hotlap.data.batch import Memories
-from hotlap.data.offload import host_zeros
+from hotlap.data.offload import host_zeros, uploaded
 from hotlap.envs.protocol import Observations, Step
 from hotlap.envs.spec import MASK, Spec
 from hotlap.errors import RunError
@@ -82,6 +82,8 @@ class Rollout:
         if [values.shape for values in given] != self._row_shapes:
             for field in zip(self._row_names, given, self._row_shapes, strict=False):
                 _require_shape(*field)
+        if not self.action.is_cpu:
+            given = [uploaded(values, row.device) for values, row in zip(given, self._rows_at[t], strict=True)]
         torch._foreach_copy_(self._rows_at[t], given)
         if self.state is not None:
             self._carry(t, self.state.copy_(extras["state"]))
@@ -94,10 +96,10 @@ class Rollout:
         for name, values in step.metrics.items():
             if name not in self.metrics:
                 self.metrics[name] = torch.full_like(self.reward, torch.nan)
-            self.metrics[name][t].copy_(values)
+            self.metrics[name][t].copy_(uploaded(values, self.action.device))
 
     def _final_context(self, t: int, step: Step, slots: Tensor) -> dict[str, Tensor]:
-        slots = slots.to(self.action.device)
+        slots = uploaded(slots, self.action.device)
         context = {} if self.state is None else {"state": self.state[slots]}
         if self.mask is not None:
             context["mask"] = self.mask[t, slots]  # stands in for a final mask that is missing or empty

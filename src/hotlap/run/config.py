@@ -13,7 +13,7 @@ from hotlap.errors import ConfigError, suggest
 from hotlap.nn.config import ModelConfig
 from hotlap.settings import Count, File, Fraction, Integer, NonNegative, Positive, Settings, validate
 
-CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+NumEnvs = Annotated[Count, Field(le=2**20)]
 
 
 class UncheckedAlgo(PPOConfig):
@@ -26,7 +26,7 @@ class Imitation(Settings):
     """The `imitate.*` settings: what differs in a run of `algo=bc` that comes first."""
 
     steps: Count = 100_000
-    num_envs: Annotated[Count, Field(le=2**20)] | None = None
+    num_envs: NumEnvs | None = None
     algo: BCConfig = Field(default_factory=BCConfig)
     env: dict[str, JsonValue] = Field(default_factory=dict)
     opponent: str | None = None
@@ -38,7 +38,7 @@ class RunConfig(Settings):
     target: str | None = None
     steps: Count = 300_000
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
-    num_envs: Annotated[Count, Field(le=2**20)] | Literal["auto"] = "auto"
+    num_envs: NumEnvs | Literal["auto"] = "auto"
     algo: SerializeAsAny[AlgoConfig] = Field(default_factory=PPOConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     env: dict[str, JsonValue] = Field(default_factory=dict)
@@ -47,7 +47,7 @@ class RunConfig(Settings):
     imitate: Imitation | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    compile: Literal["auto", "off", "default", "max-autotune-no-cudagraphs"] = "auto"
+    compile: Literal["auto", "off", "default", "max-autotune-no-cudagraphs", "reduce-overhead", "max-autotune"] = "auto"
     threads: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
     workers: Annotated[Integer, Field(ge=0, le=4096)] = 0
     worker_cores: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
@@ -112,11 +112,6 @@ class RunConfig(Settings):
     @field_validator("compile", mode="before")
     @classmethod
     def _compile_mode(cls, mode: Any) -> Any:
-        if mode in CUDA_GRAPH_MODES:
-            raise ValueError(
-                "this mode needs CUDA graphs, which hotlap does not capture yet; "
-                "use default or max-autotune-no-cudagraphs"
-            )
         # YAML reads a bare `off` as false and `on` as true.
         return "off" if mode is None or mode is False else "default" if mode is True else mode
 

@@ -78,8 +78,8 @@ def trial_env(
         target.rendering(render_mode) if render_mode else {},
         trial.env,
     )
-    # One thread is plenty for a few rows, and leaves the cores to the simulator.
     opponent = Opponent(trial.opponent, agent._encoder, agent._policy)
+    # One thread is plenty for a few rows, and leaves the cores to the simulator.
     with target.opened(settings, num_envs, opponent=opponent) as env, using_threads(1):
         require_same_spaces(agent._policy.spec, env.spec, agent._policy.actor_groups)
         yield env

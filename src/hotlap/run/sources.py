@@ -8,6 +8,7 @@ from functools import partial
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.cores import CORES_VARIABLE, divide_cores, using_variables
+from hotlap.accel.cuda_graphs import KERNEL_MODES
 from hotlap.accel.team import Team
 from hotlap.algos.config import AlgoConfig
 from hotlap.algos.off_policy_config import OffPolicyConfig
@@ -49,7 +50,8 @@ class Environments:
         if isinstance(self.own, Pool):
             own, device = self.own, "cuda" if _gpu_share(config) else "cpu"
             precision = config.precision if device == config.device else "fp32"
-            acting = {"device": device, "precision": precision, "compile_mode": config.compile}
+            mode = config.compile if device == "cuda" else KERNEL_MODES.get(config.compile, config.compile)
+            acting = {"device": device, "precision": precision, "compile_mode": mode}
             threads = hardware.choose_threads("auto", replace(work, rows=own.spec.slots // own.size), self.worker_cores)
             own.start(policy, algo.rollout_steps, algo.segment_length, accel, acting, threads)
         elif self.own is not None:

@@ -1,76 +1,50 @@
 """The collector: acts in an environment, behind the guard, and returns checked batches."""
 
-import logging
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import using_threads
 from hotlap.data.batch import Batch
 from hotlap.data.offload import on_device
-from hotlap.data.randomness import RandomStream, derive_seed
 from hotlap.data.rollout import Rollout
 from hotlap.envs import guard
-from hotlap.envs.protocol import Env, Observations, Step
+from hotlap.envs.protocol import Observations, Step
 from hotlap.errors import RunError
-from hotlap.nn.policy import Policy
 from hotlap.nn.sets import drop_elements
-from hotlap.runtime.actor import Actor
+from hotlap.runtime.collecting import BaseCollector
 from hotlap.runtime.episodes import EpisodeTracker
 
-logger = logging.getLogger(__name__)
 
-RESTARTING = "The checkpoint has no state of the environment, so its episodes restart. All else is restored."
-
-
-class Collector:
-    """Inline, it shares the learner's policy, and so always acts with the newest weights."""
-
-    def __init__(
-        self,
-        env: Env,
-        policy: Policy,
-        horizon: int,
-        accel: Accelerator,
-        seed: int,
-        segment: int | None = None,
-        after_step: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Recurrent state is stored every `segment` steps, by default once per rollout."""
-        self._after_step = after_step
-        self.finished: list[float] = []  # the last rollout's episodes: their count, summed return and summed length
-        self.env, self._policy, self._accel, self._seed = env, policy, accel, seed
-        self._env_steps = 0
-        slots, first_step = env.spec.slots, self._reset_env()
-        if first_step.action_mask is not None and not env.spec.mask_width:
+class Collector(BaseCollector):
+    def _allocate(self) -> None:
+        policy, device, shape = self._policy, self._accel.device, (self._horizon, self.env.spec.slots)
+        if policy.spec.masked and not policy.spec.mask_width:
             raise RunError("The environment gives an action_mask, but its actions are continuous.")
-        policy.spec = policy.spec.model_copy(update={"masked": first_step.action_mask is not None})
-        actions, state = policy.head.empty_actions(horizon, slots), policy.initial_state(slots)
+        actions, state = policy.head.empty_actions(*shape), policy.initial_state(shape[1])
         self._rollout = Rollout(
-            policy.spec, policy.groups, actions, policy.recorded, state, segment or horizon, accel.offload
+            policy.spec, policy.groups, actions, policy.recorded, state, self._segment, self._accel.offload
         )
-        self._rollout.start_episodes(first_step)
-        self._episodes = EpisodeTracker(slots, accel.device)
-        self._noise_stream = RandomStream(seed, "actions", accel.device)
-        self._noise = torch.zeros(horizon, slots, policy.head.noise_width, device=accel.device)
+        self._episodes = EpisodeTracker(shape[1], device)
+        self._noise = torch.zeros(*shape, policy.head.noise_width, device=device)
         self._noise_at = self._noise.unbind()
-        self._between_rollouts, self._continues = True, False
-        self.actor = Actor(policy, accel)
 
-    @torch.no_grad()
-    def next(self) -> Batch:
+    def _begin(self, first_step: Step) -> None:
+        self._rollout.start_episodes(first_step)
+
+    def _collect(self, generator: torch.Generator) -> Batch:
         with using_threads(1) if self.env.multithreaded else nullcontext():
-            return self._collect()
+            self._fill_rollout(generator)
+            batch = self._checked_batch()
+        self._env_steps += self._horizon
+        return batch
 
-    def _collect(self) -> Batch:
-        rollout, self._between_rollouts = self._rollout, False
+    def _fill_rollout(self, generator: torch.Generator) -> None:
+        rollout, dropout = self._rollout, self._policy.config.sets.dropout
         rollout.begin()
-        generator, dropout = self._noise_stream.next(), self._policy.config.sets.dropout
         self._policy.head.fill_noise(self._noise, generator)
         for t, noise in enumerate(self._noise_at):
             inputs = (self._obs_at(t), rollout.valid_at[t], noise, rollout.context_at[t])
@@ -78,10 +52,6 @@ class Collector:
             rollout.write_step(t, action, extras, guard.step_env(self.env, control, self._env_steps + t + 1))
             drop_elements(rollout.obs_at[t + 1], dropout, generator)  # in the rollout, so that learning sees the same
             self._after_step()
-        batch = self._checked_batch()
-        self._env_steps += len(self._noise_at)
-        self._between_rollouts = self._continues = True
-        return batch
 
     def _obs_at(self, t: int) -> Observations:
         obs = self._rollout.obs_at[t]
@@ -142,27 +112,8 @@ class Collector:
                 guard.explain(fields, self._env_steps + t + 1)
         guard.explain(guard.observation_fields(rollout.obs_at[-1]), self._env_steps + len(rollout.reward))
 
-    def _reset_env(self) -> Step:
-        return self.env.reset(derive_seed(self._seed, "environment", self._env_steps))
+    def _episode_state(self) -> dict[str, Any]:
+        return self._rollout.state_dict()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "env": self.env.state_dict() if self._between_rollouts else None,
-            "env_steps": self._env_steps,
-            **self._rollout.state_dict(),
-            "noise": self._noise_stream.uses,
-            "episodes": self._episodes.state_dict(),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._env_steps, self._noise_stream.uses = state["env_steps"], state["noise"]
-        if "episodes" in state:
-            self._episodes.load_state_dict(state["episodes"])
-        if state["env"] is not None:
-            self.env.load_state_dict(state["env"])
-            self._rollout.load_state_dict(state)
-            self._continues = True
-        elif self._env_steps:
-            logger.warning(RESTARTING)
-            self._rollout.start_episodes(self._reset_env())
-            self._episodes.restart()
+    def _continue(self, state: dict[str, Any]) -> None:
+        self._rollout.load_state_dict(state)

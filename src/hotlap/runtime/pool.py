@@ -22,7 +22,7 @@ from hotlap.envs.protocol import Env
 from hotlap.envs.spec import side_by_side_spec
 from hotlap.errors import ConfigError, HotlapError
 from hotlap.nn.policy import Policy
-from hotlap.runtime.collector import RESTARTING
+from hotlap.runtime.collecting import RESTARTING
 from hotlap.runtime.episodes import EpisodeTracker
 from hotlap.runtime.process import Crew, Request
 from hotlap.runtime.requests import portable, preparation

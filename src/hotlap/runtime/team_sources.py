@@ -8,12 +8,11 @@ from hotlap.accel.team import Team
 from hotlap.data.batch import Batch
 from hotlap.data.joining import mean_metrics, side_by_side
 from hotlap.errors import HotlapError
-from hotlap.runtime.collector import Collector
+from hotlap.runtime.collecting import BaseCollector
 from hotlap.runtime.episodes import EpisodeTracker
 from hotlap.runtime.pool import Pool
-from hotlap.runtime.turns import TurnCollector
 
-Own = Collector | TurnCollector | Pool
+Own = BaseCollector | Pool
 
 
 class Divided:

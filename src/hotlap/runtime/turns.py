@@ -1,65 +1,46 @@
 """The collector for turn-based games: one forward pass decides at every table, for whichever seat is to act."""
 
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hotlap.accel.accelerator import Accelerator
 from hotlap.data.batch import Batch, Memories
 from hotlap.data.held import Arrays, HeldRows
 from hotlap.data.joining import side_by_side
-from hotlap.data.randomness import RandomStream, derive_seed
+from hotlap.data.offload import on_device
 from hotlap.envs import guard
-from hotlap.envs.protocol import Control, Env
+from hotlap.envs.protocol import Control, Env, Step
 from hotlap.envs.tables import Tables
-from hotlap.nn.policy import Policy
 from hotlap.nn.sets import drop_elements
-from hotlap.runtime.actor import Actor, Named
-from hotlap.runtime.collector import RESTARTING, Collector
+from hotlap.runtime.actor import Named
+from hotlap.runtime.collecting import BaseCollector
+from hotlap.runtime.collector import Collector
 from hotlap.runtime.episodes import EpisodeTracker
-
-logger = logging.getLogger(Collector.__module__)
 
 NOISE_STEPS = 32  # drawn at once
 
 
-class TurnCollector:
+class TurnCollector(BaseCollector):
     """Rows are held until their game ends, so some in each batch were chosen before the last update."""
 
-    def __init__(
-        self,
-        env: Tables,
-        policy: Policy,
-        horizon: int,
-        accel: Accelerator,
-        seed: int,
-        segment: int | None = None,
-        after_step: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.env, self._policy, self._accel, self._seed, self._after_step = env, policy, accel, seed, after_step
-        self._horizon, self._segment, self._env_steps = horizon, segment or horizon, 0
-        self.finished: list[float] = []
-        self._restart()
-        policy.spec = policy.spec.model_copy(update={"masked": self._view.action_mask is not None})
-        self.actor, self._valid = Actor(policy, accel), self._view.valid.to(accel.device)
-        self._episodes = EpisodeTracker(env.spec.slots, torch.device("cpu"))
-        self._noise_stream = RandomStream(seed, "actions", accel.device)
-        self._noise = torch.zeros(NOISE_STEPS, env.spec.slots, policy.head.noise_width, device=accel.device)
-        self._between_rollouts = True
+    env: Tables
 
-    def _restart(self) -> None:
+    def _allocate(self) -> None:
+        slots, device = self.env.spec.slots, self._accel.device
+        self._valid = torch.ones(slots, dtype=torch.bool, device=device)
+        self._episodes = EpisodeTracker(slots, torch.device("cpu"))
+        self._noise = torch.zeros(NOISE_STEPS, slots, self._policy.head.noise_width, device=device)
+
+    def _begin(self, first_step: Step) -> None:
         slots, seats = self.env.spec.slots, self.env.tables[0].seats
-        self._view = self.env.reset(derive_seed(self._seed, "environment", self._env_steps))  # always up to date
-        self._held, self._continues = HeldRows(slots, seats), False
+        self._view, self._held = first_step, HeldRows(slots, seats)  # the view is always up to date
         self._states = np.zeros((slots, seats, sum(self._policy.state_widths)), np.float32)
 
-    @torch.no_grad()
-    def next(self) -> Batch:
-        env, generator, self._between_rollouts = self.env, self._noise_stream.next(), False
+    def _collect(self, generator: torch.Generator) -> Batch:
+        env = self.env
         noises, games, results = self._noises(generator), 0, np.zeros(len(env.results))
         while self._held.ready <= self._horizon:
             guard.step_env(env, self._decide(next(noises), generator), self._env_steps + 1)
@@ -75,7 +56,7 @@ class TurnCollector:
         means = dict(zip(env.tables[0].result_names, (results / games).tolist(), strict=True)) if games else {}
         metrics = batch.metrics | means | {"deadlocks": env.deadlocks, "decisions": env.decisions}
         batch = side_by_side([batch], self._accel.device, self._accel.offload)
-        batch.metrics, self._between_rollouts, self._continues = metrics, True, True
+        batch.metrics = metrics
         return batch
 
     def _noises(self, generator: torch.Generator) -> Iterator[Tensor]:
@@ -104,7 +85,7 @@ class TurnCollector:
         return control
 
     def to_device(self, tensors: Named) -> Named:
-        return {name: values.to(self._accel.device) for name, values in tensors.items()}
+        return on_device(tensors, self._accel.device)
 
     def to_host(self, tensors: Named) -> Arrays:
         return {name: values.numpy(force=True) for name, values in tensors.items()}
@@ -143,26 +124,20 @@ class TurnCollector:
             memories=memories,
         )
 
+    def _episode_state(self) -> dict[str, Any]:
+        return {"held": self._held.state_dict(), "states": self._states}
+
+    def _continue(self, state: dict[str, Any]) -> None:
+        self._held.load_state_dict(state["held"])
+        self._states = state["states"]
+
     def state_dict(self) -> dict[str, Any]:
-        env = self.env.state_dict() if self._between_rollouts else None
-        state: dict[str, Any] = {"env": env, "env_steps": self._env_steps, "noise": self._noise_stream.uses}
-        state |= {"episodes": self._episodes.state_dict(), "counts": [self.env.deadlocks, self.env.decisions]}
-        return state if env is None else state | {"held": self._held.state_dict(), "states": self._states}
+        return super().state_dict() | {"counts": [self.env.deadlocks, self.env.decisions]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._env_steps, self._noise_stream.uses = state["env_steps"], state["noise"]
-        if "episodes" in state:
-            self._episodes.load_state_dict(state["episodes"])
-        if state["env"] is not None:
-            self.env.load_state_dict(state["env"])
-            self._held.load_state_dict(state["held"])
-            self._states, self._continues = state["states"], True
-        elif self._env_steps:
-            logger.warning(RESTARTING)
-            self._restart()
-            self._episodes.restart()
+        super().load_state_dict(state)
         self.env.deadlocks, self.env.decisions = state.get("counts", (0, 0))
 
 
-def make_collector(env: Env, *arguments: Any) -> Collector | TurnCollector:
+def make_collector(env: Env, *arguments: Any) -> BaseCollector:
     return TurnCollector(env, *arguments) if isinstance(env, Tables) else Collector(env, *arguments)

@@ -1,7 +1,6 @@
 """What a spawned collector or learner runs. It answers each request with "done" or "failed", and then the details."""
 
 import faulthandler
-import logging
 import os
 import random
 import signal
@@ -28,7 +27,7 @@ from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec
 from hotlap.errors import HotlapError
 from hotlap.nn.policy import Policy
-from hotlap.runtime.collector import Collector
+from hotlap.runtime import collecting
 from hotlap.runtime.turns import make_collector
 
 HEARTBEAT_SECONDS = 0.2
@@ -77,7 +76,7 @@ class Worker:
         return self._collector.state_dict()
 
     def load(self, state: dict[str, Any]) -> None:
-        logging.getLogger(Collector.__module__).disabled = True  # the learner says it once for all
+        collecting.logger.disabled = True  # the learner says it once for all
         self._collector.load_state_dict(state)
 
     def _beat(self) -> None:

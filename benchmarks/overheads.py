@@ -1,0 +1,77 @@
+"""What doesn't depend on the network: starting, and how time and memory grow with environments and with steps."""
+
+import argparse
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from functools import partial
+
+from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics, spread
+from free_env import SHAPES, FreeEnv
+
+import hotlap
+
+FIRST_ITERATION = """
+import os, sys, hotlap
+hotlap.train("gym:Pendulum-v1", {settings}, compile="default", out=sys.argv[1], quiet=True, callback={callback})
+"""
+STARTS = {
+    "PPO": "algo={'horizon': 8}",
+    "SAC": "algo={'name': 'sac', 'warmup_steps': 60}",
+}
+
+
+def seconds(code: str) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-c", code, out], check=True)
+        return time.perf_counter() - started
+
+
+def start(rounds: int) -> None:
+    """From starting Python until the first iteration, which runs every compiled step, has been logged."""
+    print_header("Algorithm", "First time", "With a warm cache", "`import torch`", "Ratio")
+    for name, settings in STARTS.items():
+        code = FIRST_ITERATION.format(settings=settings, callback="lambda _: os._exit(0)")
+        first = seconds(code)
+        rows = [(seconds(code), seconds("import os, torch; os._exit(0)")) for _ in range(2 * rounds + 1)]
+        medians = (f"{statistics.median(column):.2f} s" for column in zip(*rows, strict=True))
+        print_row(name, f"{first:.0f} s", *medians, spread([ours / torch for ours, torch in rows]))
+
+
+def cost(envs: int, iterations: int) -> tuple[float, float]:
+    """Microseconds per step, and the process's peak in MB."""
+    shape = replace(SHAPES["small"], envs=envs)
+    with tempfile.TemporaryDirectory() as out:
+        settings = {"algo": {"horizon": shape.horizon, "epochs": shape.epochs}, "threads": 1, "compile": "default"}
+        hotlap.train(partial(FreeEnv, shape), **settings, steps=iterations * envs * shape.horizon, out=out, quiet=True)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return 1e6 / statistics.median(line["steps_per_second"] for line in read_metrics(out)), peak / 1e6
+
+
+def growth(rounds: int) -> None:
+    runs = {"256 environments, 30 iterations": (256, 30), "2,560 environments": (2560, 8), "300 iterations": (256, 300)}
+    for envs in (256, 2560):
+        in_fresh_process(cost, envs, 1)  # fills the cache
+    rows = [[in_fresh_process(cost, *sizes) for sizes in runs.values()] for _ in range(rounds)]
+    print_header("The small shape, on one thread", "µs per step", "Over the first", "Peak memory", "Over the first")
+    for index, name in enumerate(runs):
+        micros, peak = (statistics.median(row[index][part] for row in rows) for part in (0, 1))
+        ratios = [spread([row[index][part] / row[0][part] for row in rows]) for part in (0, 1)]
+        print_row(name, f"{micros:.1f}", ratios[0], f"{peak:.0f} MB", ratios[1])
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (start, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    describe_machine()
+    for name in arguments.parts:
+        parts[name](arguments.rounds)
+        print()

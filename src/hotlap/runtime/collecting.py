@@ -1,0 +1,92 @@
+"""What the two kinds of collector share: their place in the run, and saving and restoring it."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hotlap.accel.accelerator import Accelerator
+from hotlap.data.batch import Batch
+from hotlap.data.randomness import RandomStream, derive_seed
+from hotlap.envs.protocol import Env, Step
+from hotlap.nn.policy import Policy
+from hotlap.runtime.actor import Actor
+from hotlap.runtime.episodes import EpisodeTracker
+
+logger = logging.getLogger(__name__)
+
+RESTARTING = "The checkpoint has no state of the environment, so its episodes restart. All else is restored."
+
+
+class BaseCollector(ABC):
+    """Inline, it shares the learner's policy, and so always acts with the newest weights."""
+
+    _episodes: EpisodeTracker
+
+    def __init__(
+        self,
+        env: Env,
+        policy: Policy,
+        horizon: int,
+        accel: Accelerator,
+        seed: int,
+        segment: int | None = None,
+        after_step: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Recurrent state is stored every `segment` steps, by default once per rollout."""
+        self.env, self._policy, self._accel, self._seed, self._after_step = env, policy, accel, seed, after_step
+        self._horizon, self._segment, self._env_steps = horizon, segment or horizon, 0
+        self.finished: list[float] = []  # the last rollout's episodes: their count, summed return and summed length
+        self.actor, self._noise_stream = Actor(policy, accel), RandomStream(seed, "actions", accel.device)
+        self._between_rollouts, self._continues = True, False
+        first_step = self._reset_env()
+        policy.spec = policy.spec.model_copy(update={"masked": first_step.action_mask is not None})
+        self._allocate()
+        self._begin(first_step)
+
+    @abstractmethod
+    def _allocate(self) -> None: ...
+
+    @abstractmethod
+    def _begin(self, first_step: Step) -> None:
+        """Start every episode anew."""
+
+    @abstractmethod
+    def _collect(self, generator: torch.Generator) -> Batch: ...
+
+    @abstractmethod
+    def _episode_state(self) -> dict[str, Any]:
+        """What continuing the episodes needs, besides the environment."""
+
+    @abstractmethod
+    def _continue(self, state: dict[str, Any]) -> None: ...
+
+    @torch.no_grad()
+    def next(self) -> Batch:
+        self._between_rollouts = False
+        batch = self._collect(self._noise_stream.next())
+        self._between_rollouts = self._continues = True
+        return batch
+
+    def _reset_env(self) -> Step:
+        return self.env.reset(derive_seed(self._seed, "environment", self._env_steps))
+
+    def state_dict(self) -> dict[str, Any]:
+        env = self.env.state_dict() if self._between_rollouts else None
+        state = {"env": env, "env_steps": self._env_steps, "noise": self._noise_stream.uses}
+        return state | {"episodes": self._episodes.state_dict()} | ({} if env is None else self._episode_state())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._env_steps, self._noise_stream.uses = state["env_steps"], state["noise"]
+        if "episodes" in state:
+            self._episodes.load_state_dict(state["episodes"])
+        self._continues = state["env"] is not None
+        if self._continues:
+            self.env.load_state_dict(state["env"])
+            self._continue(state)
+        elif self._env_steps:
+            logger.warning(RESTARTING)
+            self._begin(self._reset_env())
+            self._episodes.restart()
