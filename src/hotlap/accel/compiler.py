@@ -1,5 +1,6 @@
 """Turn a step, written as ordinary PyTorch, into one compiled function."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -59,7 +60,8 @@ class _CompiledStep:
         started = time.perf_counter()
         self._compiler.announce("compiling")
         try:
-            outputs = self._compile_and_run(arguments)
+            with _garbage_kept():
+                outputs = self._compile_and_run(arguments)
         except ConfigError:
             raise
         except Exception as error:
@@ -113,6 +115,18 @@ class _CompiledStep:
             outputs = unflatten(code(tensors + state), self._outputs)
         self._code, self._state, self._layout = code, state, _layout(tensors)
         return outputs
+
+
+@contextmanager
+def _garbage_kept() -> Iterator[None]:
+    """The compiler makes millions of small objects, which the collector would look through again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager

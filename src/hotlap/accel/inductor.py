@@ -19,6 +19,7 @@ CPU_OPTIONS: dict[str, Any] = {
     "cpp.enable_unsafe_math_opt_flag": False,  # the guard relies on that meaning
     "cpp.use_decompose_tanh": True,
     "aot_inductor.enable_line_tables": False,
+    "aot_inductor.compile_wrapper_opt_level": "Og",  # it only calls kernels, and O1 takes twice as long to build
 }
 
 

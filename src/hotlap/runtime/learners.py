@@ -61,6 +61,7 @@ def spawned_group(
 
 def _follow(host: str, port: int, rank: int, size: int, timeout: float) -> None:
     logging.getLogger("hotlap").setLevel(logging.ERROR)  # the first learner gives the same warnings
+    logging.getLogger("hotlap.runtime.actors").setLevel(logging.WARNING)  # but not of this one's collectors
     with socket.socket(type=socket.SOCK_DGRAM) as route:
         route.connect((host, port))  # sends nothing, but chooses the address that reaches the first learner
         own_host = route.getsockname()[0]
