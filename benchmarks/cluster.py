@@ -55,7 +55,7 @@ def sizes(_: int) -> None:
     for target in ("go1-walk", "g1-walk-gpu", "drive-gpu", "mahjong-gpu"):
         config, *rest, _ = configure(target, {"device": "cpu", "compile": "off"})
         per_act, _ = config.algo.updates(config.num_envs)
-        few = {"num_envs": 2 if target == "mahjong-gpu" else 64, "imitate": None}
+        few = {"num_envs": 64 if "walk" in target else 1, "imitate": None}
         with assemble(config.model_copy(update=few), *rest) as loop:
             batch, policy = loop.source.next(), loop.algorithm.policy
             message, slots = bytes(encode(batch)), policy.spec.agents * config.num_envs

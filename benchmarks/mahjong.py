@@ -9,6 +9,7 @@ import psutil
 from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics, require_loopback_only
 
 import hotlap
+from hotlap.run.overrides import parse_overrides
 
 HANDS = 4000
 
@@ -20,9 +21,9 @@ def gigabytes() -> tuple[float, float]:
     return sizes[0], sum(sizes)
 
 
-def train(recipe: str, seed: int, out: Path, cluster: str | None) -> str:
+def train(recipe: str, seed: int, out: Path, settings: dict) -> str:
     sizes = []
-    hotlap.train(recipe, seed=seed, out=out, cluster=cluster, quiet=True, callback=lambda _: sizes.append(gigabytes()))
+    hotlap.train(recipe, **settings, seed=seed, out=out, quiet=True, callback=lambda _: sizes.append(gigabytes()))
     shown = (sizes[len(sizes) // 10], sizes[len(sizes) // 2], sizes[-1])
     return "; ".join(f"{learner:.3f} of {whole:.2f} GB" for learner, whole in shown)
 
@@ -38,9 +39,9 @@ if __name__ == "__main__":
     parser.add_argument("--recipes", nargs="+", default=("mahjong", "mahjong-dqn"))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a folder to leave the runs in")
-    parser.add_argument("--ray", action="store_true", help="collect on a private Ray")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="such as cluster=local")
     arguments = parser.parse_args()
-    if cluster := "local" if arguments.ray else None:
+    if (settings := parse_overrides(arguments.settings)).get("cluster"):
         require_loopback_only()
     describe_machine()
     print_header(
@@ -50,7 +51,7 @@ if __name__ == "__main__":
         for seed in range(1, arguments.seeds + 1):
             with tempfile.TemporaryDirectory() as scratch:
                 run, started = Path(arguments.keep or scratch, f"{recipe}-{seed}"), time.perf_counter()
-                memory, seconds = in_fresh_process(train, recipe, seed, run, cluster), time.perf_counter() - started
+                memory, seconds = in_fresh_process(train, recipe, seed, run, settings), time.perf_counter() - started
                 last = read_metrics(run)[-1]
                 decisions = f"{last['decisions'] / 1e6:.1f}M, {last['deadlocks']} deadlocks"
                 print_row(f"`{recipe}`", seed, *scores(run), f"{seconds:.0f} s", memory, decisions)
