@@ -45,12 +45,12 @@ def timed(*arguments: object, **environment: str) -> float:
     return time.perf_counter() - started
 
 
-def run_hotlap(name: str, seed: int) -> tuple[float, float]:
+def run_hotlap(name: str, seed: int, steps: int) -> tuple[float, float]:
     import hotlap
 
-    task, steps = TASKS[name]
+    task = TASKS[name][0]
     with tempfile.TemporaryDirectory() as out:
-        settings = f"algo={name} {OURS[name]} model.hidden=256,256 steps={steps} seed={seed} device=cpu"
+        settings = f"algo={name} {OURS[name]} model.hidden=256,256 steps={steps} seed={seed} device=cpu compile=default"
         seconds = timed("-m", "hotlap", "train", f"gym:{task}", *settings.split(), f"out={out}")
         return seconds, hotlap.evaluate(out, episodes=EPISODES)["return_mean"]
 
@@ -82,11 +82,11 @@ def compare(name: str, seeds: int) -> None:
     steps = TASKS[name][1]
     trials = {threads: run_peer(name, 0, threads, steps // 12)[0] for threads in sorted({1, os.cpu_count()})}
     print(f"  {name}: the peer's short trials by threads: {trials}", file=sys.stderr)
-    print(f"  {name}: filling the cache, {run_hotlap(name, 0)}", file=sys.stderr)
+    print(f"  {name}: filling the cache, {run_hotlap(name, 0, 2000)}", file=sys.stderr)
     rows = []
     for seed in range(1, seeds + 1):
         (ours, our_return), (theirs, their_return) = (
-            run_hotlap(name, seed),
+            run_hotlap(name, seed, steps),
             run_peer(name, seed, min(trials, key=trials.get), steps),
         )
         rows.append((ours, theirs, theirs / ours, our_return, their_return))

@@ -12,6 +12,7 @@ from functools import partial
 
 from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics, spread
 from free_env import SHAPES, FreeEnv
+from shapes import hotlap_settings
 
 import hotlap
 
@@ -34,28 +35,28 @@ def seconds(code: str) -> float:
 
 def start(rounds: int) -> None:
     """From starting Python until the first iteration, which runs every compiled step, has been logged."""
-    print_header("Algorithm", "First time", "With a warm cache", "`import torch`", "Ratio")
+    print_header("Algorithm", "With a warm cache", "`import torch`", "Ratio")
     for name, settings in STARTS.items():
         code = FIRST_ITERATION.format(settings=settings, callback="lambda _: os._exit(0)")
-        first = seconds(code)
+        seconds(code)  # fills the cache
         rows = [(seconds(code), seconds("import os, torch; os._exit(0)")) for _ in range(2 * rounds + 1)]
         medians = (f"{statistics.median(column):.2f} s" for column in zip(*rows, strict=True))
-        print_row(name, f"{first:.0f} s", *medians, spread([ours / torch for ours, torch in rows]))
+        print_row(name, *medians, spread([ours / torch for ours, torch in rows]))
 
 
 def cost(envs: int, iterations: int) -> tuple[float, float]:
     """Microseconds per step, and the process's peak in MB."""
     shape = replace(SHAPES["small"], envs=envs)
     with tempfile.TemporaryDirectory() as out:
-        settings = {"algo": {"horizon": shape.horizon, "epochs": shape.epochs}, "threads": 1, "compile": "default"}
+        settings = hotlap_settings(shape) | {"threads": 1}
         hotlap.train(partial(FreeEnv, shape), **settings, steps=iterations * envs * shape.horizon, out=out, quiet=True)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return 1e6 / statistics.median(line["steps_per_second"] for line in read_metrics(out)), peak / 1e6
 
 
 def growth(rounds: int) -> None:
-    runs = {"256 environments, 30 iterations": (256, 30), "2,560 environments": (2560, 8), "300 iterations": (256, 300)}
-    for envs in (256, 2560):
+    runs = {"64 environments, 50 iterations": (64, 50), "640 environments": (640, 15), "500 iterations": (64, 500)}
+    for envs in (64, 640):
         in_fresh_process(cost, envs, 1)  # fills the cache
     rows = [[in_fresh_process(cost, *sizes) for sizes in runs.values()] for _ in range(rounds)]
     print_header("The small shape, on one thread", "µs per step", "Over the first", "Peak memory", "Over the first")

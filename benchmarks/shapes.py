@@ -38,37 +38,34 @@ def hotlap_rate(shape: Shape, iterations: int, learners: int = 1, make_env=FreeE
     return learners * peers.median_rate(shape, [line["seconds"] for line in lines])
 
 
-def peer_rate(peer, shape: Shape, iterations: int, threads: int, stock_malloc: bool = False, **settings) -> float:
+def peer_rate(peer, shape: Shape, iterations: int, threads: int, **settings) -> float:
     torch.set_num_threads(threads)
-    if not stock_malloc:
-        keep_freed_memory()  # not a setting that the peers have, but hotlap's own trick would help them too
+    keep_freed_memory()  # not a setting that the peers have, but hotlap's own trick would help them too
     return peer(shape, iterations, **settings)
 
 
-def best_settings(peer, name: str) -> dict:
+def best_settings(peer, name: str, trials: int) -> dict:
     most = torch.get_num_threads()
     options = {"threads": sorted({1, most}) if name == "small" else [most], "compile": [False, True]}
     if peer is peers.rsl_rl and has_fast_bf16("cpu"):
         options["bf16"] = [False, True]
     rates = []
-    for values in 2 * list(itertools.product(*options.values())):  # twice, so that one slow moment doesn't choose
+    for values in trials * list(itertools.product(*options.values())):
         settings = dict(zip(options, values, strict=True))
         rates.append((in_fresh_process(peer_rate, peer, SHAPES[name], ITERATIONS[name], **settings), settings))
         print(f"  {name} {peer.__name__} {settings}: {rates[-1][0]:,.0f}", file=sys.stderr)
     return max(rates, key=lambda tried: tried[0])[1]
 
 
-def compare(name: str, rounds: int) -> None:
+def compare(name: str, rounds: int, trials: int) -> None:
     shape, iterations = SHAPES[name], ITERATIONS[name]
-    best = {peer: best_settings(peer, name) for peer in (peers.stable_baselines3, peers.rsl_rl)}
+    best = {peer: best_settings(peer, name, trials) for peer in (peers.stable_baselines3, peers.rsl_rl)}
     in_fresh_process(hotlap_rate, shape, 3)  # fills the cache
     rows = []
     for _ in range(rounds):
         ours = in_fresh_process(hotlap_rate, shape, 3 * iterations)
         tuned = {peer: in_fresh_process(peer_rate, peer, shape, iterations, **best[peer]) for peer in best}
-        leader = max(tuned, key=tuned.get)
-        stock = in_fresh_process(peer_rate, leader, shape, iterations, stock_malloc=True, **best[leader])
-        rows.append((ours, *tuned.values(), ours / tuned[leader], ours / stock))
+        rows.append((ours, *tuned.values(), ours / max(tuned.values())))
         print(f"  {name} round: {[round(value, 2) for value in rows[-1]]}", file=sys.stderr)
     columns = list(zip(*rows, strict=True))
     rates = (f"{statistics.median(column) / 1000:.1f}k" for column in columns[:3])
@@ -80,8 +77,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--trials", type=int, default=2, help="of each setting, so that a slow moment doesn't choose")
     arguments = parser.parse_args()
     describe_machine()
-    print_header("Shape", "hotlap", "Stable-Baselines3", "rsl_rl", "Ratio", "Ratio, peer on stock malloc")
+    print_header("Shape", "hotlap", "Stable-Baselines3", "rsl_rl", "Ratio")
     for name in arguments.shapes:
-        compare(name, arguments.rounds)
+        compare(name, arguments.rounds, arguments.trials)

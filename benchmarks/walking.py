@@ -17,7 +17,10 @@ SAMPLE_EVERY = 25
 RUNS = {
     "go1": ("go1-walk", {}),
     "go2": ("go2-walk", {}),
-    "go1-hardware": ("go1-walk", {"env": {"noise": 1, "latency": (0, 0.02), "observe_velocity": False}}),
+    "go1-hardware": (
+        "go1-walk",
+        {"steps": 2_900_000, "env": {"noise": 1, "latency": (0, 0.02), "observe_velocity": False}},
+    ),
     "g1": ("g1-walk", {}),
 }
 

@@ -151,11 +151,12 @@ def test_arguments_are_never_overwritten_and_results_outlive_the_next_replay(dev
     results = [step(fixed.add_(10), moving)[0] for moving in (given[0], *given)]
     assert [each[0].item() for each in results] == [10, 20, 31, 42, 53]
     assert [each[0].item() for each in given] == [0, 1, 2, 3] and StandInRecorder.captures <= 2
+    assert [step(fixed, given[3].add_(change))[0][0].item() for change in (0, 1)] == [53, 54]
 
 
 def test_a_step_that_cannot_be_captured_is_refused_with_the_reason(device):
     step = Compiler("max-autotune")(lambda value: (value + 1 if value > 0 else value,))
-    with pytest.raises(hotlap.ConfigError, match=r"compile=max-autotune can't capture.*data-dependent"):
+    with pytest.raises(hotlap.ConfigError, match=r"(?s)can't be captured.*data-dependent"):
         step(torch.ones((), device=device))
 
 

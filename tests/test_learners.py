@@ -96,6 +96,16 @@ def test_imitation_memory_and_workers_go_with_learners():
 
 
 @pytest.mark.slow
+def test_dqn_imitates_first_and_collectors_may_be_divided_anew():
+    imitate = {"steps": 64, "algo": {"teacher": lambda obs: obs}}
+    run = hotlap.train(Echo, **tiny("dqn") | {"num_envs": "auto"}, imitate=imitate, learners=2, steps=64).folder
+    assert read_metrics(run)[-1]["step"] == 64
+    run = hotlap.train(Aim, **TINY | {"num_envs": 12}, learners=2, workers=2, steps=96).folder
+    hotlap.resume(run, workers=3, steps=192, quiet=True)
+    assert [line["step"] for line in read_metrics(run)] == [96, 192]
+
+
+@pytest.mark.slow
 def test_batches_from_a_factory_add_up_so_another_count_needs_another_num_envs():
     run = hotlap.train(Scripted, **TINY | {"num_envs": "auto"}, learners=2, steps=64).folder
     with pytest.raises(hotlap.ConfigError, match="num_envs=8, but the environment is already a batch of 4"):

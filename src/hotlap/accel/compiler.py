@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from hotlap.accel import libraries
-from hotlap.accel.cuda_graphs import KERNEL_MODES, Code, Replayed
+from hotlap.accel.cuda_graphs import KERNEL_MODES, Code, Replayed, refusal, summary
 from hotlap.accel.fingerprint import fingerprint
 from hotlap.errors import ConfigError
 
@@ -65,15 +65,10 @@ class _CompiledStep:
         except ConfigError:
             raise
         except Exception as error:
-            cause = next(iter(str(error).strip().splitlines()), "")
             if self._compiler.mode in KERNEL_MODES:
-                raise ConfigError(
-                    f"compile={self._compiler.mode} can't capture this run. A step must keep to fixed shapes on the "
-                    f"GPU and read no value back; check your own encoder and loss. {type(error).__name__}: {cause}\n"
-                    "compile=default trains eagerly where it can't compile."
-                ) from error
+                raise refusal(error) from error
             self._compiler.mode = "off"
-            logger.warning("Compiling failed, so this run continues eagerly. %s: %s", type(error).__name__, cause)
+            logger.warning("Compiling failed, so this run continues eagerly. %s", summary(error))
             logger.debug("The compiler's traceback:", exc_info=True)
             return self._step(*arguments)
         finally:

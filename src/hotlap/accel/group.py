@@ -58,7 +58,7 @@ class Group(Team):
         self._pending: Any = None
         self._summing, self._sending = distributed.AllreduceOptions(), distributed.BroadcastOptions()
         self._summing.timeout = self._sending.timeout = LONGEST_WAIT
-        self._watched = self._compiling = False
+        self._watched = self._compiling = self._aborted = False
         self._closed = threading.Event()
         self._reporter = threading.Thread(target=self._report, args=(threading.get_ident(),), daemon=True)
         self._reporter.start()
@@ -69,7 +69,7 @@ class Group(Team):
         if values.is_cpu:
             self._finish(self._gloo.allreduce([values], self._summing))
         else:
-            self._on_gpus().allreduce([values]).wait()  # the stream waits, and the host goes on
+            self._nccl.allreduce([values]).wait()  # the stream waits, and the host goes on
         return values
 
     def gather(self, value: T) -> list[T]:
@@ -96,12 +96,15 @@ class Group(Team):
             yield
         finally:
             self._watched = before
+        if self._aborted:  # a sum may have been cut short, so nothing that came of it may be saved
+            raise LostContact("The learners lost contact.")
 
     def announce(self, state: str) -> None:
         self._compiling = state == "compiling"
 
     def abort(self) -> None:
         """From any thread. Gloo notices a dead peer by itself, but NCCL would wait for it."""
+        self._aborted = True
         if self._nccl is not None:
             self._nccl.abort()
 
@@ -115,13 +118,16 @@ class Group(Team):
         last.start()
         last.join(POLL_SECONDS)
 
-    def _on_gpus(self) -> Any:
-        if self._nccl is None:
+    def connect(self, device: str) -> None:
+        """Setting NCCL up can't be interrupted, so it is done at once, when all are known to be there."""
+        if device == "cuda" and self._nccl is None:
+            first = torch.zeros(1, device=device)
+            self.gather(None)
             options = distributed.ProcessGroupNCCL.Options()
             options._timeout = timedelta(seconds=self.timeout)
             store = distributed.PrefixStore("nccl", self._store)
             self._nccl = distributed.ProcessGroupNCCL(store, self.rank, self.size, options)
-        return self._nccl
+            self.total(first).item()
 
     def _sent(self, values: Tensor) -> Tensor:
         self._finish(self._gloo.broadcast([values], self._sending))

@@ -28,6 +28,9 @@ class Team:
         """Rank 0 does the work, and all get its result."""
         return work()
 
+    def connect(self, device: str) -> None:
+        """Before the first sum of tensors on that device."""
+
     def watched(self) -> AbstractContextManager[None]:
         """Within this, a learner that keeps the others waiting for too long counts as hung."""
         return nullcontext()

@@ -14,7 +14,7 @@ def host_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
 def uploaded(values: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, a copy to a GPU doesn't make the host wait. PyTorch keeps that memory until it is done."""
     if values.is_cpu and device.type == "cuda":
-        return values.pin_memory().to(device, non_blocking=True)
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)
 
 

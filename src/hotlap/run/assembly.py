@@ -51,6 +51,7 @@ def assemble(
     algo = validate(CONFIGS.get(config.algo.name) or getattr(algorithm_class, "Config", PPOConfig), given, "algo.")
     _require_divisible(algorithm_class, algo, team.size)
     hardware.require_capturable(config.compile, device)
+    team.connect(device)
     stop, opponent = StopRequest(), Opponent(config.opponent, modules.encoder)
     with opened_environments(config, algo, target, opponent, team, cluster, lambda: stop.signal is not None) as envs:
         algo = _suited(algo, config, envs)

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, JsonValue, SerializeAsAny, field_seriali
 
 from hotlap.algos.bc import BCConfig
 from hotlap.algos.config import AlgoConfig
+from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.algos.registry import CONFIGS
 from hotlap.errors import ConfigError, suggest
@@ -107,6 +108,8 @@ class RunConfig(Settings):
         algo = {"gamma": self.algo.gamma, **own.get("algo", {}), "name": "bc"}
         stage = {"steps": self.imitate.steps, "algo": algo, "env": self.env | self.imitate.env, "imitate": None}
         stage |= {"eval_every": None, "compile": "off" if self.compile == "off" else "auto"}  # it may be too short
+        if self.learners > 1 and isinstance(self.algo, OffPolicyConfig):  # whose environments are not divided
+            own.setdefault("num_envs", "auto")
         return validate(type(self), self.model_dump(warnings=False) | own | stage)
 
     @field_validator("compile", mode="before")

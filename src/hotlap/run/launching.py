@@ -33,7 +33,8 @@ class Site:
     @contextmanager
     def assembled(self, config: RunConfig, start: Policy | None = None) -> Iterator[Loop]:
         """For the first learner. The others assemble the same, and follow this loop."""
-        config = self._team.lead(lambda: config.model_copy(update={"learners": self._team.size}))
+        decided = {"learners": self._team.size, "device": choose_device(config.device)}
+        config = self._team.lead(lambda: config.model_copy(update=decided))
         with assemble(config, self.target, self.modules, start, self._team, self._cluster) as loop:
             yield loop
             loop.agree(Order.END)
@@ -51,7 +52,7 @@ class Site:
 
 @contextmanager
 def joined(learners: object, folder: object) -> Iterator[Team]:
-    """The team that torchrun started, if it did. learners: the setting, if the user gave it."""
+    """The team that torchrun started, if it did. learners: the setting, if the call gave it."""
     if (size := torchrun_size()) == 1 or learners == 1:
         yield ALONE
         return

@@ -7,7 +7,7 @@ from functools import partial
 
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
-from hotlap.accel.cores import CORES_VARIABLE, divide_cores, using_variables
+from hotlap.accel.cores import CORES_VARIABLE, divide_cores, usable_cores, using_variables
 from hotlap.accel.cuda_graphs import KERNEL_MODES
 from hotlap.accel.team import Team
 from hotlap.algos.config import AlgoConfig
@@ -82,6 +82,8 @@ def opened_environments(
     nearby = 0 if cluster is not None and not cluster.private else workers * team.neighbours // team.size
     learner_cores, worker_cores = divide_cores(nearby if divided or cluster else workers, team.neighbours)
     worker_cores = worker_share(config, cluster, worker_cores)[0]
+    if cluster is not None and config.cluster_learners and team.rank and not cluster.private:
+        learner_cores = usable_cores()  # what its actor has reserved
     seed = derive_seed(config.seed, "learner", team.rank) if divided else config.seed
 
     with ExitStack() as stack:
@@ -110,7 +112,7 @@ def opened_environments(
             agent_time_limit=found[0][1],
             seed=seed,
             workers=workers,
-            learner_cores=learner_cores,
+            learner_cores=min(team.gather(learner_cores)),  # all take the same threads, and so round alike
             worker_cores=worker_cores,
         )
 

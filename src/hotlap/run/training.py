@@ -12,7 +12,7 @@ from typing import Any
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.errors import ConfigError, suggest
 from hotlap.run.agent import Agent, load
-from hotlap.run.assembly import assemble, initial_policy
+from hotlap.run.assembly import initial_policy
 from hotlap.run.checkpoints import Checkpoint
 from hotlap.run.config import RunConfig
 from hotlap.run.configuring import configure
@@ -71,7 +71,7 @@ def start_run(
     config, source, modules, out = configure(target, settings)
     if out is not None:
         require_unused(Path(out).expanduser())  # before the environment is made, which can be slow
-    learners = config.learners if "learners" in config.model_fields_set else None
+    learners = config.learners if "learners" in settings else None  # a saved config.yaml always has one
     with joined(learners, out) as team, launched(config, source, modules, team) as site:
         path = site.follow() if team.rank else site.dismiss(_start(site, config, out, display, callback))
     return partial(load, path, modules={"encoder": modules.encoder})
@@ -79,7 +79,7 @@ def start_run(
 
 def _start(site: Site, config: RunConfig, out: str | None, display: Display, callback: Callback | None) -> Path:
     if config.imitate:
-        with assemble(config.imitation().model_copy(update={"workers": 0}), site.target, site.modules):
+        with site.assembled(config.imitation()):
             pass  # finds mistakes before there is a folder
     with ExitStack() as whole_run:
         with site.assembled(config, initial_policy(config, site.modules)) as loop:

@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from hotlap.runtime.process import CLOSE_SECONDS, Crew
 from hotlap.runtime.requests import portable, preparation
 
 GRACE_SECONDS = 1.0  # for the first learner to notice a failure by itself
+REACHING = timedelta(seconds=30)
 
 _joins = itertools.count()
 
@@ -51,12 +53,18 @@ def spawned_group(
         crew.send(preparation(derive_seed(seed, "learner's globals", rank) for rank in ranks))
         crew.answers(lambda: False)
         store = open_store(host)
+        crew.broadcast(portable("", "call", partial(_reach, host, store.port)))  # while an error can still be heard
+        crew.answers(lambda: False)
         crew.send(portable("", "call", partial(_follow, host, store.port, rank, size, timeout)) for rank in ranks)
         group = Group(store, 0, size, host, timeout)
         del store
         with _watching(crew, group):
             group.lead(lambda: job)
             yield group
+
+
+def _reach(host: str, port: int) -> None:
+    distributed.TCPStore(host, port, timeout=REACHING, wait_for_workers=False)
 
 
 def _follow(host: str, port: int, rank: int, size: int, timeout: float) -> None:

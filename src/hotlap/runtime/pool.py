@@ -48,6 +48,7 @@ class Pool:
         self._ask(preparation(derive_seed(seed, "globals", number) for number in range(self.size)))
         specs, limits = zip(*self._ask(self._openings), strict=True)
         self.spec, self.agent_time_limit = side_by_side_spec(specs), limits[0]
+        self._shares = [spec.slots for spec in specs]
 
     def start(
         self, policy: Policy, horizon: int, segment: int, accel: Accelerator, acting: dict[str, str], threads: int
@@ -120,14 +121,15 @@ class Pool:
             except HotlapError as error:  # the learner is saved all the same, and `next` reports this
                 self._failure = error
         position = {"env_steps": self._batches * self._horizon, "noise": self._batches}
-        return {"env": None, **position, "episodes": self._episodes.state_dict(), "workers": workers}
+        each = {"workers": workers, "shares": self._shares}
+        return {"env": None, **position, "episodes": self._episodes.state_dict(), **each}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._batches, workers = state["noise"], state.get("workers")
         if "episodes" in state:
             self._episodes.load_state_dict(state["episodes"])
         self._episodes.restart()  # the collectors keep those
-        if workers is None or len(workers) != self.size:
+        if workers is None or len(workers) != self.size or state.get("shares", self._shares) != self._shares:
             workers = [{"env": None, "env_steps": state["env_steps"], "noise": state["noise"]}] * self.size
         if self._batches and any(worker["env"] is None for worker in workers):
             logger.warning(RESTARTING)

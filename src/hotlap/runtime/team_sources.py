@@ -1,5 +1,6 @@
 """Sources of batches for several learners."""
 
+import traceback
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from hotlap.accel.team import Team
 from hotlap.data.batch import Batch
 from hotlap.data.joining import mean_metrics, side_by_side
-from hotlap.errors import HotlapError
+from hotlap.errors import HotlapError, RunError
 from hotlap.runtime.collecting import BaseCollector
 from hotlap.runtime.episodes import EpisodeTracker
 from hotlap.runtime.pool import Pool
@@ -31,6 +32,8 @@ class Divided:
             own: Any = (batch.metrics, batch.steps, self._own.finished)
         except HotlapError as error:
             own = type(error)(f"Learner {self._team.rank}: {error}")
+        except Exception:  # passed on too, so that the run is saved before it ends
+            own = RunError(f"Learner {self._team.rank} failed. {traceback.format_exc().rstrip()}")
         reports, self.in_step = self._team.gather(own), True
         for report in reports:
             if isinstance(report, HotlapError):
