@@ -15,7 +15,8 @@ from hotlap.tasks.locomotion.simulator import Simulator
 
 SAMPLE_EVERY = 25
 RUNS = {
-    "go1": ("go1-walk", {}),
+    "go1": ("go1-walk", {"compile": "default"}),
+    "go1-eager": ("go1-walk", {}),  # too short for `auto` to repay a cold cache
     "go2": ("go2-walk", {}),
     "go1-hardware": (
         "go1-walk",

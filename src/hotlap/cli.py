@@ -159,6 +159,20 @@ def check(target: Target, overrides: Overrides = None) -> None:
     raise typer.Exit(1 if report.findings else 0)
 
 
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders.")],
+    output: Annotated[Path, typer.Option(metavar="FILE.html", help="Where to write it.")] = Path("report.html"),
+    episodes: Annotated[int | None, typer.Option(help="Evaluate each run first, as `eval` does.")] = None,
+) -> None:
+    """Compare runs on one HTML page: curves over seeds, throughput, evaluations and the settings that differ."""
+    from hotlap.run import reporting
+
+    with contextlib.redirect_stdout(sys.stderr):
+        written = reporting.report(runs, output.expanduser(), episodes)
+    print(written)
+
+
 def _agent_and_trial(run: str, checkpoint: str, episodes: int, overrides: list[str] | None) -> tuple["Agent", "Trial"]:
     from hotlap.run.agent import load_trusting_config
     from hotlap.run.evaluation import Trial
