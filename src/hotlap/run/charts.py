@@ -61,7 +61,7 @@ def over_seeds(logs: Sequence[Log], x_name: str, y_name: str) -> tuple[np.ndarra
         return ()
     grid = np.unique(np.concatenate([run[:, 0] for run in runs]))
     grid = grid[np.linspace(0, len(grid) - 1, max(2, min(len(grid), POINTS))).round().astype(int)]
-    values = np.array([np.interp(grid, *run.T, left=np.nan, right=np.nan) for run in runs])
+    values = np.array([np.interp(grid, run[:, 0], run[:, 1], left=np.nan, right=np.nan) for run in runs])
     return grid, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0)
 
 

@@ -58,7 +58,7 @@ def read_entry(folder: RunFolder, trial: Trial | None = None) -> Entry:
         _dotted(folder.read_config().model_dump(mode="json", warnings=False)),
         _read_log(folder.path / METRICS),
     )
-    last = next((line for line in reversed(log) if "eval_return_mean" in line), {})
+    last: dict[str, Any] = next((line for line in reversed(log) if "eval_return_mean" in line), {})
     evaluation = {name.removeprefix("eval_"): value for name, value in last.items() if name.startswith("eval_")}
     if trial is not None:
         evaluation = {**run_trial(load_trusting_config(folder.path, "last", None), None, trial)}
@@ -107,7 +107,7 @@ def _read_log(path: Path) -> list[dict[str, Any]]:
 
 
 def _dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
