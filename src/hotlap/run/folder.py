@@ -73,8 +73,13 @@ class RunFolder:
 
     def write_config(self, config: RunConfig) -> None:
         values = config.model_dump(mode="json")
-        # These have no one value to resolve to: transitions need no segment, and each image has its own layout.
-        for section, key in ((values["algo"], "segment"), (values["model"]["cnn"], "channels")):
+        # These have no one value to resolve to: transitions need no segment, each image has its own layout, and
+        # collectors' cores depend on where they run.
+        for section, key in (
+            (values["algo"], "segment"),
+            (values["model"]["cnn"], "channels"),
+            (values, "worker_cores"),
+        ):
             if section.get(key) == "auto":
                 del section[key]
         with written_atomically(self.path / CONFIG) as draft:
