@@ -15,12 +15,12 @@ from hotlap.tasks.locomotion.simulator import Simulator
 
 SAMPLE_EVERY = 25
 RUNS = {
-    "go1": ("go1-walk", {"compile": "default"}),
-    "go1-eager": ("go1-walk", {}),  # too short for `auto` to repay a cold cache
+    "go1": ("go1-walk", {}),
+    "go1-short": ("go1-walk", {"steps": 1_400_000, "compile": "default"}),
     "go2": ("go2-walk", {}),
     "go1-hardware": (
         "go1-walk",
-        {"steps": 2_900_000, "env": {"noise": 1, "latency": (0, 0.02), "observe_velocity": False}},
+        {"env": {"noise": 1, "latency": (0, 0.02), "observe_velocity": False}},
     ),
     "g1": ("g1-walk", {}),
 }
@@ -42,7 +42,7 @@ def train(name: str, seed: int, out: str) -> dict:
             pauses.append(time.perf_counter() - paused)
         step(simulator, targets)
 
-    if name == "go1":
+    if name in ("go1", "go1-short"):
         Simulator.step = sampling_step
     recipe, settings = RUNS[name]
     last = read_metrics(hotlap.train(recipe, **settings, seed=seed, out=out, quiet=True).folder)[-1]

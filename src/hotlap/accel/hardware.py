@@ -15,7 +15,7 @@ from hotlap.accel.cuda_graphs import KERNEL_MODES
 from hotlap.errors import ConfigError
 
 # Rough seconds that compiling saves on a 2.6 GHz Xeon. The first three are from timings. The last is generous:
-# it is set so that go2-walk compiles and a default Gymnasium run does not.
+# it is set so that go1-walk compiles and a default Gymnasium run does not.
 SAVED_PER_ACT = 2e-4
 SAVED_PER_UPDATE = 2e-3
 SAVED_PER_UNROLLED_STEP = 5e-4

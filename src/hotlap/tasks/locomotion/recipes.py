@@ -139,10 +139,7 @@ def _recipe(
 
 
 GO1_WALK = _recipe(
-    "A Unitree Go1 learns to trot at commanded velocities (PPO; needs the robots extra)",
-    GO1,
-    merge(PPO, {"steps": 1_400_000}),
-    QUADRUPED,
+    "A Unitree Go1 learns to trot at commanded velocities (PPO; needs the robots extra)", GO1, PPO, QUADRUPED
 )
 GO2_WALK = _recipe(
     "A Unitree Go2 learns to trot at commanded velocities (PPO; needs the robots extra)",
