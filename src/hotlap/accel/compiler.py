@@ -46,7 +46,7 @@ class _CompiledStep:
         self._code: Callable[..., Any] | None = None
         self._state: list[Tensor] = []
         self._layout: list[tuple] = []
-        self._outputs: list[Any] = []  # the keys of those that are dicts
+        self._outputs: list[Any] = []  # their nesting
 
     def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
         if self._code is None:
@@ -80,7 +80,7 @@ class _CompiledStep:
     def _compile_and_run(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
         def flat_step(*tensors: Tensor) -> tuple[Tensor, ...]:
             outputs = self._step(*unflatten(tensors, arguments))
-            self._outputs = [dict.fromkeys(each) if isinstance(each, dict) else None for each in outputs]
+            self._outputs = nesting(outputs)
             return tuple(flatten(outputs))
 
         tensors, mode = flatten(arguments), self._compiler.mode
@@ -140,6 +140,11 @@ def flatten(arguments: Iterable[Argument]) -> list[Tensor]:
     for argument in arguments:
         tensors += argument.values() if isinstance(argument, dict) else (argument,)
     return tensors
+
+
+def nesting(arguments: Iterable[Argument]) -> list[Any]:
+    """All that `unflatten` needs of them, holding no tensor."""
+    return [dict.fromkeys(each) if isinstance(each, dict) else None for each in arguments]
 
 
 def unflatten(tensors: Iterable[Tensor], like: Iterable[Any]) -> tuple[Argument, ...]:

@@ -82,12 +82,15 @@ class Group(Team):
 
     def lead(self, work: Callable[[], T]) -> T:
         if self.rank:
-            content = torch.empty(int(self._sent(torch.zeros(1, dtype=torch.int64))), dtype=torch.uint8)
-            return decode(self._sent(content).numpy().data)
+            return self.receive()
         content = _as_tensor(result := work())
         self._sent(torch.tensor([len(content)]))
         self._sent(content)
         return result
+
+    def receive(self) -> Any:
+        content = torch.empty(int(self._sent(torch.zeros(1, dtype=torch.int64))), dtype=torch.uint8)
+        return decode(self._sent(content).numpy().data)
 
     @contextmanager
     def watched(self) -> Iterator[None]:

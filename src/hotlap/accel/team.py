@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 T = TypeVar("T")
+
+
+def share_of(count: int, number: int, among: int) -> int:
+    """How many of `count` things go to one of several takers. The first takers get any that are left over."""
+    return count // among + (number < count % among)
 
 
 class Team:
@@ -28,6 +33,10 @@ class Team:
         """Rank 0 does the work, and all get its result."""
         return work()
 
+    def receive(self) -> Any:
+        """For the others: the result of rank 0's next `lead`."""
+        raise NotImplementedError("A team of one has no others.")
+
     def connect(self, device: str) -> None:
         """Before the first sum of tensors on that device."""
 
@@ -47,12 +56,11 @@ class Team:
 
     def part(self, count: int) -> slice:
         """This learner's share of `count` things. Lower ranks get no fewer than higher ones."""
-        each, extra = divmod(count, self.size)
-        start = self.rank * each + min(self.rank, extra)
-        return slice(start, start + each + (self.rank < extra))
+        start = self.rank * (count // self.size) + min(self.rank, count % self.size)
+        return slice(start, start + self.share(count))
 
     def share(self, count: int) -> int:
-        return len(range(count)[self.part(count)])
+        return share_of(count, self.rank, self.size)
 
     def joined(self, rows: Tensor) -> Tensor:
         """Every learner's rows [slots, ...], end to end, so that a checkpoint suits any number of learners."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotlap.accel.compiler import Argument, Compiler, flatten, unflatten
+from hotlap.accel.compiler import Argument, Compiler, flatten, nesting, unflatten
 from hotlap.accel.team import Team
 
 Step = Callable[..., tuple[Any, ...]]
@@ -18,7 +18,7 @@ class Update:
     def __init__(self, gradients: Step, apply: Step, compiler: Compiler, team: Team) -> None:
         """`gradients` returns float32 sums over its rows, which become the arguments of `apply`."""
         self._gradients, self._apply, self._team = gradients, apply, team
-        self._layout: list[Any] = []
+        self._nesting: list[Any] = []
         self._shapes: list[torch.Size] = []
         self._fused_step = compiler(self._fused)
         self._packed_step, self._apply_step = compiler(self._packed), compiler(self._unpack)
@@ -39,10 +39,10 @@ class Update:
 
     def _packed(self, *arguments: Argument) -> tuple[Tensor]:
         sums = self._gradients(*arguments)
-        self._layout = [dict.fromkeys(each) if isinstance(each, dict) else None for each in sums]
+        self._nesting = nesting(sums)
         self._shapes = [each.shape for each in flatten(sums)]
         return (torch.cat([each.flatten() for each in flatten(sums)]),)
 
     def _unpack(self, packed: Tensor) -> tuple[Any, ...]:
         pieces = packed.split([shape.numel() for shape in self._shapes])
-        return self._apply(*unflatten(map(Tensor.view, pieces, self._shapes), self._layout))
+        return self._apply(*unflatten(map(Tensor.view, pieces, self._shapes), self._nesting))

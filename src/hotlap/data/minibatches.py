@@ -14,9 +14,9 @@ def shuffled_minibatches(rows: int, count: int, generator: torch.Generator) -> T
 
 def dealt(order: Tensor, count: int, size: int, padding: int) -> Tensor:
     """[count, size], dealt out like cards, so that the minibatches share the padding evenly."""
-    return (
-        torch.nn.functional.pad(order, (0, count * size - len(order)), value=padding).view(size, count).T.contiguous()
-    )
+    if missing := count * size - len(order):
+        order = torch.nn.functional.pad(order, (0, missing), value=padding)
+    return order.view(size, count).T.contiguous()
 
 
 def segment_rows(index: Tensor, length: int, slots: int) -> Tensor:

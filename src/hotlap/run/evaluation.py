@@ -11,6 +11,7 @@ import torch
 from pydantic import Field
 
 from hotlap.accel.hardware import using_threads
+from hotlap.accel.team import share_of
 from hotlap.data.randomness import derive_seed
 from hotlap.envs import guard
 from hotlap.envs.protocol import Env, Step
@@ -111,7 +112,7 @@ def score(policy: Policy, env: Env, trial: Trial) -> dict[str, float]:
     steps, episodes = transitions(policy, env, first_step(env, trial)), trial.episodes
     # Each environment owes a fixed share. Taking whichever episodes end first would favour short ones.
     envs = env.spec.num_envs
-    quota = Quota(env.spec, episodes // envs + (np.arange(envs) < episodes % envs))
+    quota = Quota(env.spec, np.array([share_of(episodes, number, envs) for number in range(envs)]))
     running, lives, lengths = np.zeros(quota.players), np.zeros(quota.players, int), np.zeros(quota.players, int)
     returns: list[float] = []
     total_length = total_lives = 0

@@ -44,7 +44,7 @@ class Site:
 
     def follow(self) -> Path:
         """For the others, until they are dismissed. Returns the run's folder."""
-        while isinstance(config := self._team.lead(Path), RunConfig):
+        while isinstance(config := self._team.receive(), RunConfig):
             with assemble(config, self.target, self.modules, None, self._team, self._cluster) as loop:
                 loop.follow()
         return config
@@ -71,7 +71,8 @@ def launched(config: RunConfig, target: Target, modules: Modules, team: Team) ->
     spawning = team.size == 1 and config.learners > 1
     if (spawning or config.workers or config.cluster) and os.name != "posix":
         raise ConfigError("workers, learners and cluster need Linux or macOS. On Windows, leave them out or use WSL.")
-    on_gpus, on_cluster = choose_device(config.device) == "cuda", spawning and config.cluster_learners
+    on_gpus = choose_device(config.device) == "cuda"
+    on_cluster = spawning and config.cluster_learners and config.cluster is not None
     if on_gpus and not on_cluster and (needed := team.neighbours if team.size > 1 else config.learners) > 1:
         _require_gpus(needed)
     target.complete(config.env)  # finds mistakes before any process starts

@@ -93,11 +93,10 @@ class Loop:
             raise ConfigError("algo.* in config.yaml describes other networks than the checkpoint's. Change it back.")
         checkpoint.fill(policy)
         self.agree(Order.RESTORE)
-        self._restore(checkpoint)
+        self._team.lead(lambda: (checkpoint.weights, checkpoint.training))
+        self._restore(checkpoint.training)
 
-    def _restore(self, checkpoint: Any) -> None:
-        weights, state = self._team.lead(lambda: (checkpoint.weights, checkpoint.training))
-        self.algorithm.policy.load_state_dict(weights)
+    def _restore(self, state: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(state["algorithm"])
         self.source.load_state_dict(state["source"])
         self.progress = Progress(**state["progress"])
@@ -138,7 +137,9 @@ class Loop:
                 if order == Order.SAVE:
                     self._state()
                 elif order == Order.RESTORE:
-                    self._restore(None)
+                    weights, state = self._team.receive()
+                    self.algorithm.policy.load_state_dict(weights)
+                    self._restore(state)
                 else:
                     self._follow_iteration()
 
@@ -284,14 +285,13 @@ def writing_to(folder: RunFolder) -> Iterator[None]:
 
 
 def _to_host(metrics: dict[str, Tensor]) -> dict[str, float]:
-    """All in one transfer."""
+    """With one transfer for all that are on a GPU."""
     try:
-        metrics = {name: torch.as_tensor(value).detach().reshape(()) for name, value in metrics.items()}
+        tensors = {name: torch.as_tensor(value) for name, value in metrics.items()}
+        remote = {name: value.reshape(()).double() for name, value in tensors.items() if not value.is_cpu}
+        numbers = {name: value.item() for name, value in tensors.items() if value.is_cpu}
     except (AttributeError, TypeError, ValueError, RuntimeError):
         raise ConfigError(f"An algorithm's `update` must return a dict of single numbers, not {metrics!r}.") from None
-    device = next((value.device for value in metrics.values() if not value.is_cpu), "cpu")
-    numbers = torch.stack([value.to(device, torch.float64) for value in metrics.values()]).tolist() if metrics else []
-    return {
-        name: number if value.is_floating_point() else int(number)
-        for (name, value), number in zip(metrics.items(), numbers, strict=True)
-    }
+    if remote:
+        numbers |= zip(remote, torch.stack(list(remote.values())).tolist(), strict=True)
+    return {name: numbers[name] if value.is_floating_point() else int(numbers[name]) for name, value in tensors.items()}

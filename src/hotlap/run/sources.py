@@ -9,7 +9,7 @@ from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.cores import CORES_VARIABLE, divide_cores, usable_cores, using_variables
 from hotlap.accel.cuda_graphs import KERNEL_MODES
-from hotlap.accel.team import Team
+from hotlap.accel.team import Team, share_of
 from hotlap.algos.config import AlgoConfig
 from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.data.randomness import derive_seed
@@ -81,7 +81,7 @@ def opened_environments(
             )
     nearby = 0 if cluster is not None and not cluster.private else workers * team.neighbours // team.size
     learner_cores, worker_cores = divide_cores(nearby if divided or cluster else workers, team.neighbours)
-    worker_cores = worker_share(config, cluster, worker_cores)[0]
+    worker_cores, reserved = worker_share(config, cluster, worker_cores)
     if cluster is not None and config.cluster_learners and team.rank and not cluster.private:
         learner_cores = usable_cores()  # what its actor has reserved
     seed = derive_seed(config.seed, "learner", team.rank) if divided else config.seed
@@ -95,9 +95,10 @@ def opened_environments(
             numbers = range(workers)[team.part(workers) if divided else slice(None)]
             if cluster is not None:
                 stack.enter_context(cluster.connected())
-            hire = partial(_hire, config, cluster, [f"Collector {number}" for number in numbers], worker_cores)
+            names = [f"Collector {number}" for number in numbers]
+            hire = partial(_hire, config, cluster, names, worker_cores, reserved)
             own = pool = stack.enter_context(closing(Pool(hire, config.worker_timeout, stopping)))
-            pool.open([partial(open_some, num_envs // workers + (each < num_envs % workers)) for each in numbers], seed)
+            pool.open([partial(open_some, share_of(num_envs, each, workers)) for each in numbers], seed)
         elif team.rank < collecting:
             with team.watched():
                 own = stack.enter_context(open_some(team.share(num_envs) if divided else num_envs))
@@ -128,9 +129,8 @@ def _gpu_share(config: RunConfig) -> float:
     return config.worker_gpus or float(config.worker_device == "cuda")
 
 
-def _hire(config: RunConfig, cluster: Cluster | None, names: list[str], cores: int) -> Crew:
+def _hire(config: RunConfig, cluster: Cluster | None, names: list[str], cores: int, reserved: int) -> Crew:
     if cluster is None:
         hardware.choose_device(config.worker_device, "worker_device")
         return Processes(names, cores, config.worker_timeout)
-    cores, cpus = worker_share(config, cluster, cores)
-    return cluster.hire(names, cores, cpus, _gpu_share(config), config.worker_timeout, config.max_restarts)
+    return cluster.hire(names, cores, reserved, _gpu_share(config), config.worker_timeout, config.max_restarts)

@@ -75,7 +75,7 @@ def _follow(host: str, port: int, rank: int, size: int, timeout: float) -> None:
         own_host = route.getsockname()[0]
     store = distributed.TCPStore(host, port, timeout=JOINING, wait_for_workers=False)
     with suppress(LostContact), closing(Group(store, rank, size, own_host, timeout)) as group:
-        job: Any = group.lead(lambda: None)
+        job: Any = group.receive()
         job(group)
 
 
