@@ -4,14 +4,15 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 RUN ?= runs/go1-demo-$(shell date +%Y%m%d-%H%M%S)
 RUN := $(RUN)
+SCORES := runs/scores-$(shell date +%Y%m%d-%H%M%S)
 # Installing skips bytecode, as most modules are never imported, so Python must be free to cache the rest.
 unexport PYTHONDONTWRITEBYTECODE
 
 EXTRAS_demo = robots,export
-EXTRAS_test = robots,driving,mahjong,export,pettingzoo,envpool,ray,dev
-EXTRAS_bench = robots,driving,mahjong,ray,bench
+EXTRAS_test = classic,robots,driving,mahjong,export,pettingzoo,envpool,ray,dev
+EXTRAS_bench = classic,robots,driving,mahjong,ray,bench
 
-.PHONY: demo test types pytest bench test-gpu bench-gpu
+.PHONY: demo test types pytest bench test-gpu bench-gpu test-release docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/hotlap train go1-walk compile=default "out=$(RUN)"
@@ -31,6 +32,12 @@ types: .venv-test/installed
 pytest: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses 2 --dist loadfile $(TESTS)
 
+test-release:
+	$(PYTHON) tests/check_release.py $(TORCH)
+
+docs: .venv-test/installed
+	.venv-test/bin/python docs/write_reference.py
+
 test-gpu: .venv-test/installed
 	.venv-test/bin/python -c 'import torch; torch.zeros(1, device="cuda")'
 	.venv-test/bin/pytest --all -m gpu
@@ -43,6 +50,8 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/limits.py
 	.venv-bench/bin/python benchmarks/overheads.py
 	.venv-bench/bin/python benchmarks/cartpole.py
+	.venv-bench/bin/python benchmarks/scores.py --out $(SCORES)
+	.venv-bench/bin/python benchmarks/scores.py --out $(SCORES) --peer --race cartpole-ppo lunarlander-ppo cartpole-dqn pendulum-sac
 	.venv-bench/bin/python benchmarks/walking.py
 	.venv-bench/bin/python benchmarks/defaults.py
 	.venv-bench/bin/python benchmarks/networks.py

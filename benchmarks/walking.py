@@ -16,7 +16,6 @@ from hotlap.tasks.locomotion.simulator import Simulator
 SAMPLE_EVERY = 25
 RUNS = {
     "go1": ("go1-walk", {}),
-    "go1-short": ("go1-walk", {"steps": 1_400_000, "compile": "default"}),
     "go2": ("go2-walk", {}),
     "go1-hardware": (
         "go1-walk",
@@ -42,7 +41,7 @@ def train(name: str, seed: int, out: str) -> dict:
             pauses.append(time.perf_counter() - paused)
         step(simulator, targets)
 
-    if name in ("go1", "go1-short"):
+    if name == "go1":
         Simulator.step = sampling_step
     recipe, settings = RUNS[name]
     last = read_metrics(hotlap.train(recipe, **settings, seed=seed, out=out, quiet=True).folder)[-1]

@@ -1,36 +1,174 @@
+"""The manual's commands and snippets. Those of extending.md and exports.md are run beside their features' tests."""
+
 import re
+import runpy
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
+from helpers import TINY, slow
 
-from hotlap import DQNConfig, ModelConfig, PPOConfig, SACConfig
-from hotlap.nn.config import CNNConfig, ResNetConfig, SetsConfig
-from hotlap.run.config import Imitation, RunConfig
-from hotlap.tasks.driving import config as driving
-from hotlap.tasks.locomotion.config import Commands, Randomization, RewardWeights, WalkConfig
-from hotlap.tasks.mahjong.config import MahjongConfig
+import hotlap
+from hotlap.run.configuring import configure
+from hotlap.run.overrides import parse_overrides
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+SAVED_AS = re.compile(r"(?:Save this as|This) `(\w+\.\w+)`")
+SHORTER = {"train": "steps=1 compile=off", "eval": "--episodes 2", "profile": "--seconds 0.1 compile=off"}
+SHORTER_TASKS = {
+    "train go1-walk": "num_envs=8",
+    "train drive": "num_envs=2 env.towns=2",
+    "train mahjong": "workers=0 num_envs=4 algo.horizon=16",
+    "profile mahjong": "num_envs=4 algo.horizon=16",
+    "play runs/go1": "env.episode_seconds=0.1",
+    "play runs/crawler": "env.episode_seconds=0.1",
+    "play runs/drive": "env.towns=1 env.trip_seconds=1",
+}
+USERS_CODE = """
+import numpy as np
+import toys
+
+def make_env(level=1):
+    return toys.Aim()
+
+def expert(obs):
+    return np.zeros((len(obs), 2), np.float32)
+"""
+USERS_SETS = """
+import gymnasium as gym
+
+class Room(gym.Env):
+    walls = gym.spaces.Box(0, 2, (4, 3), int)
+    observation_space = gym.spaces.Dict(neighbours=walls, walls=walls, camera=gym.spaces.Box(0, 255, (3, 16, 16), "uint8"))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 1.0, True, False, {}
+
+make_env = Room
+"""
 
 
-@pytest.mark.parametrize("page", ["usage.md", "environments.md"])
-def test_the_python_examples_run(page, tmp_path):
-    for example in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL):
-        exec(example, {"__name__": "__main__"})
-    assert list(tmp_path.glob("runs/*/metrics.jsonl"))
+def blocks(page):
+    """Each fenced block's language and text, and the name that the prose before it gives it, if any."""
+    pieces = PAGES[page].read_text(encoding="utf-8").split("```")
+    for prose, block in zip(pieces[::2], pieces[1::2], strict=False):
+        language, _, text = block.partition("\n")
+        yield language, text, next(iter(SAVED_AS.findall(prose)), None)
 
 
-@pytest.mark.parametrize(
-    ("page", "configs"),
-    [
-        ("settings.md", [RunConfig, ModelConfig, CNNConfig, SetsConfig, ResNetConfig, PPOConfig]),
-        ("imitation.md", [Imitation]),
-        ("mahjong.md", [MahjongConfig]),
-        ("driving.md", [driving.DriveConfig, driving.RewardWeights]),
-        ("locomotion.md", [Commands, Randomization, RewardWeights, WalkConfig]),
-        ("off-policy.md", [SACConfig, DQNConfig]),
-    ],
-)
-def test_every_setting_is_documented(page, configs):
-    words = set(re.findall(r"\w+", (DOCS / page).read_text(encoding="utf-8")))
-    assert {name for config in configs for name in config.model_fields} - words <= {"name"}
+def commands(text):
+    return [shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("hotlap ")]
+
+
+def shortened(words):
+    line = " ".join(words)
+    extra = SHORTER.get(words[0], "").split()
+    extra += [word for start, more in SHORTER_TASKS.items() if line.startswith(start) for word in more.split()]
+    if words[0] == "train" and ("imitate." in line or ("mahjong" in line and not re.search("=off|=bc", line))):
+        extra.append("imitate.steps=1")
+    replaced = {word.partition("=")[0] for word in extra if "=" in word}
+    return [word for word in words if word.partition("=")[0] not in replaced] + extra
+
+
+def provide(page):
+    """What the page expects its reader to have."""
+    Path("my_package").mkdir()
+    Path("my_package/envs.py").write_text(USERS_CODE)
+    Path("my_envs.py").write_text(USERS_SETS if page == "networks.md" else USERS_CODE)
+    Path("my_robots.py").write_text("from test_rsl_rl import Robots as make_env")
+    if page == "imitation.md":
+        hotlap.train("go1-walk", **TINY, steps=1, compile="off", out="runs/go1")
+    if page == "driving.md":
+        from roads import scene, vehicle
+
+        Path("my-maps").mkdir()
+        Path("my-maps/street.json").write_text(scene(vehicle((0, 0), (3, 0), speed=10)))
+    if page == "mahjong.md":
+        from test_mahjong import played
+
+        Path("my-logs").mkdir()
+        Path("my-logs/game.mjson").write_text(played(5).log())
+
+
+@pytest.fixture(autouse=True)
+def _own_imports(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in ("my_package", "my_package.envs", "my_envs", "my_robots", "corridor"):
+        sys.modules.pop(name, None)
+
+
+def follow(page, command, shorten=shortened):
+    provide(page)
+    printed = []
+    for language, text, name in blocks(page):
+        if name:
+            Path(name).write_text(text, encoding="utf-8")
+        elif language == "python":
+            exec(re.sub(r"steps=500_000", "steps=1", text), {"__name__": "__main__"})
+        for words in commands(text):
+            result = command(*shorten(words))
+            if "OpenGL" in result.stderr or "EGL" in result.stderr:
+                pytest.skip("needs OpenGL")
+            assert result.returncode == 0, (words, result.stdout, result.stderr)
+            printed.append(result.stdout)
+    return "".join(printed)
+
+
+QUICK = ("README.md", "usage.md", "environments.md", "migrating.md", "networks.md", "ppo.md", "off-policy.md")
+QUICK += ("classic.md", "imitation.md")
+SLOW = ("adapters.md", "driving.md", "games.md", "locomotion.md", "mahjong.md", "own-robot.md", "profiling.md")
+SLOW += ("workers.md",)
+ELSEWHERE = ("quickstart.md", "scaling.md", "extending.md", "exports.md")
+
+
+@pytest.mark.parametrize("page", [*QUICK, *map(slow, SLOW)])
+def test_a_page_can_be_followed(page, command):
+    follow(page, command)
+    assert list(Path().glob("runs/*/metrics.jsonl")) or Path("trace.json").exists()
+
+
+def test_no_page_with_something_to_run_is_left_out():
+    running = {page for page in PAGES for language, text, _ in blocks(page) if language == "python" or commands(text)}
+    assert running == {*QUICK, *SLOW, *ELSEWHERE}
+
+
+def test_the_quick_start_gives_what_it_says(command, capsys):
+    printed = follow("quickstart.md", command, lambda words: shortened(words) if "gym:Acrobot-v1" in words else words)
+    assert re.search(r"return_mean +500\n", printed) and capsys.readouterr().out == "[1 1]\n"
+    assert all(Path(name).exists() for name in ("cartpole.mp4", "report.html", "runs/cartpole/policy.onnx"))
+
+
+def test_commands_for_many_gpus_or_a_cluster_have_valid_settings():
+    """This only reads them, so it contacts nothing."""
+    trainings = [words for _, text, _ in blocks("scaling.md") for words in commands(text)]
+    configs = [configure(target, parse_overrides(settings))[0] for _, target, *settings in trainings]
+    assert [(config.learners, config.workers) for config in configs] == [(8, 0), (1, 200), (8, 0), (1, 200)]
+
+
+def test_the_yaml_example_is_a_target():
+    (text,) = (text for language, text, _ in blocks("settings.md") if language == "yaml")
+    Path("run.yaml").write_text(text)
+    config = configure("run.yaml", {})[0]
+    assert (config.steps, config.algo.lr, config.model.hidden, config.env) == (10**6, 3e-4, (128, 128), {"g": 9.81})
+
+
+def test_the_reference_is_up_to_date():
+    written = runpy.run_path(str(ROOT / "docs/write_reference.py"))["reference"]()
+    assert written == PAGES["reference.md"].read_text(encoding="utf-8"), "Run `make docs`."
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / file if file else page
+        assert linked.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file

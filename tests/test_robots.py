@@ -167,6 +167,6 @@ def test_no_two_configs_share_anything_mutable():
     recipes = [load_recipe(name) for name in recipe_names()]
     configs = [kind() for kind in (RunConfig, WalkConfig, hotlap.ModelConfig, *CONFIGS.values()) for _ in range(2)]
     configs += [configure(name, {})[0] for name in recipe_names() * 2]
-    configs += [(recipe.settings, recipe.evaluation, recipe.alternatives) for recipe in recipes]
+    configs += [[getattr(recipe, key, ()) for key in ("settings", "evaluation", "alternatives")] for recipe in recipes]
     parts = [mutable_parts(config) for config in configs]
     assert len(set().union(*parts)) == sum(map(len, parts)) > 20

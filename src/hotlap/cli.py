@@ -39,7 +39,7 @@ def list_recipes() -> None:
     from hotlap.run.recipes import load_recipe, recipe_names
 
     for name in recipe_names():
-        print(f"{name:<16}{load_recipe(name).description}")
+        print(f"{name:<18}{load_recipe(name).description}")
 
 
 @app.command()

@@ -30,7 +30,8 @@ class BCConfig(PPOConfig):
     """The `algo.*` settings of imitation. The critic learns as in PPO, so that PPO can go on from the result."""
 
     name: Any = "bc"
-    teacher: Any = None  # a run, a function, or the name of one; only a name is saved
+    teacher: Any = None
+    """A run folder, a function, `package.module:function` or a recipe's own. Only a name is saved."""
     anchor: Annotated[Real, Field(ge=0, le=0)] = 0.0
     epochs: Count = 4
     minibatches: Count = 8

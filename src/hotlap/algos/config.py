@@ -11,7 +11,9 @@ from hotlap.settings import Fraction, Settings
 class AlgoConfig(Settings):
     name: Any
     lr: Fraction = 1e-3
+    """The learning rate at the start, for every network."""
     gamma: Fraction = 0.99
+    """The discount. Short PettingZoo episodes lower its default."""
 
     # What else changes when this algorithm is chosen, beneath a recipe's settings and the user's.
     run_defaults: ClassVar[Mapping[str, Any]] = {}

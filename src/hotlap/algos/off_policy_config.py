@@ -18,15 +18,25 @@ AUTO_BUFFER_ROWS, AUTO_BUFFER_BYTES = 1_000_000, 2_000_000_000
 
 class OffPolicyConfig(AlgoConfig):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """Of the rate. `linear` and `cosine` fall to zero at `steps`."""
     horizon: Count | Literal["auto"] = "auto"
+    """Steps of each slot between bursts of updates. `auto` makes that 64 rows, or one step."""
     batch_size: Annotated[Count, Field(le=2**20)] = 256
+    """Rows in an update."""
     updates_per_step: Annotated[Positive, Field(le=1024)] = 1.0
+    """Updates for each step of the whole batch of slots. Invalid rows earn none."""
     warmup_steps: Annotated[Integer, Field(ge=0)] = 1000
+    """Steps with no updates, in which every row explores."""
     buffer_size: Count | Literal["auto"] = "auto"
+    """Observations in replay. `auto` is 1M, or as many as fit in 2 GB."""
     n_step: Annotated[Count, Field(le=256)] = 1
+    """Rewards in a target. They stop at an episode's end; a time limit bootstraps from the final observation."""
     tau: Annotated[Positive, Field(le=1)] = 0.005
+    """How far target networks move towards the trained ones."""
     max_grad_norm: Positive | None = None
+    """Limit on the norm of each optimiser's gradient."""
     normalize_reward: bool = False
+    """Scale rewards so that the largest discounted return so far is 10."""
 
     default_num_envs: ClassVar[int] = 1
 
@@ -61,14 +71,24 @@ class SACConfig(OffPolicyConfig):
 
     name: Any = "sac"
     actor_every: Count = 1
+    """Critic updates for each one of the actor."""
     critics: Literal["min", "mean"] = "min"
+    """With `min`, targets and the actor use the lower twin. With `mean`, each twin follows its own target, and the
+    actor their mean."""
     atoms: Annotated[Count, Field(le=1024)] = 1
+    """With 1, the twin critics output values. With more, a distribution of returns."""
     value_range: Positive = 20.0
+    """The atoms span ± this. Without `normalize_reward` it must cover the task's returns."""
     initial_alpha: Positive = 1.0
-    target_entropy: Real = -1.0  # per action dimension
+    """The temperature, which is then learned."""
+    target_entropy: Real = -1.0
+    """Per action dimension, of actions scaled to ±1."""
     action_bounds: Annotated[tuple[Positive, ...], Listed, Field(min_length=1)] | None = None
+    """One number, or one per dimension: how many raw units actions reach to either side."""
     beta2: Annotated[Fraction, Field(lt=1)] = 0.999
+    """AdamW's."""
     weight_decay: NonNegative = 0.0
+    """AdamW's."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {
         "steps": 100_000,
@@ -116,17 +136,28 @@ class DQNConfig(OffPolicyConfig):
     n_step: Annotated[Count, Field(le=256)] = 3
     tau: Annotated[Positive, Field(le=1)] = 1.0
     target_every: Count = 128
+    """Updates between moves of the target network."""
     max_grad_norm: Positive | None = 10.0
     double: bool = True
+    """The trained network chooses the target's action."""
     dueling: bool = True
+    """Values are a state's value plus centred advantages."""
     epsilon_start: Fraction = 1.0
+    """The first chance that a row explores."""
     epsilon_end: Fraction = 0.04
+    """The last."""
     epsilon_steps: Count | Literal["auto"] = "auto"
+    """Steps over which it falls, in a line. `auto` is 16% of `steps`."""
     temperature: Positive | None = None
+    """A row that explores draws from softmax(values / temperature), and with none, uniformly."""
     top_p: Annotated[Positive, Field(le=1)] = 1.0
+    """Draw only among the likeliest actions that together have this probability."""
     monte_carlo: bool = False
+    """Targets are returns to the episode's end, in place of `n_step`. Only a time limit bootstraps."""
     cql: NonNegative = 0.0
+    """Weight of the conservative term: the log-sum-exp of legal values, less the taken action's."""
     anchor: NonNegative = 0.0
+    """Weight of the KL divergence from the weights that `init` or `imitate` start from."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {
         "steps": 100_000,

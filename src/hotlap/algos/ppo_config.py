@@ -20,31 +20,56 @@ class PPOConfig(AlgoConfig):
 
     name: Any = "ppo"  # or an algorithm's class, or its name; only the name is saved
     schedule: Literal["constant", "linear", "cosine", "adaptive"] = "linear"
+    """Of the rate. `linear` and `cosine` fall to zero at `steps`."""
     target_kl: Positive = 0.01
+    """`adaptive` divides the rate by 1.5 above twice this KL, and multiplies it below half, within 1e-5 to 1e-2."""
     gae_lambda: Fraction = 0.95
+    """GAE's trace decay."""
     horizon: Count = 64
+    """Steps of each slot per rollout."""
     epochs: Count = 5
+    """Passes over a rollout."""
     minibatches: Count = 4
+    """Optimiser steps per pass."""
     granularity: Literal["auto", "transition", "trajectory"] = "auto"
+    """Minibatches are made of single rows, or of segments, which memory needs."""
     segment: Count | Literal["auto"] = "auto"
+    """Steps in a segment: a divisor of `horizon`. `auto` is the largest that leaves one for every minibatch."""
     advantage_filter: Fraction = 0.0
+    """For `transition`: drop steps whose advantage is under this share of the largest."""
     priority: Fraction = 0.0
+    """For `trajectory`: the exponent of segments' priorities."""
     priority_beta: Fraction = 0.4
+    """The first exponent of their importance weights."""
     vtrace: bool = False
+    """For `trajectory`: correct advantages by V-trace."""
     vtrace_rho: Positive = 1.0
+    """Its clip on errors."""
     vtrace_c: Positive = 1.0
+    """Its clip on the trace."""
     cpu_offload: bool = False
+    """Keep a rollout's observations in pinned host memory, with the same results. It has never run on a GPU."""
     optimizer: Literal["adam", "adamw", "muon"] = "adam"
+    """`muon` is for hidden matrices, with Adam for the rest. Rates suit all three alike."""
     weight_decay: Fraction | None = None
+    """For `muon`, and for `adamw`, where it defaults to 0.01."""
     clip: Positive = 0.2
+    """How far the probability ratio may profit from moving."""
     value_clip: Positive | None = None
+    """The same for the value, in normalised units."""
     value_coef: NonNegative = 0.5
+    """Weight of the squared value error."""
     entropy_coef: NonNegative = 0.0
+    """Weight of the entropy bonus."""
     anchor: NonNegative = 0.0
+    """Weight of the KL divergence from the weights that `init` or `imitate` start from."""
     max_grad_norm: Positive = 1.0
+    """Limit on the norm of the whole gradient."""
     normalize_reward: bool = True
-    # Off, because once a task is nearly solved it blows noise up to the size of the rare failures that matter.
+    """Divide rewards by the running root mean square of discounted returns."""
     normalize_advantage: bool = False
+    """Standardise advantages over each rollout. Once a task is nearly solved, that scales noise up to the size of
+    the rare failures that still need learning from."""
 
     @field_validator("name")
     @classmethod

@@ -22,22 +22,34 @@ class CNNConfig(Settings):
     """The `model.cnn.*` settings. What is left unset follows from each image's shape."""
 
     groups: Names | None = None
+    """The groups that are images. By default their shapes decide."""
     channels: Literal["auto", "first", "last"] = "auto"
+    """Which end of an image has its channels."""
     layers: Annotated[tuple[ConvLayer, ...], Field(min_length=1, max_length=32)] | None = None
+    """Each is `[channels, kernel, stride]`. By default the image's size decides."""
     features: Width | None = None
+    """The width of the layer after them."""
     activation: Activation = "relu"
+    """Of those layers."""
 
 
 class SetsConfig(Settings):
     """The `model.sets.*` settings. The defaults are the encoders of PufferDrive's GIGAFLOW policy."""
 
     groups: Names | None = None
+    """The groups that a set encoder reads. By default, those that the environment declares."""
     types: dict[str, Annotated[Count, Field(le=4096)]] = Field(default_factory=dict)
+    """By group, the number of types in a set's last column."""
     hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] = (64,)
+    """The layers that each element passes through."""
     features: Width = 64
+    """The width that is pooled."""
     activation: Activation = "tanh"
+    """Of those layers."""
     layer_norm: bool = True
+    """LayerNorm in those layers."""
     dropout: dict[str, Annotated[Real, Field(ge=0, lt=1)]] = Field(default_factory=dict)
+    """By group, the share of elements that are hidden in training."""
 
     def resolved(self, groups: Mapping[str, Group], images: Iterable[str]) -> Self:
         names = self.groups
@@ -58,10 +70,15 @@ class ResNetConfig(Settings):
     """The `model.resnet.*` settings."""
 
     groups: Names = ()
+    """The groups `[channels, positions]` that a residual network reads."""
     blocks: Annotated[Integer, Field(ge=0, le=128)] = 8
+    """Its depth."""
     channels: Annotated[Count, Field(le=2048)] = 128
+    """Its width."""
     features: Width = 256
-    scores: bool = False  # position i adds its own score to action i
+    """The width of the layer after it."""
+    scores: bool = False
+    """Position i adds its own score to action i."""
 
 
 class Design(Settings):
@@ -80,22 +97,36 @@ class ModelConfig(Settings):
     """The `model.*` settings."""
 
     hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] = (64, 64)
+    """Layer widths."""
     critic_hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] | None = None
+    """The critic's own widths. By default, `hidden`."""
     activation: Activation = "tanh"
+    """With `elu`, some seeds never find Acrobot's sparse reward."""
     layer_norm: bool = False
+    """LayerNorm before each activation."""
     memory: Annotated[Literal["none", "lstm", "gru"], NoneAsWord] = "none"
+    """A recurrent layer before `hidden`. It needs PPO."""
     memory_size: Annotated[Count, Field(le=4096)] = 64
+    """Its width."""
     shared: bool = False
+    """One trunk for actor and critic, which then read the same groups."""
     share_encoders: bool = True
+    """Actor and critic use one encoder for a group that both read."""
     actor_groups: GroupNames | None = None
+    """The observation groups that the actor reads. By default, all but privileged ones."""
     critic_groups: GroupNames | None = None
+    """Those that the critic reads. By default, all."""
     cnn: CNNConfig = Field(default_factory=CNNConfig)
     sets: SetsConfig = Field(default_factory=SetsConfig)
     resnet: ResNetConfig = Field(default_factory=ResNetConfig)
-    encoder: Any = None  # a module, a class or its name; only the name is saved
+    encoder: Any = None
+    """Your own module, its class, or `package.module:Class`. Only the name is saved."""
     encoder_groups: GroupNames | None = None
+    """The groups that it reads. By default, the actor's."""
     normalize_obs: bool = True
+    """Standardise with running statistics, and clip at ±10."""
     initial_std: Annotated[Real, Field(ge=1e-4, le=50)] = 0.6
+    """A Gaussian policy's first spread, in raw action units."""
 
     @field_validator("encoder")
     @classmethod

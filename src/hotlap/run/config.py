@@ -27,44 +27,78 @@ class Imitation(Settings):
     """The `imitate.*` settings: what differs in a run of `algo=bc` that comes first."""
 
     steps: Count = 100_000
+    """Valid agent steps of imitation."""
     num_envs: NumEnvs | None = None
+    """By default, the run's."""
     algo: BCConfig = Field(default_factory=BCConfig)
+    """The `algo.*` settings of `bc`."""
     env: dict[str, JsonValue] = Field(default_factory=dict)
+    """The `env.*` settings that differ."""
     opponent: str | None = None
+    """By default, the run's."""
 
 
 class RunConfig(Settings):
     """What config.yaml holds. The run folder is not among it, so that the file can start another run."""
 
     target: str | None = None
+    """In a YAML file: what to train on."""
     steps: Count = 300_000
+    """Valid agent steps. Training ends with the first iteration that reaches it."""
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    """Seeds weights, actions, shuffles and environments."""
     num_envs: NumEnvs | Literal["auto"] = "auto"
+    """Copies of the environment, over all workers. `auto` is the algorithm's, or the size of one that is a batch."""
     algo: SerializeAsAny[AlgoConfig] = Field(default_factory=PPOConfig)
+    """`ppo`, `sac`, `fastsac`, `dqn`, `bc`, or your own as `package.module:Class`."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     env: dict[str, JsonValue] = Field(default_factory=dict)
+    """A recipe's own settings, or keyword arguments of `gym.make` or of your factory."""
     opponent: str = "self"
+    """Who takes the other seats of a turn-based game: `self`, a bot or a run folder."""
     init: File | None = None
+    """A run folder whose last weights to start from."""
     imitate: Imitation | None = None
+    """A stage of imitation that comes first. `off` leaves a recipe's out."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the networks' forward and backward passes."""
     compile: Literal["auto", "off", "default", "max-autotune-no-cudagraphs", "reduce-overhead", "max-autotune"] = "auto"
+    """How whole steps are compiled. The last two replay CUDA graphs."""
     threads: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
+    """PyTorch's CPU threads during the run."""
     workers: Annotated[Integer, Field(ge=0, le=4096)] = 0
+    """Collector processes. With 0 the learner collects for itself."""
     worker_cores: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
+    """Cores of each collector, and of each learner on a cluster. `auto` is 1 there, and elsewhere a share of this
+    machine."""
     worker_gpus: Fraction = 0.0
+    """On a cluster, the share of a GPU that each collector acts on. `worker_device=cuda` takes a whole one."""
     worker_device: Literal["cpu", "cuda"] = "cpu"
+    """Where collectors act. A second context on the learner's card slows every host read in both."""
     worker_timeout: Positive = 60.0
+    """Seconds that a collector may go without finishing a step, or take to make, reset or close an environment."""
     learners: Annotated[Count, Field(le=1024)] = 1
+    """Data-parallel processes: one per GPU, or one per share of the cores."""
     learner_timeout: Annotated[Positive, Field(le=3600)] = 120.0
+    """Seconds that learners wait for one that is making its environments, collecting or updating."""
     cluster: str | None = None
+    """`HOST:PORT` of a Ray head, `auto` for the one that this machine belongs to, or `local`."""
     cluster_learners: bool = False
+    """Place all learners but the first on the cluster too."""
     cluster_timeout: Annotated[Positive, Field(le=86_400)] = 60.0
+    """Seconds to wait for the head, and for a place for each actor. Raise it for an autoscaler."""
     max_restarts: Annotated[Integer, Field(ge=0)] = 10
+    """How often each collector on a cluster may be replaced, counted anew by `resume`."""
     subprocesses: bool = False
+    """Step each copy of a Gymnasium environment in a process of its own."""
     checkpoint_seconds: NonNegative = 60.0
+    """Time between checkpoints. 0 saves every iteration."""
     eval_every: Count | None = None
+    """Steps between evaluations during training."""
     eval_episodes: Count = 20
+    """Episodes in each of those."""
 
     @field_validator("algo", mode="before")
     @classmethod

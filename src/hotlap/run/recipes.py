@@ -28,11 +28,21 @@ class Recipe:
     envs_per_worker: int | None = None  # with `workers`, in place of the `num_envs` of `settings`
 
 
+@dataclass(frozen=True, kw_only=True)
+class GymRecipe:
+    """`gym:ID` with settings of its own."""
+
+    description: str
+    id: str
+    settings: Mapping[str, Any]
+    needs: tuple[str, ...] = ()  # modules of the `classic` extra
+
+
 def recipe_names() -> list[str]:
     return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
 
 
-def load_recipe(name: str) -> Recipe:
+def load_recipe(name: str) -> Recipe | GymRecipe:
     found = entry_points(group=ENTRY_POINT_GROUP)
     if name not in found.names:
         raise ConfigError(

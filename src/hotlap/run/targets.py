@@ -20,7 +20,7 @@ from hotlap.run.config import RunConfig
 from hotlap.run.imports import import_named, importable_name, search_working_folder
 from hotlap.run.opponents import Opponent
 from hotlap.run.overrides import as_tree, merge
-from hotlap.run.recipes import load_recipe
+from hotlap.run.recipes import GymRecipe, Recipe, load_recipe
 from hotlap.settings import validate
 
 
@@ -76,8 +76,8 @@ class Target(ABC):
 
 
 class RecipeTarget(Target):
-    def __init__(self, name: str) -> None:
-        self.name, self._recipe = name, load_recipe(name)
+    def __init__(self, name: str, recipe: Recipe) -> None:
+        self.name, self._recipe = name, recipe
         self.settings, self.evaluation = as_tree(self._recipe.settings), as_tree(self._recipe.evaluation)
         self.alternatives, self.teachers = self._recipe.alternatives, self._recipe.teachers
         self.envs_per_worker = self._recipe.envs_per_worker
@@ -136,6 +136,12 @@ class GymTarget(Target):
     def _nearest_id(self) -> str | None:
         hint = suggest(self._id, gymnasium.registry)
         return hint if hint.startswith("Did you mean") else None
+
+
+class GymRecipeTarget(GymTarget):
+    def __init__(self, name: str, recipe: GymRecipe) -> None:
+        require_extra("classic", *recipe.needs)
+        self.name, self._id, self.settings = name, recipe.id, as_tree(recipe.settings)
 
 
 class EnvPoolTarget(Target):
@@ -212,7 +218,8 @@ def resolve_target(target: object) -> Target:
         return FactoryTarget(import_named(target, "factory"), target)
     if target in gymnasium.registry:
         raise ConfigError(f"Unknown recipe '{target}'. Did you mean 'gym:{target}'?")
-    return RecipeTarget(target)
+    recipe = load_recipe(target)
+    return GymRecipeTarget(target, recipe) if isinstance(recipe, GymRecipe) else RecipeTarget(target, recipe)
 
 
 def target_of(config: RunConfig, given: object = None) -> Target:

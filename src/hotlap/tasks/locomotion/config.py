@@ -18,62 +18,103 @@ Delay = Annotated[Real, Field(ge=0, le=0.2)]
 class Commands(Settings):
     """Velocities to follow, each uniform in its range."""
 
-    forward: Range = (-1.0, 1.0)  # m/s
-    sideways: Range = (-0.5, 0.5)  # m/s
-    yaw: Range = (-1.0, 1.0)  # rad/s
-    seconds: Positive | None = 4.0  # mean time between new commands; None keeps one for the episode
-    standing: Fraction = 0.05  # the share of commands that are zero
+    forward: Range = (-1.0, 1.0)
+    """A uniform range, in m/s."""
+    sideways: Range = (-0.5, 0.5)
+    """The same."""
+    yaw: Range = (-1.0, 1.0)
+    """The same, in rad/s."""
+    seconds: Positive | None = 4.0
+    """Mean time between commands. `null` keeps one for each episode."""
+    standing: Fraction = 0.05
+    """The share of commands that are zero."""
 
 
 class Randomization(Settings):
     """Each slot gets its own robot, uniform in these ranges, and is shoved now and then."""
 
     enabled: bool = True
+    """Give each robot its own values from these ranges, and push it."""
     friction: PositiveRange = (0.5, 1.2)
-    base_mass: PositiveRange = (0.8, 1.3)  # a factor, like the gains
+    """The feet's sliding friction."""
+    base_mass: PositiveRange = (0.8, 1.3)
+    """A factor on the base's mass."""
     kp: PositiveRange = (0.85, 1.15)
+    """A factor on kp."""
     kd: PositiveRange = (0.5, 1.5)
-    push_speed: Annotated[Speed, Field(ge=0)] = 0.5  # m/s, at most, along each horizontal axis
-    push_seconds: Positive = 5.0  # mean time between pushes
+    """A factor on kd."""
+    push_speed: Annotated[Speed, Field(ge=0)] = 0.5
+    """The largest kick along each horizontal axis, in m/s."""
+    push_seconds: Positive = 5.0
+    """Mean time between kicks."""
 
 
 class RewardWeights(Settings):
     """One weight for each function in rewards.py."""
 
     track_velocity: Real = 2.0
+    """The mean of exp(-e²/0.4) and exp(-e²/0.05), for the planar velocity's error e."""
     track_yaw: Real = 1.0
+    """The same for the yaw rate."""
     gait: Real = 3.0
+    """Swinging feet follow an arch, and the others touch the floor."""
     pose: Real = -0.3
+    """Squared distance of the joints from the standing pose."""
     height: Real = -30.0
+    """Squared distance from the standing height."""
     tilt: Real = -5.0
+    """Squared tilt of the base."""
     bounce: Real = -0.5
+    """Squared vertical speed."""
     wobble: Real = -0.05
+    """Squared roll and pitch rates."""
     slip: Real = -0.1
+    """Squared speed of feet on the floor."""
     action_rate: Real = -0.01
+    """Squared change of action."""
     stride: Real = 0.0
+    """The legs' joints follow steps that would make the commanded velocity. It gets the G1 stepping early."""
     foot_tilt: Real = 0.0
+    """The squared sine of each foot's tilt."""
     swerve: Real = 0.0
+    """The yaw error itself."""
     alive: Real = 0.0
+    """1 at every step."""
 
 
 class WalkConfig(Settings):
     physics: Literal["fast", "reference"] = "fast"
+    """Cheap physics for training, or the published model's."""
     episode_seconds: Annotated[Real, Field(ge=0.02, le=1e6)] = 10.0
-    stagger: bool = True  # cut each slot's first episode short at random, so that slots don't all end together
-    action_scale: Positive = 0.4  # rad of joint target per unit of action
+    """The time limit."""
+    stagger: bool = True
+    """Cut each robot's first episode short at random, so that they don't all end together."""
+    action_scale: Positive = 0.4
+    """Radians of joint target per unit of raw action."""
     gait_hz: Positive = 2.5
-    step_height: Positive = 0.06  # m
+    """The rate of the steps that the `gait` and `stride` rewards ask for."""
+    step_height: Positive = 0.06
+    """Their height, in metres."""
     commands: Commands = Commands()
     randomize: Randomization = Randomization()
     rewards: RewardWeights = RewardWeights()
     observe_errors: bool = False
+    """Add to `privileged` the errors in velocity (2), yaw rate (1) and `stride` (each leg joint)."""
     # For real hardware.
-    noise: Annotated[NonNegative, Field(le=100)] = 0.0  # a factor on observations.NOISE
-    latency: Annotated[tuple[Delay, Delay], Listed, OneOrTwo, Ordered] = (0.0, 0.0)  # s
+    noise: Annotated[NonNegative, Field(le=100)] = 0.0
+    """A factor on the actor's uniform sensor noise."""
+    latency: Annotated[tuple[Delay, Delay], Listed, OneOrTwo, Ordered] = (0.0, 0.0)
+    """Seconds before an action takes effect. A range is drawn from in each episode, and rounded to physics steps."""
     observe_velocity: bool = True
+    """With false, the base's velocity moves to the end of `privileged`."""
     # For another robot.
     model: File | None = None
+    """Your own robot, as an MJCF file."""
     home: Annotated[tuple[Real, ...], Listed] | None = None
+    """The standing pose, in radians and the actions' order."""
     feet: Annotated[tuple[str, ...], Listed] | None = None
+    """The bodies that are feet."""
     kp: Positive | None = None
+    """The stiffness of every joint's servo."""
     kd: NonNegative | None = None
+    """Its damping."""

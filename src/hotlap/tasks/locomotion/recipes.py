@@ -44,6 +44,13 @@ PPO = {
         "initial_std": 0.7,
     },
 }
+# Short rollouts and a near horizon get the most out of each step, and physics is most of the time.
+BRIEF = {
+    "steps": 1_100_000,
+    "num_envs": 384,
+    "algo": {"horizon": 12, "epochs": 4, "gamma": 0.95, "gae_lambda": 0.85},
+    "model": {"initial_std": 0.5},
+}
 FASTSAC = {
     "steps": 600_000,
     "num_envs": 128,
@@ -139,7 +146,10 @@ def _recipe(
 
 
 GO1_WALK = _recipe(
-    "A Unitree Go1 learns to trot at commanded velocities (PPO; needs the robots extra)", GO1, PPO, QUADRUPED
+    "A Unitree Go1 learns to trot at commanded velocities (PPO; needs the robots extra)",
+    GO1,
+    merge(PPO, BRIEF),
+    QUADRUPED,
 )
 GO2_WALK = _recipe(
     "A Unitree Go2 learns to trot at commanded velocities (PPO; needs the robots extra)",

@@ -1,0 +1,131 @@
+"""Writes reference.md from the config classes: their fields, limits, defaults and attribute docstrings."""
+
+import ast
+import inspect
+import itertools
+import json
+from pathlib import Path
+
+from pydantic import BaseModel, TypeAdapter
+
+from hotlap.algos.registry import CONFIGS
+from hotlap.run.config import Imitation, RunConfig
+from hotlap.run.recipes import load_recipe
+
+PAGE = Path(__file__).with_name("reference.md")
+INTRODUCTION = """\
+# Reference of settings
+
+Every key of `hotlap train`, but for `out`, the run folder. [Settings](settings.md) says how to give them. A recipe has
+defaults of its own, which its run's `config.yaml` shows. `make docs` writes this page from the config classes.
+"""
+LIMITS = {"≥": ("minimum", "ge"), ">": ("exclusiveMinimum", "gt"), "≤": ("maximum", "le"), "<": ("exclusiveMaximum", "lt")}
+WORDS = {"integer": "integer", "number": "number", "string": "text", "boolean": "true or false"}
+
+
+def meanings(config):
+    found = {}
+    for kind in reversed(config.__mro__[: config.__mro__.index(BaseModel)]):
+        for field, after in itertools.pairwise(ast.parse(inspect.getsource(kind)).body[0].body):
+            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                found[field.target.id] = " ".join(after.value.value.split())
+    return found
+
+
+def allowed(schema):
+    """A JSON schema in a few words."""
+    if choices := schema.get("enum", [schema["const"]] if "const" in schema else None):
+        return ", ".join(f"`{choice}`" for choice in choices)
+    if "anyOf" in schema:
+        return "; ".join(filter(None, map(allowed, schema["anyOf"])))
+    if "prefixItems" in schema:
+        return f"{len(schema['prefixItems'])} of ({allowed(schema['prefixItems'][0])})"
+    if "items" in schema:
+        return f"{'up to ' + str(schema['maxItems']) if 'maxItems' in schema else 'list'} of ({allowed(schema['items'])})"
+    if isinstance(values := schema.get("additionalProperties"), dict) and allowed(values):
+        return f"by name, ({allowed(values)})"
+    limits = [f"{sign} {shown(schema[key])}" for sign, keys in LIMITS.items() for key in keys if key in schema]
+    return " ".join([WORDS.get(schema.get("type"), ""), *limits]).strip()
+
+
+def shown(value):
+    if isinstance(value, BaseModel):
+        return f"`{value.name}`"
+    if value is None or value in ((), {}):
+        return "none"
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return f"{int(value):,}" if value == int(value) else f"{value:g}"
+    return f"`{value}`" if isinstance(value, str) else json.dumps(value).replace('"', "")
+
+
+def rows(prefix, settings, only):
+    """settings: instances of one class, or of its subclasses, whose values are the columns of defaults."""
+    config = type(settings[0])
+    meaning = meanings(config)
+    for name, field in config.model_fields.items():
+        if name == "name" or not only(name):
+            continue
+        values = [getattr(each, name) for each in settings]
+        if name not in meaning:  # a group of settings; any other field needs a docstring
+            yield from rows(f"{prefix}{name}.", values, lambda _: True)
+        else:
+            takes = allowed(TypeAdapter(field.rebuild_annotation()).json_schema())
+            yield [f"`{prefix}{name}`", *map(shown, values), takes, meaning[name]]
+
+
+def section(title, page, prefix, columns, only=lambda name: True):
+    header = ["Key", *columns, "Takes", "Meaning"]
+    lines = [header, ["---"] * len(header), *rows(prefix, list(columns.values()), only)]
+    return f"\n## {title}\n\nSee {page}.\n\n" + "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def task(*names):
+    recipes = {f"`{name}`": load_recipe(name) for name in names}
+    return {name: recipe.env_config(**recipe.settings.get("env", {})) for name, recipe in recipes.items()}
+
+
+def algorithms(*names):
+    return {f"`{name}`": CONFIGS[name]() for name in names}
+
+
+def reference():
+    run, shared = {"Default": RunConfig()}, CONFIGS["sac"].__base__.model_fields
+    changes = [
+        f"| `{name}` | {config.default_num_envs} | {shown(defaults.steps)} | {shown(defaults.model.hidden)} | "
+        f"{shown(defaults.model.activation)} | {shown(defaults.model.layer_norm)} |\n"
+        for name, config in CONFIGS.items()
+        for defaults in [RunConfig(**config.run_defaults)]
+    ]
+    return "".join(
+        [
+            INTRODUCTION,
+            section("The run", "[compilation](compilation.md) for each `auto`", "", run, lambda name: name != "model"),
+            "\nEach algorithm changes some defaults:\n\n",
+            "| `algo` | `num_envs` | `steps` | `model.hidden` | `model.activation` | `model.layer_norm` |\n",
+            "|---|---|---|---|---|---|\n",
+            *changes,
+            section("The model", "[networks](networks.md)", "model.", {"Default": RunConfig().model}),
+            section("PPO", "[PPO](ppo.md)", "algo.", algorithms("ppo")),
+            section(
+                "Imitation", "[imitation](imitation.md). The other keys are PPO's", "algo.", algorithms("bc"),
+                lambda name: name in ("teacher", "epochs", "minibatches"),
+            ),
+            section("A first stage", "[imitation](imitation.md#both-in-one-command)", "imitate.", {"Default": Imitation()}),
+            section(
+                "Learning from replay", "[SAC, FastSAC and DQN](off-policy.md)", "algo.",
+                algorithms("sac", "fastsac", "dqn"), lambda name: name in shared,
+            ),
+            section(
+                "SAC and FastSAC", "[their page](off-policy.md#sac-and-fastsac)", "algo.", algorithms("sac", "fastsac"),
+                lambda name: name not in shared,
+            ),
+            section("DQN", "[its page](off-policy.md#dqn)", "algo.", algorithms("dqn"), lambda name: name not in shared),
+            section("Walking", "[walking robots](locomotion.md)", "env.", task("go1-walk", "g1-walk")),
+            section("Driving", "[driving](driving.md)", "env.", task("drive", "drive-gpu")),
+            section("Mahjong", "[mahjong](mahjong.md)", "env.", task("mahjong")),
+        ]
+    )  # fmt: skip
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference(), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Tuned settings for the Gymnasium tasks that have published scores."""

@@ -1,0 +1,44 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import read_metrics
+
+import hotlap
+from hotlap.run.configuring import configure
+from hotlap.run.folder import RunFolder
+from hotlap.run.recipes import GymRecipe, load_recipe, recipe_names
+
+ZOO = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/zoo.py"))["ZOO"]
+
+
+def test_each_has_a_published_score_and_a_goal_within_a_tenth_of_it():
+    assert set(ZOO) == {name for name in recipe_names() if isinstance(load_recipe(name), GymRecipe)}
+    assert (ZOO["cartpole-ppo"].goal, ZOO["pendulum-sac"].goal) == pytest.approx((450, -172.7))
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_it_starts_and_would_end_within_the_zoos_steps(name):
+    agent = hotlap.train(name, compile="off", quiet=True, callback=lambda metrics: False)
+    config, iteration = RunFolder(agent.folder).read_config(), read_metrics(agent.folder)[0]["step"]
+    assert config.target == name and config.algo.name == name.rpartition("-")[2]
+    assert -(-config.steps // iteration) * iteration <= ZOO[name].steps
+
+
+def test_it_takes_what_its_id_takes(command):
+    assert command("train", "pendulum-ppo", "steps=1", "env.max_episode_steps=7", "out=run").returncode == 0
+    assert command("resume", "run", "steps=1500").returncode == 0
+    assert json.loads(command("eval", "run", "--json").stdout)["length_mean"] == 7
+    assert "Did you mean 'env.g'" in command("train", "pendulum-ppo", "env.gg=1").stderr
+
+
+def test_another_algorithm_leaves_the_recipes_own_settings_out():
+    assert configure("pendulum-ppo", {"algo": "sac"})[0].algo == hotlap.SACConfig()
+
+
+def test_a_missing_simulator_is_named(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "Box2D", None)
+    result = command("train", "lunarlander-dqn")
+    assert result.returncode == 2 and 'pip install ".[classic]"' in result.stderr
