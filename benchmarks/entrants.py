@@ -44,7 +44,9 @@ class Entrant:
             return metrics.get("eval_return_mean", float("-inf")) < tuned.goal
 
         checks = {"eval_every": tuned.steps // RACE_CHECKS, "eval_episodes": RACE_EPISODES} if self.racing else {}
-        agent = hotlap.train(self.recipe, seed=self.seed, out=self.out, device="cpu", quiet=True, callback=go_on, **checks)
+        agent = hotlap.train(
+            self.recipe, seed=self.seed, out=self.out, device="cpu", quiet=True, callback=go_on, **checks
+        )
         if self.racing:
             return {"steps": last["step"], "score": last["eval_return_mean"]}
         final = self.off_the_clock(lambda: hotlap.evaluate(agent, episodes=FINAL_EPISODES))()

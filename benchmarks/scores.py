@@ -77,7 +77,10 @@ def compare(recipe: str, seeds: int, libraries: list[str], racing: bool, folder:
     for library in libraries:
         own = [result for key, result in results.items() if key[0] == library]
         steps, scores, seconds = ([result[name] for result in own] for name in ("steps", "score", "seconds"))
-        listed = (", ".join(f"{value:,.{digits}f}" for value in each) for each, digits in ((steps, 0), (scores, 1), (seconds, 1)))
+        listed = (
+            ", ".join(f"{value:,.{digits}f}" for value in each)
+            for each, digits in ((steps, 0), (scores, 1), (seconds, 1))
+        )
         print_row(recipe, NAMES[library], f"{tuned.goal:,.0f}", f"{statistics.mean(scores):,.1f}", *listed)
     entries = [
         Entry(

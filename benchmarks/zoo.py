@@ -21,7 +21,13 @@ class Tuned:
 
 
 def _ppo(n_steps, batch_size, n_epochs, gamma, gae_lambda, **rest):
-    return {"n_steps": n_steps, "batch_size": batch_size, "n_epochs": n_epochs, "gamma": gamma, "gae_lambda": gae_lambda} | rest
+    return {
+        "n_steps": n_steps,
+        "batch_size": batch_size,
+        "n_epochs": n_epochs,
+        "gamma": gamma,
+        "gae_lambda": gae_lambda,
+    } | rest
 
 
 def _dqn(learning_rate, batch_size, every, updates, target_every, exploring, epsilon, **rest):
@@ -44,7 +50,9 @@ ZOO = {
     "hopper-ppo": Tuned(
         2410,
         1_000_000,
-        _ppo(512, 32, 5, 0.999, 0.99, learning_rate=9.80828e-5, ent_coef=0.00229519, max_grad_norm=0.7, vf_coef=0.835671),
+        _ppo(
+            512, 32, 5, 0.999, 0.99, learning_rate=9.80828e-5, ent_coef=0.00229519, max_grad_norm=0.7, vf_coef=0.835671
+        ),
         normalize=True,
         network=MUJOCO,
     ),
@@ -76,7 +84,9 @@ def make_model(recipe: str, task: str, seed: int):
 
     tuned = ZOO[recipe]
     torch.distributions.Distribution.set_default_validate_args(False)
-    options = {key: LinearSchedule(*each, 1) if isinstance(each, tuple) else each for key, each in tuned.options.items()}
+    options = {
+        key: LinearSchedule(*each, 1) if isinstance(each, tuple) else each for key, each in tuned.options.items()
+    }
     network = {key: getattr(torch.nn, each) if key == "activation_fn" else each for key, each in tuned.network.items()}
     env = make_vec_env(task, tuned.envs, seed=seed)
     if tuned.normalize:

@@ -19,7 +19,12 @@ INTRODUCTION = """\
 Every key of `hotlap train`, but for `out`, the run folder. [Settings](settings.md) says how to give them. A recipe has
 defaults of its own, which its run's `config.yaml` shows. `make docs` writes this page from the config classes.
 """
-LIMITS = {"≥": ("minimum", "ge"), ">": ("exclusiveMinimum", "gt"), "≤": ("maximum", "le"), "<": ("exclusiveMaximum", "lt")}
+LIMITS = {
+    "≥": ("minimum", "ge"),
+    ">": ("exclusiveMinimum", "gt"),
+    "≤": ("maximum", "le"),
+    "<": ("exclusiveMaximum", "lt"),
+}
 WORDS = {"integer": "integer", "number": "number", "string": "text", "boolean": "true or false"}
 
 
@@ -41,7 +46,9 @@ def allowed(schema):
     if "prefixItems" in schema:
         return f"{len(schema['prefixItems'])} of ({allowed(schema['prefixItems'][0])})"
     if "items" in schema:
-        return f"{'up to ' + str(schema['maxItems']) if 'maxItems' in schema else 'list'} of ({allowed(schema['items'])})"
+        return (
+            f"{'up to ' + str(schema['maxItems']) if 'maxItems' in schema else 'list'} of ({allowed(schema['items'])})"
+        )
     if isinstance(values := schema.get("additionalProperties"), dict) and allowed(values):
         return f"by name, ({allowed(values)})"
     limits = [f"{sign} {shown(schema[key])}" for sign, keys in LIMITS.items() for key in keys if key in schema]
