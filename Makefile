@@ -15,7 +15,7 @@ EXTRAS_bench = classic,robots,driving,mahjong,ray,bench
 .PHONY: demo test types pytest bench test-gpu bench-gpu test-release docs
 
 demo: .venv-demo/installed
-	.venv-demo/bin/hotlap train go1-walk compile=default "out=$(RUN)"
+	.venv-demo/bin/hotlap train go1-walk "out=$(RUN)"
 	.venv-demo/bin/hotlap eval "$(RUN)"
 	.venv-demo/bin/hotlap export "$(RUN)"
 	@echo 'To watch it: .venv-demo/bin/hotlap play "$(RUN)"   (add --video go1.mp4 for a file)'

@@ -46,13 +46,16 @@ def allowed(schema):
     if "prefixItems" in schema:
         return f"{len(schema['prefixItems'])} of ({allowed(schema['prefixItems'][0])})"
     if "items" in schema:
-        return (
-            f"{'up to ' + str(schema['maxItems']) if 'maxItems' in schema else 'list'} of ({allowed(schema['items'])})"
-        )
+        size = f"up to {schema['maxItems']}" if "maxItems" in schema else "list"
+        return f"{size} of ({allowed(schema['items'])})"
     if isinstance(values := schema.get("additionalProperties"), dict) and allowed(values):
         return f"by name, ({allowed(values)})"
-    limits = [f"{sign} {shown(schema[key])}" for sign, keys in LIMITS.items() for key in keys if key in schema]
-    return " ".join([WORDS.get(schema.get("type"), ""), *limits]).strip()
+    limits = {sign: schema[key] for sign, keys in LIMITS.items() for key in keys if key in schema}
+    for loose, strict in ("≥>", "≤<"):
+        if limits.get(loose) == limits.get(strict):
+            limits.pop(loose, None)
+    bounds = " and ".join(f"{sign} {shown(limit)}" for sign, limit in limits.items())
+    return f"{WORDS.get(schema.get('type'), '')} {bounds}".strip()
 
 
 def shown(value):
@@ -60,6 +63,8 @@ def shown(value):
         return f"`{value.name}`"
     if value is None or value in ((), {}):
         return "none"
+    if value == 2**63:
+        return "2⁶³"
     if isinstance(value, int | float) and not isinstance(value, bool):
         return f"{int(value):,}" if value == int(value) else f"{value:g}"
     return f"`{value}`" if isinstance(value, str) else json.dumps(value).replace('"', "")
@@ -117,7 +122,9 @@ def reference():
                 "Imitation", "[imitation](imitation.md). The other keys are PPO's", "algo.", algorithms("bc"),
                 lambda name: name in ("teacher", "epochs", "minibatches"),
             ),
-            section("A first stage", "[imitation](imitation.md#both-in-one-command)", "imitate.", {"Default": Imitation()}),
+            section(
+                "A first stage", "[imitation](imitation.md#both-in-one-command)", "imitate.", {"Default": Imitation()}
+            ),
             section(
                 "Learning from replay", "[SAC, FastSAC and DQN](off-policy.md)", "algo.",
                 algorithms("sac", "fastsac", "dqn"), lambda name: name in shared,
@@ -126,7 +133,9 @@ def reference():
                 "SAC and FastSAC", "[their page](off-policy.md#sac-and-fastsac)", "algo.", algorithms("sac", "fastsac"),
                 lambda name: name not in shared,
             ),
-            section("DQN", "[its page](off-policy.md#dqn)", "algo.", algorithms("dqn"), lambda name: name not in shared),
+            section(
+                "DQN", "[its page](off-policy.md#dqn)", "algo.", algorithms("dqn"), lambda name: name not in shared
+            ),
             section("Walking", "[walking robots](locomotion.md)", "env.", task("go1-walk", "g1-walk")),
             section("Driving", "[driving](driving.md)", "env.", task("drive", "drive-gpu")),
             section("Mahjong", "[mahjong](mahjong.md)", "env.", task("mahjong")),

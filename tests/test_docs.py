@@ -41,7 +41,8 @@ import gymnasium as gym
 
 class Room(gym.Env):
     walls = gym.spaces.Box(0, 2, (4, 3), int)
-    observation_space = gym.spaces.Dict(neighbours=walls, walls=walls, camera=gym.spaces.Box(0, 255, (3, 16, 16), "uint8"))
+    camera = gym.spaces.Box(0, 255, (3, 16, 16), "uint8")
+    observation_space = gym.spaces.Dict(neighbours=walls, walls=walls, camera=camera)
     action_space = gym.spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
