@@ -53,28 +53,32 @@ class Entrant:
         return {"steps": last["step"], "score": final["return_mean"]}
 
     def peer(self) -> dict:
-        tuned, model, log = ZOO[self.recipe], make_model(self.recipe, self.task, self.seed), []
+        from stable_baselines3.common.callbacks import ConvertCallback
+
+        tuned, model, log = ZOO[self.recipe], make_model(self.recipe, self.task, self.seed), [{"step": 0}]
         score = self.off_the_clock(lambda episodes: mean_return(model, self.task, self.evaluation_seed, episodes))
-        started, scored = time.perf_counter(), {}
+        started, last_score = time.perf_counter(), float("-inf")
 
-        def passed(every):
-            return model.num_timesteps // every > (model.num_timesteps - tuned.envs) // every
-
-        def go_on(*_):
-            checking = self.racing and passed(tuned.steps // RACE_CHECKS)
-            if checking or passed(tuned.steps // 200):
+        def after_updates():
+            """As in hotlap, so that no step counts before it has been learned from."""
+            nonlocal last_score
+            step, logged, checked = model.num_timesteps, tuned.steps // 200, tuned.steps // RACE_CHECKS
+            checking = self.racing and step // checked > log[-1]["step"] // checked
+            if checking or step // logged > log[-1]["step"] // logged:
                 returns = [episode["r"] for episode in model.ep_info_buffer]
                 seconds = time.perf_counter() - started - self.paused
                 mean = sum(returns) / len(returns) if returns else None
-                log.append({"step": model.num_timesteps, "seconds": seconds, "return_mean": mean})
-                log[-1]["steps_per_second"] = model.num_timesteps / seconds
+                log.append({"step": step, "seconds": seconds, "return_mean": mean, "steps_per_second": step / seconds})
             if checking:
-                scored["score"] = log[-1]["eval_return_mean"] = score(RACE_EPISODES)
-            return not checking or scored["score"] < tuned.goal
+                last_score = log[-1]["eval_return_mean"] = score(RACE_EPISODES)
 
-        model.learn(tuned.steps, callback=go_on).save(Path(self.out, "model"))
-        Path(self.out, "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in log))
-        return {"steps": model.num_timesteps, "score": scored["score"] if self.racing else score(FINAL_EPISODES)}
+        callback = ConvertCallback(lambda *_: last_score < tuned.goal)
+        callback._on_rollout_start = after_updates
+        model.learn(tuned.steps, callback=callback).save(Path(self.out, "model"))
+        if last_score < tuned.goal:
+            after_updates()
+        Path(self.out, "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in log[1:]))
+        return {"steps": log[-1]["step"], "score": last_score if self.racing else score(FINAL_EPISODES)}
 
 
 if __name__ == "__main__":

@@ -68,7 +68,9 @@ def compare(recipe: str, seeds: int, libraries: list[str], racing: bool, folder:
     if any(library == "peer" for library, _ in missing):
         environments["peer"] = {"OMP_NUM_THREADS": str(peer_threads(recipe))}
     if any(library == "hotlap" for library, _ in missing):
+        started = time.perf_counter()
         in_fresh_process(fill_cache, recipe)
+        print(f"(Filling the compile cache for {recipe} took {time.perf_counter() - started:.0f} s.)", file=sys.stderr)
     for (library, seed), out in missing.items():
         result = run(library, recipe, seed, racing, out, environments[library])
         out.with_suffix(".json").write_text(json.dumps(result))
@@ -81,7 +83,8 @@ def compare(recipe: str, seeds: int, libraries: list[str], racing: bool, folder:
             ", ".join(f"{value:,.{digits}f}" for value in each)
             for each, digits in ((steps, 0), (scores, 1), (seconds, 1))
         )
-        print_row(recipe, NAMES[library], f"{tuned.goal:,.0f}", f"{statistics.mean(scores):,.1f}", *listed)
+        reached = f"{sum(score >= tuned.goal for score in scores)} of {seeds}"
+        print_row(recipe, NAMES[library], f"{tuned.goal:,.0f}", reached, f"{statistics.mean(scores):,.1f}", *listed)
     entries = [
         Entry(
             str(out),
@@ -108,7 +111,7 @@ if __name__ == "__main__":
         parser.error("--seeds must be 1 or more.")
     arguments.out.mkdir(parents=True, exist_ok=True)
     describe_machine()
-    print_header("Recipe", "Library", "Goal", "Mean score", "Steps", "Scores", "Seconds")
+    print_header("Recipe", "Library", "Goal", "Reached it", "Mean score", "Steps", "Scores", "Seconds")
     for name in arguments.recipes or ZOO:
         compare(name, arguments.seeds, list(NAMES)[: 1 + arguments.peer], arguments.race, arguments.out)
     print(f"\nThe pages are in {arguments.out}.")

@@ -119,8 +119,8 @@ def reference():
             section("The model", "[networks](networks.md)", "model.", {"Default": RunConfig().model}),
             section("PPO", "[PPO](ppo.md)", "algo.", algorithms("ppo")),
             section(
-                "Imitation", "[imitation](imitation.md). The other keys are PPO's", "algo.", algorithms("bc"),
-                lambda name: name in ("teacher", "epochs", "minibatches"),
+                "Imitation", "[imitation](imitation.md). The other keys are PPO's, but for `anchor`", "algo.",
+                algorithms("bc"), lambda name: name in ("teacher", "epochs", "minibatches"),
             ),
             section(
                 "A first stage", "[imitation](imitation.md#both-in-one-command)", "imitate.", {"Default": Imitation()}

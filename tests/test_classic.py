@@ -34,8 +34,13 @@ def test_it_takes_what_its_id_takes(command):
     assert "Did you mean 'env.g'" in command("train", "pendulum-ppo", "env.gg=1").stderr
 
 
-def test_another_algorithm_leaves_the_recipes_own_settings_out():
-    assert configure("pendulum-ppo", {"algo": "sac"})[0].algo == hotlap.SACConfig()
+@pytest.mark.parametrize(("name", "algo"), [("pendulum-ppo", "sac"), ("pendulum-sac", "ppo"), ("cartpole-ppo", "dqn")])
+def test_another_algorithm_leaves_the_recipes_own_settings_out(name, algo):
+    assert configure(name, {"algo": algo})[0] == configure(f"gym:{load_recipe(name).id}", {"algo": algo})[0]
+
+
+def test_naming_its_own_algorithm_changes_nothing():
+    assert configure("pendulum-sac", {"algo": "sac"})[0] == configure("pendulum-sac", {})[0]
 
 
 def test_a_missing_simulator_is_named(command, monkeypatch):

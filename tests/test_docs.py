@@ -115,7 +115,7 @@ def follow(page, command, shorten=shortened):
             exec(re.sub(r"steps=500_000", "steps=1", text), {"__name__": "__main__"})
         for words in commands(text):
             result = command(*shorten(words))
-            if "OpenGL" in result.stderr or "EGL" in result.stderr:
+            if result.returncode and re.search("OpenGL|EGL", result.stderr):
                 pytest.skip("needs OpenGL")
             assert result.returncode == 0, (words, result.stdout, result.stderr)
             printed.append(result.stdout)

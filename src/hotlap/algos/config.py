@@ -11,7 +11,7 @@ from hotlap.settings import Fraction, Settings
 class AlgoConfig(Settings):
     name: Any
     lr: Fraction = 1e-3
-    """The learning rate at the start, for every network."""
+    """The learning rate at the start, for every network and for SAC's temperature."""
     gamma: Fraction = 0.99
     """The discount. Short PettingZoo episodes lower its default."""
 

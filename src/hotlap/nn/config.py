@@ -101,7 +101,7 @@ class ModelConfig(Settings):
     critic_hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] | None = None
     """The critic's own widths. By default, `hidden`."""
     activation: Activation = "tanh"
-    """With `elu`, some seeds never find Acrobot's sparse reward."""
+    """After each hidden layer. With `elu`, some seeds never find Acrobot's sparse reward."""
     layer_norm: bool = False
     """LayerNorm before each activation."""
     memory: Annotated[Literal["none", "lstm", "gru"], NoneAsWord] = "none"

@@ -24,6 +24,10 @@ from hotlap.run.recipes import GymRecipe, Recipe, load_recipe
 from hotlap.settings import validate
 
 
+def _built_in(algorithm: Any) -> str:
+    return algorithm if str(algorithm) in CONFIGS else "ppo"
+
+
 class Target(ABC):
     """`name` finds the target again in another process; a lambda has none."""
 
@@ -56,11 +60,17 @@ class Target(ABC):
     def defaults(self, algorithm: Any) -> dict[str, Any]:
         """The settings beneath the user's, for the algorithm that they name, if any. Their own takes PPO's."""
         settings = dict(self.settings)
-        usual = settings.get("algo", {}).get("name", "ppo")
-        chosen = usual if algorithm is None else algorithm if str(algorithm) in CONFIGS else "ppo"
-        if chosen != (usual if algorithm is None or usual in CONFIGS else "ppo"):
+        chosen = self._usual_algorithm if algorithm is None else _built_in(algorithm)
+        if self._replaces(algorithm):
             settings = merge(settings | {"algo": {}}, as_tree(self.alternatives.get(chosen, {})))
         return merge(as_tree(CONFIGS.get(chosen, AlgoConfig).run_defaults), settings)
+
+    @property
+    def _usual_algorithm(self) -> Any:
+        return self.settings.get("algo", {}).get("name", "ppo")
+
+    def _replaces(self, algorithm: Any) -> bool:
+        return algorithm is not None and _built_in(algorithm) != _built_in(self._usual_algorithm)
 
     def inherited(self, saved: RunConfig) -> Mapping[str, Any]:
         """The `env.*` settings for resuming or evaluating a run on this target."""
@@ -142,6 +152,12 @@ class GymRecipeTarget(GymTarget):
     def __init__(self, name: str, recipe: GymRecipe) -> None:
         require_extra("classic", *recipe.needs)
         self.name, self._id, self.settings = name, recipe.id, as_tree(recipe.settings)
+
+    def defaults(self, algorithm: Any) -> dict[str, Any]:
+        """Its sizes are tuned together with its algorithm, so another gets those of the plain id."""
+        if self._replaces(algorithm):
+            return GymTarget(self._id).defaults(algorithm)
+        return super().defaults(algorithm)
 
 
 class EnvPoolTarget(Target):

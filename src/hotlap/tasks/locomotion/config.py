@@ -111,7 +111,7 @@ class WalkConfig(Settings):
     model: File | None = None
     """Your own robot, as an MJCF file."""
     home: Annotated[tuple[Real, ...], Listed] | None = None
-    """The standing pose, in radians and the actions' order."""
+    """The standing pose, in radians and the actions' order. This and the next three also change a built-in robot."""
     feet: Annotated[tuple[str, ...], Listed] | None = None
     """The bodies that are feet."""
     kp: Positive | None = None
