@@ -23,9 +23,9 @@ def _dqn(**settings: Any) -> dict[str, Any]:
 
 CARTPOLE_PPO = _recipe(
     "CartPole-v1",
-    steps=60_000,
+    steps=80_000,
     num_envs=16,
-    algo=_ppo(horizon=32, epochs=8, minibatches=2, lr=3e-3, gamma=0.98, gae_lambda=0.9, normalize_advantage=False),
+    algo=_ppo(horizon=64, epochs=8, minibatches=4, lr=2e-3, entropy_coef=0.003, normalize_advantage=False),
 )
 ACROBOT_PPO = _recipe(
     "Acrobot-v1",
@@ -35,10 +35,10 @@ ACROBOT_PPO = _recipe(
 )
 PENDULUM_PPO = _recipe(
     "Pendulum-v1",
-    steps=100_000,
-    num_envs=16,
-    algo=_ppo(horizon=50, epochs=10, minibatches=4, lr=3e-3, gamma=0.95, gae_lambda=0.9),
-    model={"activation": "relu", "initial_std": 1.0},
+    steps=99_200,
+    num_envs=8,
+    algo=_ppo(horizon=200, epochs=10, minibatches=8, lr=2e-3, gamma=0.95, gae_lambda=0.9),
+    model={"activation": "relu", "initial_std": 0.6},
 )
 LUNARLANDER_PPO = _recipe(
     "LunarLander-v3",
@@ -65,7 +65,7 @@ CARTPOLE_DQN = _recipe(
     "CartPole-v1",
     steps=49_920,
     num_envs=8,
-    algo=_dqn(lr=2e-3, n_step=5),
+    algo=_dqn(lr=2e-3, n_step=10),
     model={"hidden": (64, 64)},
     compile="default",
 )
@@ -73,14 +73,15 @@ ACROBOT_DQN = _recipe(
     "Acrobot-v1",
     steps=99_840,
     num_envs=8,
-    algo=_dqn(lr=2e-3, n_step=3),
-    model={"hidden": (128, 128)},
+    algo=_dqn(lr=1e-3, updates_per_step=4, n_step=1, target_every=50, dueling=False)
+    | {"buffer_size": 50_000, "epsilon_end": 0.1},
+    model={"hidden": (128, 128), "normalize_obs": False},
 )
 LUNARLANDER_DQN = _recipe(
     "LunarLander-v3",
     steps=99_840,
     num_envs=8,
-    algo=_dqn(lr=2e-3, n_step=3),
+    algo=_dqn(lr=1e-3, updates_per_step=4, n_step=3),
     model={"hidden": (128, 128)},
 )
 
