@@ -29,7 +29,7 @@ CARTPOLE_PPO = _recipe(
 )
 ACROBOT_PPO = _recipe(
     "Acrobot-v1",
-    steps=400_000,
+    steps=800_000,
     num_envs=16,
     algo=_ppo(horizon=128, epochs=6, minibatches=4, lr=2e-3, gae_lambda=0.94),
 )
@@ -37,8 +37,8 @@ PENDULUM_PPO = _recipe(
     "Pendulum-v1",
     steps=99_200,
     num_envs=8,
-    algo=_ppo(horizon=200, epochs=10, minibatches=8, lr=2e-3, gamma=0.95, gae_lambda=0.9),
-    model={"activation": "relu", "initial_std": 0.6},
+    algo=_ppo(horizon=200, epochs=10, minibatches=8, lr=1e-3, gamma=0.95, gae_lambda=0.8, entropy_coef=0.01),
+    model={"activation": "relu", "initial_std": 1.0},  # with less noise, some seeds settle for spinning
 )
 LUNARLANDER_PPO = _recipe(
     "LunarLander-v3",
