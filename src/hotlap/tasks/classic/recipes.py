@@ -48,10 +48,11 @@ LUNARLANDER_PPO = _recipe(
 )
 HOPPER_PPO = _recipe(
     "Hopper-v5",
-    steps=600_000,
+    steps=999_424,
     num_envs=8,
-    algo=_ppo(horizon=256, epochs=10, minibatches=16, lr=5e-4, gamma=0.995),
-    model={"initial_std": 0.5},
+    # With a higher gamma or less noise, some seeds settle for standing still or for one dive.
+    algo=_ppo(horizon=256, epochs=10, minibatches=32, lr=3e-4, gamma=0.99),
+    model={"initial_std": 1.0},
 )
 HALFCHEETAH_PPO = _recipe(
     "HalfCheetah-v5",
