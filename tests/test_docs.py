@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import TINY, slow
+from helpers import TINY, finish, slow, start
 
 import hotlap
 from hotlap.run.configuring import configure
@@ -70,7 +70,7 @@ def commands(text):
 def shortened(words):
     line = " ".join(words)
     extra = SHORTER.get(words[0], "").split()
-    extra += [word for start, more in SHORTER_TASKS.items() if line.startswith(start) for word in more.split()]
+    extra += [word for head, more in SHORTER_TASKS.items() if line.startswith(head) for word in more.split()]
     if words[0] == "train" and ("imitate." in line or ("mahjong" in line and not re.search("=off|=bc", line))):
         extra.append("imitate.steps=1")
     replaced = {word.partition("=")[0] for word in extra if "=" in word}
@@ -114,7 +114,9 @@ def follow(page, command, shorten=shortened):
         elif language == "python":
             exec(re.sub(r"steps=500_000", "steps=1", text), {"__name__": "__main__"})
         for words in commands(text):
-            result = command(*shorten(words))
+            # MuJoCo picks its way to draw when it is imported, so a robot's film needs a process of its own.
+            fresh = words[0] == "play" and page in ("locomotion.md", "own-robot.md")
+            result = finish(start(*shorten(words))) if fresh else command(*shorten(words))
             if result.returncode and re.search("OpenGL|EGL", result.stderr):
                 pytest.skip("needs OpenGL")
             assert result.returncode == 0, (words, result.stdout, result.stderr)
