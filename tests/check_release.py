@@ -41,7 +41,7 @@ def check(source: str, folder: Path, torch: list[str]) -> None:
         return result.stderr if status else result.stdout
 
     run("pip", "install", "--no-compile", *torch)
-    run("pip", "install", "--no-compile", f"hotlap @ {source}")
+    run("pip", "install", "--no-compile", source)
     names = [line.split()[0] for line in run("hotlap", "list").splitlines()]
     run("hotlap", "train", "cartpole-ppo", "out=base")
     assert json.loads(run("hotlap", "eval", "base", "--json", "--episodes", "10"))["return_mean"] >= 450
@@ -51,7 +51,7 @@ def check(source: str, folder: Path, torch: list[str]) -> None:
         assert f"hotlap[{extra}]" in run("hotlap", "train", name, status=2)
     print(f"{source}: the base install trains, scores, exports and reports", flush=True)
 
-    run("pip", "install", "--no-compile", f"hotlap[{EXTRAS}] @ {source}")
+    run("pip", "install", "--no-compile", f"hotlap[{EXTRAS}]")  # adds them to what is installed
     assert run("python", "-c", START).splitlines() == [f"started {name}" for name in names]
     print(f"{source}: all {len(names)} recipes start", flush=True)
 
