@@ -54,5 +54,5 @@ if __name__ == "__main__":
         framing = "fps=12.5,crop=ih:ih,scale=200:200"
         film(arguments.robots, [*WALK_AHEAD, "env.episode_seconds=3"], 2, framing, "robots.gif")
     if arguments.cars:
-        film([arguments.cars], [], 8, "fps=10,scale=-2:200", "cars.gif")
+        film([arguments.cars], [], 8, "fps=10,crop=iw*0.66:ih*0.44:iw*0.33:ih*0.12,scale=-2:200", "cars.gif")
     chart()
