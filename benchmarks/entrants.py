@@ -74,6 +74,7 @@ class Entrant:
 
         callback = ConvertCallback(lambda *_: last_score < tuned.goal)
         callback._on_rollout_start = after_updates
+        Path(self.out).mkdir(parents=True)
         model.learn(tuned.steps, callback=callback).save(Path(self.out, "model"))
         if last_score < tuned.goal:
             after_updates()
