@@ -36,6 +36,8 @@ def _dqn(learning_rate, batch_size, every, updates, target_every, exploring, eps
     return options | {"target_update_interval": target_every} | rest
 
 
+# make_vec_env's default is rgb_array, with which LunarLander simulates ever more exhaust particles.
+UNDRAWN = {"render_mode": None}
 WIDE = {"net_arch": [256, 256]}
 MUJOCO = WIDE | {"log_std_init": -2, "ortho_init": False, "activation_fn": "ReLU"}
 SLOWER_DQN = _dqn(6.3e-4, 128, 4, -1, 250, 0.12, 0.1, buffer_size=50_000, learning_starts=0)
@@ -88,7 +90,7 @@ def make_model(recipe: str, task: str, seed: int):
         key: LinearSchedule(*each, 1) if isinstance(each, tuple) else each for key, each in tuned.options.items()
     }
     network = {key: getattr(torch.nn, each) if key == "activation_fn" else each for key, each in tuned.network.items()}
-    env = make_vec_env(task, tuned.envs, seed=seed)
+    env = make_vec_env(task, tuned.envs, seed=seed, env_kwargs=UNDRAWN)
     if tuned.normalize:
         env = VecNormalize(env, gamma=options["gamma"])
     algorithm = getattr(stable_baselines3, recipe.rpartition("-")[2].upper())
@@ -105,7 +107,7 @@ def mean_return(model, task: str, seed: int, episodes: int) -> float:
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.vec_env import VecNormalize
 
-    env = make_vec_env(task, min(episodes, 50), seed=seed)
+    env = make_vec_env(task, min(episodes, 50), seed=seed, env_kwargs=UNDRAWN)
     if (training := model.get_vec_normalize_env()) is not None:
         env = VecNormalize(env, training=False, norm_reward=False)
         env.obs_rms = copy.deepcopy(training.obs_rms)
