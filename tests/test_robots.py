@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_state
+from helpers import assert_same_state, slow
 from numpy.testing import assert_allclose
 from pydantic import BaseModel
 
@@ -144,8 +144,14 @@ def test_g1_has_29_joints_and_its_own_evaluation_commands():
     assert (large.algo.name, large.num_envs, large.algo.batch_size) == ("fastsac", 2048, 8192)
 
 
-@pytest.mark.parametrize("recipe", ["go1-walk", "go2-walk", "g1-walk"])
-@pytest.mark.parametrize("algo", ["ppo", "sac", "fastsac"])
+@pytest.mark.parametrize(
+    ("recipe", "algo"),
+    [
+        *(("go1-walk", "fastsac"), ("go2-walk", "sac"), ("g1-walk", "ppo")),
+        *(slow("go1-walk", "ppo"), slow("go2-walk", "fastsac"), slow("g1-walk", "sac")),
+        *(slow("go1-walk", "sac"), slow("go2-walk", "ppo"), slow("g1-walk", "fastsac")),
+    ],
+)
 def test_either_algorithm_runs_on_any_robot_and_resumes_exactly(recipe, algo):
     replay = {} if algo == "ppo" else {"warmup_steps": 16, "batch_size": 16, "buffer_size": 500, "updates_per_step": 1}
     settings = {"algo": {"name": algo, "horizon": 8, "schedule": "constant", **replay}}
