@@ -33,6 +33,7 @@ def record(agent: Agent, trial: Trial, path: Path) -> None:
         raise ConfigError(f"A video's name ends in .mp4 or .gif, unlike '{path}'.")
     if not _has_screen():
         os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame prints an error while it looks for a screen
     with trial_env(agent, None, trial, 1, "rgb_array") as env:
         prepare_output(path)
         fps = env.frames_per_second
