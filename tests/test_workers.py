@@ -91,6 +91,7 @@ def test_cores_are_divided(monkeypatch, cores, workers, shares):
 
 
 @pytest.mark.traced
+@pytest.mark.slow
 def test_compiled_collectors_take_the_weights_with_a_bounded_lag_and_a_closure_for_a_factory():
     def make_env():
         assert torch.get_num_threads() == share
