@@ -156,6 +156,13 @@ def test_a_folder_may_mix_formats_and_other_files():
         Path("maps", name).write_text(text, encoding="utf-8")
     cars = DriveEnv(DriveConfig(maps="maps", cars=4), 2).reset(0).valid.view(2, 4).sum(1)
     assert sorted(cars.tolist()) == [1, 4]
+    read_files = [Path.cwd() / "maps" / name for name in ("a.xodr", "b.json")]
+    assert DriveConfig(maps="maps").input_files() == {"maps": read_files}
+    assert DriveConfig(maps="maps/b.json").input_files() == {"maps": read_files[1:]}
+    assert DriveConfig().input_files() == {}
+    Path("maps/c.xodr").symlink_to("moved.xodr")
+    with pytest.raises(ConfigError, match=r"c\.xodr is a link to a file that is not there"):
+        DriveEnv(DriveConfig(maps="maps"), 1)
 
 
 def test_a_scenes_missing_values_parked_cars_and_walkers_are_not_driven():

@@ -1,10 +1,12 @@
 """The `env.*` settings of the driving task."""
 
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
 from hotlap.settings import Count, File, Integer, Listed, NonNegative, OneOrTwo, Ordered, Positive, Real, Settings
+from hotlap.tasks.driving.map_files import map_files
 
 RoadType = Literal["lane", "road_line", "road_edge", "crosswalk", "speed_bump", "stop_sign", "driveway"]
 ROAD_TYPES: tuple[str, ...] = get_args(RoadType)
@@ -82,3 +84,7 @@ class DriveConfig(Settings):
     road_types: Annotated[tuple[RoadType, ...], Listed] = ("lane", "road_edge")
     """What `road` shows. Only scenes have more than lanes and edges."""
     rewards: RewardWeights = RewardWeights()
+
+    def input_files(self) -> dict[str, list[Path]]:
+        """Map each key below `env.` that names a file or folder to every file that is read through it, in order."""
+        return {} if self.maps is None else {"maps": map_files(Path(self.maps))}

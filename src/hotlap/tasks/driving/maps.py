@@ -8,6 +8,7 @@ import numpy as np
 
 from hotlap.errors import ConfigError
 from hotlap.tasks.driving.config import DriveConfig
+from hotlap.tasks.driving.map_files import map_files
 from hotlap.tasks.driving.roadmap import MapError, RoadMap
 from hotlap.tasks.driving.scenes import read_scene
 from hotlap.tasks.driving.towns import generate_town
@@ -15,8 +16,6 @@ from hotlap.tasks.driving.towns import generate_town
 logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 64_000_000
-MAX_FILES = 5000
-SUFFIXES = (".xodr", ".xml", ".json")
 
 
 def load_maps(config: DriveConfig) -> Iterator[RoadMap]:
@@ -26,7 +25,7 @@ def load_maps(config: DriveConfig) -> Iterator[RoadMap]:
             yield generate_town(random, config.town_blocks, random.uniform(*config.lane_width))
         return
     usable = 0
-    for path in _files(Path(config.maps)):
+    for path in map_files(Path(config.maps)):
         roadmap = read_map(path)
         if roadmap.tracks and not any(track.goal for track in roadmap.tracks):
             logger.warning("%s is left out, as it has no vehicle with a start and a goal.", path)
@@ -50,15 +49,3 @@ def read_map(path: Path) -> RoadMap:
         raise ConfigError(f"Can't use the map {path}: {error}.") from None
     except OSError as error:
         raise ConfigError(f"Can't read the map {path}: {error.strerror}.") from None
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise ConfigError(f"env.maps: there is no file or folder {path}.")
-    found = sorted(each for each in path.glob("*") if not each.name.startswith(".")) if path.is_dir() else [path]
-    files = [each for each in found if each.suffix.lower() in SUFFIXES and each.is_file()]
-    if not files:
-        raise ConfigError(f"env.maps: {path} has no maps. They are OpenDRIVE (.xodr, .xml) or GPUDrive (.json) files.")
-    if len(files) > MAX_FILES:
-        raise ConfigError(f"env.maps: {path} has {len(files):,} maps, and the limit is {MAX_FILES:,}.")
-    return files
