@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import imageio.v3 as imageio
+import mujoco
 import numpy as np
 import pytest
 import torch
@@ -103,3 +105,39 @@ def test_mistakes_are_named(old, new, settings, message):
 def test_a_missing_file_is_a_mistake_that_leaves_no_folder(command):
     result = command("train", "go1-walk", "env.model=nowhere.xml", "out=run")
     assert result.returncode == 2 and "there is no file at" in result.stderr and not Path("run").exists()
+
+
+def test_the_input_files_are_enough_to_move_a_robot(tmp_path):
+    tetrahedron = "v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
+    needed = {
+        "robot/scene.xml": """<mujoco><!-- -- <include file="unused.xml"/> --><include file="parts/first.xml"/>
+            <asset><mesh file="a&amp;b.obj"/><model name="arm" file="../arm/arm.xml"/>
+            <texture name="sky" type="cube" fileup="up.png"/><hfield name="hills" file="hills.png" size="1 1 1 1"/>
+            </asset><worldbody><attach model="arm" body="hand" prefix="arm"/></worldbody></mujoco>""",
+        "robot/parts/first.xml": """<mujoco><compiler meshdir="meshes" texturedir="../pictures"/>
+            <include file="second.xml"/><include file="parts/third.inc"/></mujoco>""",
+        "robot/parts/second.xml": "<mujoco><asset><mesh file='near.obj'/></asset></mujoco>",
+        "robot/parts/third.inc": "<mujocoinclude><option/></mujocoinclude>",
+        "arm/arm.xml": """<mujoco><compiler assetdir="own"/><asset><mesh file="hand.obj"/></asset>
+            <worldbody><body name="hand"><geom type="mesh" mesh="hand"/></body></worldbody></mujoco>""",
+        **dict.fromkeys(("robot/meshes/a&b.obj", "robot/parts/near.obj", "arm/own/hand.obj"), tetrahedron),
+        **dict.fromkeys(("pictures/up.png", "robot/meshes/hills.png"), ""),
+    }
+    for name, text in (needed | {"robot/unused.xml": "<mujoco/>", "robot/meshes/unused.obj": tetrahedron}).items():
+        (path := tmp_path / "old" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text) if text else imageio.imwrite(path, np.zeros((4, 4, 3), np.uint8))
+    files = WalkConfig(model="old/robot/scene.xml").input_files()["model"]
+    names = [file.relative_to(tmp_path / "old").as_posix() for file in files]
+    assert names[0] == "robot/scene.xml" and sorted(names) == sorted(needed) and WalkConfig().input_files() == {}
+    for name in names:
+        (path := tmp_path / "new" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "old" / name).rename(path)
+    moved = mujoco.MjModel.from_xml_path(str(tmp_path / "new/robot/scene.xml"))
+    assert (moved.nmesh, moved.ntex, moved.nhfield) == (3, 1, 1)
+
+
+def test_a_file_that_includes_itself_is_refused():
+    config = config_for('<mujoco><include file="robot.xml"/></mujoco>')
+    assert config.input_files() == {"model": [Path(config.model)]}
+    with pytest.raises(hotlap.ConfigError, match="already included"):
+        Walker(GO1, config)

@@ -1,5 +1,6 @@
 """The `env.*` settings of a walking task."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -118,3 +119,9 @@ class WalkConfig(Settings):
     """The stiffness of every joint's servo."""
     kd: NonNegative | None = None
     """Its damping."""
+
+    def input_files(self) -> dict[str, list[Path]]:
+        """Map each key that names a file to all the files that are read through it, with the named one first."""
+        from hotlap.tasks.locomotion.files import robot_files
+
+        return {"model": robot_files(Path(self.model))} if self.model else {}
