@@ -1,8 +1,10 @@
 """The `env.*` settings of mahjong."""
 
+from pathlib import Path
 from typing import Literal
 
 from hotlap.settings import File, NonNegative, Settings
+from hotlap.tasks.mahjong.files import log_files
 
 
 class MahjongConfig(Settings):
@@ -16,3 +18,7 @@ class MahjongConfig(Settings):
     """A reward for each step that a closed hand comes nearer to ready, and a cost for each step back."""
     logs: File | None = None
     """MJAI logs to replay, in place of new deals."""
+
+    def input_files(self) -> dict[str, list[Path]]:
+        """For each key that names a file or a folder, the files that are read through it, in order."""
+        return {} if self.logs is None else {"logs": log_files(Path(self.logs))}

@@ -11,8 +11,8 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from hotlap.errors import ConfigError
+from hotlap.tasks.mahjong.files import SUFFIXES, log_files
 
-SUFFIXES = (".json", ".jsonl", ".mjson", ".mjai", ".log", ".gz")  # of the files that are read from a folder
 MAX_LINE_BYTES, MAX_HAND_EVENTS, MAX_FILE_BYTES = 1 << 16, 1000, 1 << 30
 GZIP_MAGIC, RIICHI_STAKE = b"\x1f\x8b", 1000
 
@@ -80,10 +80,7 @@ class Hand(NamedTuple):
 
 def read_hands(path: Path) -> list[Hand]:
     """From a file, or from every log in a folder and those within it."""
-    files = [path]
-    if path.is_dir():
-        files = [each for each in sorted(path.rglob("[!.]*")) if each.suffix.lower() in SUFFIXES and each.is_file()]
-    if not (hands := [hand for file in files for hand in _hands(file)]):
+    if not (hands := [hand for file in log_files(path) for hand in _hands(file)]):
         raise ConfigError(f"{path} holds no hand. In a folder, logs end in {', '.join(SUFFIXES)}.")
     return hands
 

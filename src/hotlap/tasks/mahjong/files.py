@@ -1,0 +1,49 @@
+"""Finding the MJAI logs in a folder."""
+
+import os
+from pathlib import Path
+
+from hotlap.errors import ConfigError
+
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".mjson", ".mjai", ".log", ".gz")  # of the files that are read from a folder
+OTHER_COMPRESSION = (".bz2", ".xz", ".zst", ".zip")
+
+
+def log_files(path: Path) -> list[Path]:
+    """Return `path` if it is a file, and otherwise the logs below it, sorted by name.
+
+    Links are followed, and keep their own names. Hidden files and folders are left out, and a file or folder that
+    can be reached in several ways counts once.
+    """
+    files: list[Path] = []
+    try:
+        if not path.is_dir():
+            path.stat()
+            return [path]
+        # A link to a folder that holds `path` is a cycle, and would also bring in whatever lies beside the logs.
+        seen, waiting = {_identity(above.stat()) for above in path.resolve().parents}, [path]
+        while waiting:
+            status = (entry := waiting.pop()).stat()
+            if _identity(status) in seen:
+                continue
+            if entry.is_dir():
+                seen.add(_identity(status))
+                waiting += sorted((each for each in entry.iterdir() if not each.name.startswith(".")), reverse=True)
+            elif entry.is_file() and _is_log(entry):
+                seen.add(_identity(status))
+                files.append(entry)
+    except OSError as error:
+        broken = isinstance(error, FileNotFoundError) and Path(error.filename).is_symlink()
+        cause = "it is a link that leads nowhere" if broken else error.strerror
+        raise ConfigError(f"Can't read {error.filename}: {cause}.") from None
+    return files
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def _is_log(file: Path) -> bool:
+    if file.suffix.lower() in OTHER_COMPRESSION and Path(file.stem).suffix.lower() in SUFFIXES:
+        raise ConfigError(f"{file} is not compressed with gzip. Unpack it, or move it out of the folder.")
+    return file.suffix.lower() in SUFFIXES
