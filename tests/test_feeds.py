@@ -183,10 +183,10 @@ def test_offloading_on_a_gpu(mode):
     assert away[0].next().obs["obs"].is_pinned()
 
 
-def test_a_setting_of_the_other_granularity_is_turned_off_with_a_warning(caplog):
-    agent = hotlap.train(Aim, **tiny("ppo", priority=0.5), steps=32)
-    assert "algo.priority is turned off, as it needs algo.granularity=trajectory" in caplog.text
-    assert "priority: 0.0" in (agent.folder / "config.yaml").read_text()
+def test_a_setting_of_the_other_granularity_is_refused_unless_a_recipe_gave_it():
+    with pytest.raises(ConfigError, match=r"algo\.priority has no effect, as it needs algo\.granularity=trajectory"):
+        hotlap.train(Aim, **tiny("ppo", priority=0.5), steps=32)
+    assert hotlap.PPOConfig(priority=0.5).resolved(slots=4, has_memory=False).priority == 0
 
 
 @pytest.mark.parametrize("shape", [(4, 9), (9, 4)])

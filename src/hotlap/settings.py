@@ -47,6 +47,9 @@ Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 
+# The settings that have no effect in a run, by key. Each has the reason, which completes "KEY has no effect, as ...".
+Idle = dict[str, str]
+
 S = TypeVar("S", bound=BaseModel)
 
 
@@ -59,6 +62,11 @@ def validate(cls: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
         for details in error.errors():
             problems.setdefault(*_describe(cls, details, prefix))  # a union reports once per member
         raise ConfigError("\n".join(problems.values())) from None
+
+
+def idle_unless(used: object, keys: str, reason: str) -> Idle:
+    """keys: separated by spaces."""
+    return {} if used else dict.fromkeys(keys.split(), reason)
 
 
 def _dotted_keys(cls: type[BaseModel], prefix: str) -> list[str]:

@@ -15,7 +15,7 @@ from hotlap.algos.ppo_config import PPOConfig
 from hotlap.data.batch import Batch
 from hotlap.nn.imitation import agreement, imitation_loss, label_of
 from hotlap.nn.policy import Policy
-from hotlap.settings import Count, Real
+from hotlap.settings import Count, Idle, Real, idle_unless
 
 
 class Teacher(Protocol):
@@ -49,6 +49,10 @@ class BCConfig(PPOConfig):
         if not isinstance(teacher, str | None):
             raise ValueError("expected a run folder, a function, or package.module:function")
         return teacher
+
+    def idle(self, policy: Policy, start: Policy | None) -> Idle:
+        of_ppos_loss = "clip value_clip entropy_coef normalize_advantage priority_beta"
+        return super().idle(policy, start) | idle_unless(False, of_ppos_loss, "imitation doesn't use PPO's loss")
 
 
 class BC(PPO):

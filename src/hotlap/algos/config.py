@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from hotlap.nn.config import Design
 from hotlap.nn.policy import Policy
-from hotlap.settings import Fraction, Settings
+from hotlap.settings import Fraction, Idle, Settings
 
 
 class AlgoConfig(Settings):
@@ -46,6 +46,10 @@ class AlgoConfig(Settings):
 
     def resolved_for(self, policy: Policy, steps: int) -> Self:
         raise NotImplementedError
+
+    def idle(self, policy: Policy, start: Policy | None) -> Idle:
+        """Once resolved: its settings that have no effect. start: the run that `init` names."""
+        return {}
 
     def updates(self, slots: int) -> tuple[float, int]:
         """Once resolved: optimiser steps for each step of all slots, and the rows in each."""

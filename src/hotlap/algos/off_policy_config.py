@@ -10,7 +10,7 @@ from hotlap.data.replay import row_bytes
 from hotlap.errors import ConfigError
 from hotlap.nn.config import Design
 from hotlap.nn.policy import Policy
-from hotlap.settings import Count, Fraction, Integer, Listed, NonNegative, Positive, Real
+from hotlap.settings import Count, Fraction, Idle, Integer, Listed, NonNegative, Positive, Real, idle_unless
 
 ROLLOUT_ROWS = 64  # with fewer, an iteration is mostly bookkeeping
 AUTO_BUFFER_ROWS, AUTO_BUFFER_BYTES = 1_000_000, 2_000_000_000
@@ -99,6 +99,12 @@ class SACConfig(OffPolicyConfig):
     def design(self) -> Design:
         return Design(kind="soft", atoms=self.atoms, value_range=self.value_range, action_bounds=self.action_bounds)
 
+    def idle(self, policy: Policy, start: Policy | None) -> Idle:
+        same_bounds = start is None or start.design.action_bounds == self.action_bounds
+        return idle_unless(self.atoms > 1, "value_range", "it needs algo.atoms above 1") | idle_unless(
+            same_bounds, "action_bounds", "init keeps the bounds of that run"
+        )
+
 
 class FastSACConfig(SACConfig):
     """SAC with the choices of Seo et al. (2025) for many parallel environments, at sizes that suit a CPU."""
@@ -185,6 +191,21 @@ class DQNConfig(OffPolicyConfig):
     def resolved_for(self, policy: Policy, steps: int) -> Self:
         falling = max(1, round(0.16 * steps)) if self.epsilon_steps == "auto" else self.epsilon_steps
         return super().resolved_for(policy, steps).model_copy(update={"epsilon_steps": falling})
+
+    def idle(self, policy: Policy, start: Policy | None) -> Idle:
+        falls, explores = self.epsilon_start != self.epsilon_end, self.epsilon_start or self.epsilon_end
+        bootstraps = not (self.monte_carlo and policy.spec.turn_based)
+        return (
+            idle_unless(not self.monte_carlo, "n_step", "algo.monte_carlo sums whole episodes")
+            | idle_unless(bootstraps, "double tau target_every", "algo.monte_carlo needs no target network in a game")
+            | idle_unless(falls, "epsilon_steps", "algo.epsilon_start equals algo.epsilon_end")
+            | idle_unless(
+                not falls or int(self.epsilon_steps) > self.warmup_steps,
+                "epsilon_start",
+                f"its fall over algo.epsilon_steps={self.epsilon_steps} ends within algo.warmup_steps",
+            )
+            | idle_unless(explores or self.warmup_steps, "top_p", "no row explores")
+        )
 
 
 def _row_bytes(policy: Policy) -> int:

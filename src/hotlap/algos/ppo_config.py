@@ -1,6 +1,5 @@
 """The `algo.*` settings of PPO."""
 
-import logging
 from typing import Any, Literal, Self
 
 from pydantic import field_validator
@@ -8,9 +7,7 @@ from pydantic import field_validator
 from hotlap.algos.config import AlgoConfig
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
-from hotlap.settings import Count, Fraction, NonNegative, Positive
-
-logger = logging.getLogger(__name__)
+from hotlap.settings import Count, Fraction, Idle, NonNegative, Positive, idle_unless
 
 ONLY_FOR = {"advantage_filter": "transition", "priority": "trajectory", "vtrace": "trajectory"}
 
@@ -97,14 +94,28 @@ class PPOConfig(AlgoConfig):
         return self.resolved(policy.spec.slots, bool(policy.memories))
 
     def resolved(self, slots: int, has_memory: bool) -> Self:
-        if self.weight_decay and self.optimizer == "adam":
-            raise ConfigError("algo.weight_decay needs algo.optimizer=adamw or muon.")
+        """Turns off what can't apply. A recipe may have set that, and a user's own change is refused by `idle`."""
         chosen = self._with_granularity(slots, has_memory)
-        # No error, as a recipe may have set them.
-        idle = [key for key, kind in ONLY_FOR.items() if getattr(self, key) and kind != chosen.granularity]
-        for key in idle:
-            logger.warning("algo.%s is turned off, as it needs algo.granularity=%s.", key, ONLY_FOR[key])
-        return chosen.model_copy(update={key: PPOConfig.model_fields[key].default for key in idle})
+        off = [key for key, kind in ONLY_FOR.items() if getattr(self, key) and kind != chosen.granularity]
+        off += ["weight_decay"] if self.weight_decay and self.optimizer == "adam" else []
+        return chosen.model_copy(update={key: PPOConfig.model_fields[key].default for key in off})
+
+    def idle(self, policy: Policy, start: Policy | None) -> Idle:
+        idle = idle_unless(
+            self.optimizer != "adam" or self.weight_decay == 0, "weight_decay", "it needs algo.optimizer=adamw or muon"
+        )
+        for key, kind in ONLY_FOR.items():
+            idle |= idle_unless(self.granularity == kind, key, f"it needs algo.granularity={kind}")
+        if self.name not in ("ppo", "bc"):  # a user's own algorithm may read the others for purposes of its own
+            return idle
+        return (
+            idle
+            | idle_unless(self.granularity == "trajectory", "segment", "it needs algo.granularity=trajectory")
+            | idle_unless(self.schedule == "adaptive", "target_kl", "it needs algo.schedule=adaptive")
+            | idle_unless(self.priority, "priority_beta", "it needs algo.priority")
+            | idle_unless(self.vtrace, "vtrace_rho vtrace_c", "it needs algo.vtrace=true")
+            | idle_unless(self.value_coef, "value_clip", "algo.value_coef is 0")
+        )
 
     def _with_granularity(self, slots: int, has_memory: bool) -> Self:
         """Choose what a minibatch is made of: single rows, or the longest segments that fill every minibatch."""

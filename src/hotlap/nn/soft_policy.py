@@ -17,6 +17,7 @@ from hotlap.nn.policy import ACTOR, CRITIC, Policy
 from hotlap.ops.sampling import squashed_gaussian
 
 LOG_STD_RANGE = (-5.0, 1.0)
+FIRST_LOG_STD_RANGE = (-4.94, 0.94)  # all but the last hundredth at each end, where the sigmoid would hardly learn
 
 
 class SquashedHead(ContinuousHead):

@@ -24,6 +24,7 @@ from hotlap.nn.policy import Policy
 from hotlap.nn.transfer import copy_weights
 from hotlap.run.agent import load
 from hotlap.run.config import RunConfig
+from hotlap.run.idle import require_learning_settings_used
 from hotlap.run.loop import Loop
 from hotlap.run.modules import Modules
 from hotlap.run.opponents import Opponent
@@ -63,6 +64,7 @@ def assemble(
             copy_weights(start, policy)
         policy.load_state_dict(team.lead(policy.state_dict))
         algo = algo.resolved_for(policy, config.steps)  # for all slots, so that it is the same for any team
+        require_learning_settings_used(config, algo, policy, start if config.init else None)
         policy.spec = envs.spec
         work = _workload(algo, policy, envs.whole.slots, config.steps, team.size)
         _require_memory(algo, policy, device, team.neighbours)

@@ -1,9 +1,19 @@
 """The settings of a run."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, SerializeAsAny, field_serializer, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    JsonValue,
+    PrivateAttr,
+    SerializeAsAny,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from hotlap.algos.bc import BCConfig
 from hotlap.algos.config import AlgoConfig
@@ -36,6 +46,13 @@ class Imitation(Settings):
     """The `env.*` settings that differ."""
     opponent: str | None = None
     """By default, the run's."""
+
+    @field_validator("algo")
+    @classmethod
+    def _only_bc(cls, algo: BCConfig) -> BCConfig:
+        if algo.name != "bc":
+            raise ConfigError(f"imitate.algo.name={algo.name} is not possible, as the first stage is always bc.")
+        return algo
 
 
 class RunConfig(Settings):
@@ -100,6 +117,18 @@ class RunConfig(Settings):
     eval_episodes: Count = 20
     """Episodes in each of those."""
 
+    _changes: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @property
+    def changes(self) -> Mapping[str, str]:
+        """The keys that the user changed, each with the key as they typed it. A config that was read back has none."""
+        return self._changes
+
+    def with_changes(self, changes: Mapping[str, str]) -> Self:
+        copy = self.model_copy()
+        copy._changes = dict(changes)
+        return copy
+
     @field_validator("algo", mode="before")
     @classmethod
     def _by_name(cls, algo: Any) -> Any:
@@ -144,7 +173,8 @@ class RunConfig(Settings):
         stage |= {"eval_every": None, "compile": "off" if self.compile == "off" else "auto"}  # it may be too short
         if self.learners > 1 and isinstance(self.algo, OffPolicyConfig):  # whose environments are not divided
             own.setdefault("num_envs", "auto")
-        return validate(type(self), self.model_dump(warnings=False) | own | stage)
+        changes = {key.removeprefix("imitate."): key for key in self.changes if key.startswith("imitate.")}
+        return validate(type(self), self.model_dump(warnings=False) | own | stage).with_changes(changes)
 
     @field_validator("compile", mode="before")
     @classmethod

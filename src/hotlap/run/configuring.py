@@ -1,29 +1,33 @@
 """From a target and the settings that a user gave, to a run's whole config."""
 
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hotlap.algos.ppo_config import PPOConfig
 from hotlap.errors import ConfigError
+from hotlap.run.changes import changed_keys
 from hotlap.run.config import RunConfig
-from hotlap.run.folder import MARKER, RunFolder
+from hotlap.run.folder import CONFIG, MARKER, RunFolder
+from hotlap.run.idle import require_run_settings_used
 from hotlap.run.modules import Modules, named_settings, take_modules
-from hotlap.run.overrides import as_tree, merge, read_yaml
+from hotlap.run.overrides import as_tree, merge, own_fields, read_yaml
 from hotlap.run.targets import Target, resolve_target
 from hotlap.settings import validate
 
-logger = logging.getLogger(__name__)
+# Every config.yaml has these keys, and a file that was written by hand has hardly ever all of them.
+ALWAYS_SAVED = {"seed", "env", "device", "precision", "compile", "threads", "learners", "cluster", "checkpoint_seconds"}
 
 
 def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, Target, Modules, str | None]:
     """What a target and its settings ask for, and the folder to write to."""
-    values = as_tree(settings)
+    values, recorded = as_tree(settings), dict[str, Any]()
     if "target" in values:
         raise ConfigError("The target is the first argument, not a key.")
     if isinstance(target, os.PathLike) or (isinstance(target, str) and target.lower().endswith((".yaml", ".yml"))):
-        file, values = target, merge(read_yaml(Path(target).expanduser()), values)
+        file, written = target, read_yaml(Path(target).expanduser())
+        values, recorded = merge(written, values), _recorded(Path(target).expanduser(), written)
         target = values.pop("target", None)
         if target is None:
             raise ConfigError(f"{file} names no target. Add a line such as 'target: gym:CartPole-v1'.")
@@ -32,14 +36,45 @@ def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, T
     if not isinstance(out, str | None):
         raise ConfigError(f"Bad value {out!r} for 'out': expected a path, in quotes if it looks like a number.")
     _make_runs_absolute(values)
-    values = merge(_defaults(source, values), values)
+    defaults = _defaults(source, values)
+    values, given = merge(defaults, values), values
     own, staged = take_modules(values), take_modules(_section(values, "imitate"), ("teacher",))
+    modules = Modules.given(own | staged)
+    chosen = _own_defaults(modules.algo)
+    chosen = {"algo": {key: value for key, value in chosen.items() if key not in _section(given, "algo")}}
     names = named_settings(own) | ({"imitate": named_settings(staged)} if staged else {})
-    config = validate(RunConfig, merge(values, names))
-    if config.algo.anchored and config.init is None and config.imitate is None:
-        logger.warning("algo.anchor is turned off, as it holds to the weights that init or imitate start from.")
+    config = validate(RunConfig, merge(values, chosen if chosen["algo"] else {}, names))
+    changes = changed_keys(config, merge(chosen, given), merge(defaults, recorded))
+    config = config.with_changes({key: key for key in changes})
+    require_run_settings_used(config)
+    if config.algo.anchored and config.init is None and config.imitate is None:  # it was a recipe's or a saved run's
         config = config.model_copy(update={"algo": config.algo.model_copy(update={"anchor": 0.0})})
-    return config, source, Modules.given(own | staged), out
+    return config, source, modules, out
+
+
+def _recorded(file: Path, written: dict[str, Any]) -> dict[str, Any]:
+    """The part of a file that is a run's record, and so is none of the user's changes."""
+    if file.resolve().name == CONFIG and file.resolve().with_name(MARKER).is_file():
+        return written
+    if not written.keys() >= ALWAYS_SAVED:
+        return {}
+    # A copy of a config.yaml may have been edited. These are the values that the run itself filled in.
+    algo, model = _section(written, "algo"), _section(written, "model")
+    filled = {key: {"groups": _section(model, key).get("groups")} for key in ("cnn", "sets")}
+    filled |= {"shared": model.get("shared")}
+    filled["sets"]["types"] = _section(model, "sets").get("types")
+    return {"algo": {"epsilon_steps": algo.get("epsilon_steps")}, "model": filled}
+
+
+def _own_defaults(algorithm: Any) -> dict[str, Any]:
+    """The settings of PPO to which the `Config` of a user's algorithm gives other defaults."""
+    kind = getattr(algorithm, "Config", PPOConfig)
+    if not (isinstance(kind, type) and issubclass(kind, PPOConfig)):
+        return {}
+    fields = {name: kind.model_fields[name] for name in own_fields(kind) & PPOConfig.model_fields.keys() - {"name"}}
+    return {
+        name: each.get_default(call_default_factory=True) for name, each in fields.items() if not each.is_required()
+    }
 
 
 def _defaults(source: Target, values: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,20 @@
 """Settings as people write them (YAML files, KEY=VALUE, keyword arguments), turned into one plain tree."""
 
+import inspect
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
 from pydantic import BaseModel
 
+from hotlap.algos.config import AlgoConfig
 from hotlap.errors import ConfigError
+from hotlap.run.recipes import ENTRY_POINT_GROUP
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -92,47 +96,110 @@ def dump_yaml(values: Mapping[str, Any]) -> str:
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    """KEY=VALUE arguments, where a later one wins. Values are YAML, except for the path given as `out`."""
-    layers = []
+    """KEY=VALUE arguments. Values are YAML, except for the path given as `out`."""
+    pairs = []
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if not (key and equals and text):
             raise ConfigError(f"Expected KEY=VALUE, such as steps=1e6, but got '{argument}'.")
-        layers.append(as_tree({key: text if key == "out" else _parse(text, f"the value of '{key}'")}))
-    return merge(*layers)
+        pairs.append((key, text if key == "out" else _parse(text, f"the value of '{key}'")))
+    return _TreeBuilder().build(pairs)
 
 
 def as_tree(values: Mapping[str, Any]) -> dict[str, Any]:
     """Nested dicts of plain values, from dotted keys, typed configs, arrays, and `algo="ppo"`."""
-    visited = 0
+    return _TreeBuilder().build(values.items())
 
-    def plain(value: Any, depth: int) -> Any:
-        nonlocal visited
-        visited += 1  # YAML aliases can make a tiny file endless
-        if depth > MAX_DEPTH or visited > MAX_VALUES:
-            raise ConfigError(f"Settings may be nested {MAX_DEPTH} deep and hold {MAX_VALUES:,} values at most.")
-        if isinstance(value, BaseModel):
-            value = value.model_dump(exclude_unset=True)
-        if isinstance(value, Mapping):
-            tree: dict[str, Any] = {}
-            for key, item in value.items():
-                head, dot, rest = str(key).partition(".")
-                item = plain({rest: item} if dot else item, depth + 1)
-                _merge_into(tree, {head: _section(head, item) if depth == 0 else item})
-            return tree
+
+class _Leaf(NamedTuple):
+    path: tuple[str, ...]
+    value: Any  # an empty dict stands for a section with no keys
+    is_default: bool  # it comes from a class of the user's, so a key that is spelled out may replace it
+
+
+class _TreeBuilder:
+    """Reduces every spelling of a key to one path, so that a key with two values is noticed."""
+
+    def __init__(self) -> None:
+        self._visited = 0
+
+    def build(self, pairs: Iterable[tuple[Any, Any]], depth: int = 0) -> dict[str, Any]:
+        defaults: dict[str, Any] = {}
+        given: dict[str, Any] = {}
+        for key, value in pairs:
+            for leaf in self._leaves(tuple(str(key).split(".")), value, depth, False):
+                _place(defaults if leaf.is_default else given, leaf)
+        return merge(defaults, given)
+
+    def _leaves(self, path: tuple[str, ...], value: Any, depth: int, is_default: bool) -> Iterator[_Leaf]:
+        """depth: of the list that holds this tree, or 0 for the settings themselves."""
+        value = _section(path[0], value) if depth == 0 and len(path) == 1 else value
+        if not isinstance(value, BaseModel | Mapping):
+            yield _Leaf(path, self._plain(value, depth + len(path)), is_default)
+            return
+        self._count(depth + len(path))
+        yield _Leaf(path, {}, is_default)
+        items, unset = _fields_of(value) if isinstance(value, BaseModel) else (value, set())
+        for key, item in items.items():
+            yield from self._leaves((*path, *str(key).split(".")), item, depth, is_default or key in unset)
+
+    def _plain(self, value: Any, depth: int) -> Any:
+        self._count(depth)
+        if isinstance(value, BaseModel | Mapping):  # an item of a list
+            return self.build((_fields_of(value)[0] if isinstance(value, BaseModel) else value).items(), depth)
         if isinstance(value, list | tuple):
-            return [plain(item, depth + 1) for item in value]
+            return [self._plain(item, depth + 1) for item in value]
         if isinstance(value, np.ndarray | np.generic):
             return value.tolist()
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    return plain(values, 0)
+    def _count(self, depth: int) -> None:
+        self._visited += 1  # YAML aliases can make a tiny file endless
+        if depth > MAX_DEPTH or self._visited > MAX_VALUES:
+            raise ConfigError(f"Settings may be nested {MAX_DEPTH} deep and hold {MAX_VALUES:,} values at most.")
+
+
+def _place(tree: dict[str, Any], leaf: _Leaf) -> None:
+    for length, key in enumerate(leaf.path, 1):
+        value = leaf.value if length == len(leaf.path) else {}
+        tree = tree.setdefault(key, value)
+        if not (tree is value or (isinstance(tree, dict) and isinstance(value, dict)) or tree == value):
+            raise ConfigError(f"'{'.'.join(leaf.path[:length])}' is given twice, with different values. Keep one.")
 
 
 def _section(key: str, value: Any) -> Any:
     if key in ("algo", "model", "env") and value is None:  # a heading whose lines are all commented out
         return {}
+    if key == "imitate" and value is True:
+        return {}
     return {"name": value} if key == "algo" and isinstance(value, str | type) else value
+
+
+def _fields_of(config: BaseModel) -> tuple[dict[str, Any], set[str]]:
+    """What the user decided in a typed config, and which of those keys have only their class's default."""
+    kind, spelled = type(config), set(config.model_fields_set)
+    unset = own_fields(kind) - spelled
+    if isinstance(config, AlgoConfig) and config.name == kind.model_fields["name"].default:
+        unset.add("name")
+    values = config.model_dump(include=spelled | unset, warnings=False)
+    return {
+        key: inner if isinstance(inner := getattr(config, key), BaseModel) else values[key] for key in values
+    }, unset
+
+
+def own_fields(kind: type[BaseModel]) -> set[str]:
+    """The fields that a user's class declares. Their defaults are the user's choices, and so outrank a recipe's."""
+    names: set[str] = set()
+    for each in kind.__mro__:
+        package = each.__module__.partition(".")[0]
+        if package == "hotlap" or each is BaseModel or not issubclass(each, BaseModel):
+            continue
+        declared = set(inspect.get_annotations(each))
+        if package in {entry.module.partition(".")[0] for entry in entry_points(group=ENTRY_POINT_GROUP)}:
+            # A recipe's settings lie on top of the defaults of its own `env_config`.
+            declared &= {name for base in each.__bases__ for name in getattr(base, "model_fields", ())}
+        names |= declared
+    return names & kind.model_fields.keys()
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
