@@ -3,6 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,12 @@ CPU_OPTIONS: dict[str, Any] = {
 
 def shared_library(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> Code:
     """Build the graph as a CPU library, or find it in the cache. A call then runs no Python and no guards."""
-    if not (path := library_path(graph, inputs, mode)).exists():
-        _build(graph, inputs, mode, path)
-    return libraries.load(path)
+    path = library_path(graph, inputs, mode)
+    with suppress(*libraries.MISSES):
+        return libraries.load(path)
+    # Inductor quotes no path for the C++ compiler, so it builds away from the cache, whose path may have a space.
+    with tempfile.TemporaryDirectory() as scratch:
+        return libraries.keep(_build(graph, inputs, mode, scratch), path)
 
 
 def torch_compile(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> Code:
@@ -54,16 +58,17 @@ def library_path(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> 
     return libraries.cached_path((code, layout, mode, CPU_OPTIONS), ".so")
 
 
-def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str, path: Path) -> None:
-    from torch._inductor import list_mode_options
+def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str, folder: str) -> Path:
+    from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx_aot
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     fake = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())  # a loop's counter needs a symbol
     examples: list[Any] = [fake.from_tensor(tensor, static_shapes=True) for tensor in inputs]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, torch.no_grad(), warnings.catch_warnings():
+    with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own internals
-        options = {**list_mode_options(mode), **CPU_OPTIONS, "aot_inductor.output_path": f"{scratch}/step.so"}
-        Path(str(compile_fx_aot(graph, examples, config_patches=options))).replace(path)
+        options = {**list_mode_options(mode), **CPU_OPTIONS, "aot_inductor.output_path": f"{folder}/step.so"}
+        known = config.get_config_copy()  # PyTorch 2.11 has no setting for line tables
+        options = {name: value for name, value in options.items() if name in known}
+        return Path(str(compile_fx_aot(graph, examples, config_patches=options)))

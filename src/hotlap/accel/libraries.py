@@ -7,6 +7,7 @@ import platform
 import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +17,9 @@ from torch import Tensor
 from hotlap.accel.cuda_graphs import Code
 from hotlap.accel.fingerprint import Fingerprint
 
-BETWEEN_STEP_AND_GRAPH = ("fingerprint.py", "inductor.py", "loops.py", "rewrites.py", "trace.py")
+BETWEEN_STEP_AND_GRAPH = ("extremes.py", "fingerprint.py", "inductor.py", "loops.py", "rewrites.py", "trace.py")
+CHECKSUM_BYTES = 32
+MISSES = (OSError, ValueError, RuntimeError)  # a file is absent, is damaged, or doesn't load
 
 
 def cache_folder() -> Path:
@@ -36,11 +39,38 @@ def cached_path(program: object, suffix: str) -> Path:
 
 
 def load(library: Path) -> Code:
+    """Raises one of MISSES unless the file is whole. Loading one that was cut short would kill the process."""
+    _read(library)
+    return _runner(library)
+
+
+def keep(built: Path, path: Path) -> Code:
+    """Load a new library, and put it in the cache at `path` unless that is full or read-only."""
     try:
-        return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
-    except RuntimeError:
-        library.unlink(missing_ok=True)  # damaged, so let it be built again
-        raise
+        _write(path, built.read_bytes())
+    except OSError:
+        return _runner(built)
+    return _runner(path)
+
+
+def _runner(library: Path) -> Code:
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Every file in the cache ends with the checksum of the rest, which a loader of libraries ignores."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        (draft := Path(scratch, path.name)).write_bytes(content + hashlib.sha256(content).digest())
+        draft.replace(path)
+
+
+def _read(path: Path) -> bytes:
+    stored = path.read_bytes()
+    content, checksum = stored[:-CHECKSUM_BYTES], stored[-CHECKSUM_BYTES:]
+    if hashlib.sha256(content).digest() != checksum:
+        raise ValueError(f"{path} is damaged.")
+    return content
 
 
 def remember(step: Fingerprint, mode: str, library: Path, state: Sequence[Tensor]) -> None:
@@ -52,20 +82,19 @@ def remember(step: Fingerprint, mode: str, library: Path, state: Sequence[Tensor
             (places[address], str(each.dtype).removeprefix("torch."), each.storage_offset(), each.shape, each.stride())
             for address, each in zip(addresses, state, strict=True)
         ]
-        with tempfile.NamedTemporaryFile("w", dir=library.parent, delete=False) as draft:
-            json.dump({"library": library.name, "state": views}, draft)
-        Path(draft.name).replace(_note(step, mode))
+        with suppress(OSError):  # the run has its library, and only the next start is slower
+            _write(_note(step, mode), json.dumps({"library": library.name, "state": views}).encode())
 
 
 def recall(step: Fingerprint, mode: str) -> tuple[Code, list[Tensor]] | None:
     try:
-        note = json.loads(_note(step, mode).read_bytes())
+        note = json.loads(_read(_note(step, mode)))
         state = [
             torch.empty(0, dtype=getattr(torch, dtype), device="cpu").set_(step.reached[place], *layout)
             for place, dtype, *layout in note["state"]
         ]
         return load(cache_folder() / note["library"]), state
-    except (OSError, ValueError, RuntimeError):
+    except MISSES:
         return None
 
 

@@ -11,6 +11,8 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from hotlap.accel.extremes import settle_extremes
+
 aten = torch.ops.aten
 
 
@@ -32,6 +34,7 @@ def trace(
         graph = make_fx(watched, dict(rewrites), tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
     finally:
         undo.restore()
+    settle_extremes(graph.graph)
     state = _lift_state(graph)
     for part in graphs_of(graph):
         for node in part.graph.nodes:
