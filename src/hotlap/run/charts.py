@@ -1,16 +1,17 @@
 """Curves over seeds, laid out as the coordinates of an SVG picture."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-POINTS = 200
+from hotlap.run.log_summary import POINTS
+
 WIDTH, HEIGHT = 480, 280
 LEFT, RIGHT, TOP, BOTTOM = 56, WIDTH - 16, 12, HEIGHT - 40
 
-Log = Sequence[Mapping[str, float | None]]  # a run's metrics, line by line
+Points = np.ndarray  # [points, 2]: one run's x and y, in the order of x
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,13 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def chart(title: str, groups: Sequence[Sequence[Log]], x_name: str, y_name: str) -> Chart | None:
+def chart(title: str, x_name: str, groups: Sequence[Sequence[Points]]) -> Chart | None:
     """None if no run has the metric."""
-    found = {number: summary for number, logs in enumerate(groups) if (summary := over_seeds(logs, x_name, y_name))}
+    found = {number: summary for number, seeds in enumerate(groups) if (summary := over_seeds(seeds))}
     if not found:
         return None
     everything = np.concatenate([np.stack(summary) for summary in found.values()], 1)
-    xs, ys = ticks(0, everything[0].max()), ticks(everything[1:].min(), everything[1:].max())
+    xs, ys = ticks(min(0, everything[0].min()), everything[0].max()), ticks(everything[1:].min(), everything[1:].max())
 
     def across(x: np.ndarray) -> np.ndarray:
         return np.interp(x, xs[[0, -1]], (LEFT, RIGHT)).round(1)
@@ -54,9 +55,9 @@ def chart(title: str, groups: Sequence[Sequence[Log]], x_name: str, y_name: str)
     return Chart(title, x_name, curves, x_ticks, y_ticks)
 
 
-def over_seeds(logs: Sequence[Log], x_name: str, y_name: str) -> tuple[np.ndarray, ...]:
+def over_seeds(seeds: Sequence[Points]) -> tuple[np.ndarray, ...]:
     """x, and the mean, lowest and highest y of the runs that reach it."""
-    runs = [each for log in logs if len(each := _thinned(log, x_name, y_name))]
+    runs = [points for points in seeds if len(points)]
     if not runs:
         return ()
     grid = np.unique(np.concatenate([run[:, 0] for run in runs]))
@@ -65,17 +66,10 @@ def over_seeds(logs: Sequence[Log], x_name: str, y_name: str) -> tuple[np.ndarra
     return grid, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0)
 
 
-def _thinned(log: Log, x_name: str, y_name: str) -> np.ndarray:
-    """[POINTS at most, 2], each the mean of neighbouring lines."""
-    pairs = np.array([(line.get(x_name), line.get(y_name)) for line in log], float).reshape(-1, 2)
-    pairs = pairs[np.isfinite(pairs).all(1)]
-    return np.array([each.mean(0) for each in np.array_split(pairs, POINTS)]) if len(pairs) > POINTS else pairs
-
-
 def ticks(low: float, high: float) -> np.ndarray:
     """Up to seven round numbers that cover the range."""
-    if high - low <= 1e-4 * abs(high):
-        margin = abs(high) / 10 or 1
+    if high - low <= max(1e-4 * abs(high), 1e-300):
+        margin = abs(high) / 10 if abs(high) > 1e-290 else 1
         low, high = low - margin, high + margin
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 5)
