@@ -171,3 +171,35 @@ def test_a_scenes_missing_values_parked_cars_and_walkers_are_not_driven():
     others = [late, vehicle((20, 4), (20.5, 4)), vehicle((9, 6), (30, 6), type="pedestrian")]
     tracks = read(json.dumps(json.loads(scene(vehicle((0, 0), (50, 1)), *others)) | {"tl_states": {}}), ".json").tracks
     assert [track.goal for track in tracks] == [(50, 1, 0), None, None, None]
+
+
+@pytest.mark.parametrize(("heading", "speed"), [(2.0, 5), (-0.1, 5), (3.0, 0), (7.0, 5)])
+def test_headings_in_degrees_or_radians_give_the_same_scene(heading, speed):
+    for written in (heading, math.degrees(heading)):
+        car = vehicle((0, 0), (50, 0), heading, speed) | {"heading": [written] * 3}
+        assert read(scene(car), ".json").tracks[0].log[:, 3] == pytest.approx(heading)
+
+
+def test_a_car_that_reverses_or_slips_keeps_its_radians():
+    for heading, course in ((math.pi, 0), (3.0, 0.0), (0.2, 0.17)):
+        car = vehicle((0, 0), (50, 0), course, 5) | {"heading": [heading] * 3}
+        assert read(scene(car), ".json").tracks[0].log[0, 3] == heading
+
+
+@pytest.mark.parametrize("height", [{}, {"z": -10000}, {"z": None}])
+def test_what_has_no_height_lies_on_the_nearest_lane(height):
+    def without_height(points):
+        return [{"x": each["x"], "y": each["y"]} | height for each in points]
+
+    car, roads = vehicle((10, 0, 77), (50, 0, 77)), [line("LANE", (0, 0, 40), (100, 0, 50)), line("road_edge", (20, 4))]
+    flat = [each | {"geometry": without_height(each["geometry"])} for each in roads]
+    assert not read(scene(car, roads=flat), ".json").tracks[0].log[:, 2].any()
+    car |= {"position": without_height(car["position"]), "type": "TYPE_VEHICLE"}
+    found = read(scene(car, roads=[roads[0], flat[1]]), ".json")
+    assert found.tracks[0].log[:, 2] == pytest.approx(41) and found.lines["road_edge"][0][0, 2] == pytest.approx(42)
+    assert found.tracks[0].goal[:2] == (50, 0)
+
+
+def test_a_scene_of_too_many_points_is_not_parsed():
+    with pytest.raises(ConfigError, match="and the limit is 1,500,000"):
+        read('{"roads": [' + "{}," * 1_500_000 + "{}]}", ".json")

@@ -11,6 +11,7 @@ import numpy as np
 import shapely
 from scipy.spatial import KDTree
 
+from hotlap.errors import ConfigError
 from hotlap.tasks.driving.config import ROAD_TYPES
 from hotlap.tasks.driving.roadmap import LOG_FIELDS, RoadMap, distances_along, points_at
 
@@ -20,6 +21,7 @@ EDGE_TOLERANCE, MARKING_TOLERANCE = 0.1, 0.3  # how far segments may stray from 
 NODE_SPACING = 2.0
 JOIN_DISTANCE, JOIN_COSINE = 1.0, 0.7  # a lane leads to those that start where it ends, in its direction
 MAX_BRANCHES = 6
+MAX_AREA = 4000e6  # m², of the rectangles around all maps together, as empty cells take memory too
 
 SEGMENT = np.dtype([(name, "f4") for name in ("x", "y", "z", "cos", "sin", "length", "slope", "type")])
 NODE = np.dtype(
@@ -58,6 +60,8 @@ def build_atlas(maps: Iterable[RoadMap], road_types: Sequence[str]) -> tuple[Atl
         points = np.concatenate([line for lines in roadmap.lines.values() for line in lines])
         origin = points.min(0)  # float32 would be too coarse for a national grid's coordinates
         columns, rows = (np.ptp(points, axis=0)[:2] // CELL + 1).astype(int)
+        if (cells + columns * rows) * CELL**2 > MAX_AREA:
+            raise ConfigError(f"With {roadmap.name}, the maps cover more than the limit of {MAX_AREA / 1e6:,.0f} km².")
         lines = {kind: [line - origin for line in roadmap.lines.get(kind, [])] for kind in ROAD_TYPES}
         edges = _segments(lines, ["road_edge"], EDGE_TOLERANCE)
         markings = _segments(lines, marked, MARKING_TOLERANCE)

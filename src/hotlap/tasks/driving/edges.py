@@ -17,14 +17,24 @@ BAND, MARGIN = 1.5, 0.7
 def road_edges(strips: Sequence[Strip]) -> list[np.ndarray]:
     floor = min(side[:, 2].min() for strip in strips for side in strip) - BAND / 2
     bands = np.unique(np.concatenate([(side[:, 2] - floor) // BAND for strip in strips for side in strip]))
-    return [edge for band in bands for edge in _edges_between(strips, floor + band * BAND, floor + (band + 1) * BAND)]
+    lowest = np.array([min(left[:, 2].min(), right[:, 2].min()) for left, right in strips])
+    highest = np.array([max(left[:, 2].max(), right[:, 2].max()) for left, right in strips])
+    edges: list[np.ndarray] = []
+    for band in bands:
+        low, high = floor + band * BAND, floor + (band + 1) * BAND
+        near = np.flatnonzero((highest >= low - MARGIN) & (lowest < high + MARGIN))
+        edges += _edges_between([strips[index] for index in near], low, high)
+    return edges
 
 
 def _edges_between(strips: Sequence[Strip], low: float, high: float) -> Iterator[np.ndarray]:
     pieces = [
         np.concatenate([left[run], right[run][::-1]])
         for left, right in strips
-        for run in _runs((left[:, 2] >= low - MARGIN) & (left[:, 2] < high + MARGIN))
+        for run in _runs(  # on a banked road, the two sides differ in height
+            (np.maximum(left[:, 2], right[:, 2]) >= low - MARGIN)
+            & (np.minimum(left[:, 2], right[:, 2]) < high + MARGIN)
+        )
     ]
     if not pieces:
         return

@@ -9,6 +9,7 @@ import numpy as np
 from hotlap.errors import ConfigError
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.map_files import map_files
+from hotlap.tasks.driving.opendrive.reading import read_opendrive
 from hotlap.tasks.driving.roadmap import MapError, RoadMap
 from hotlap.tasks.driving.scenes import read_scene
 from hotlap.tasks.driving.towns import generate_town
@@ -42,8 +43,6 @@ def read_map(path: Path) -> RoadMap:
             raise MapError(f"its size is {size / 1e6:,.1f} MB, and the limit is {MAX_FILE_BYTES / 1e6:,.0f} MB")
         if path.suffix.lower() == ".json":
             return read_scene(path)
-        from hotlap.tasks.driving.opendrive import read_opendrive  # pyxodr takes a second to import
-
         return read_opendrive(path)
     except MapError as error:
         raise ConfigError(f"Can't use the map {path}: {error}.") from None

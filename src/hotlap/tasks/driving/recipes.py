@@ -11,7 +11,7 @@ from hotlap.tasks.driving.config import DriveConfig
 
 
 def make_drive_env(config: DriveConfig, worlds: int) -> Env:
-    require_extra("driving", "numba", "pyxodr_omega_prime", "shapely")
+    require_extra("driving", "numba", "lxml", "scipy", "shapely")
     from hotlap.tasks.driving.drive import DriveEnv
 
     return DriveEnv(config, worlds)

@@ -6,6 +6,8 @@ import numpy as np
 
 MAX_EXTENT = 20_000.0
 MAX_LENGTH = 1_000_000.0  # of all lines together
+MAX_ROAD_LENGTH = 200_000.0  # of all OpenDRIVE roads together
+MAX_POINTS = 3_000_000
 LEVEL_GAP = 3.0  # things further apart than this in height pass over each other
 LOG_SECONDS = 0.1
 LOG_FIELDS = ("x", "y", "z", "heading", "vx", "vy", "valid")
@@ -13,6 +15,10 @@ LOG_FIELDS = ("x", "y", "z", "heading", "vx", "vy", "valid")
 
 class MapError(ValueError):
     """What is wrong with a map. Whoever catches it adds the file's name."""
+
+
+class TooLargeError(MapError):
+    """The map as a whole is past a limit, whichever part of it was being read."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +48,33 @@ def points_at(line: np.ndarray, distances: np.ndarray) -> np.ndarray:
     return np.stack([np.interp(distances, along, column) for column in line.T], -1)
 
 
-def require_size(lines: list[np.ndarray]) -> None:
-    points = np.concatenate(lines)
-    if not np.isfinite(points).all():
-        raise MapError("it has a coordinate that is not a finite number")
-    if (extent := np.ptp(points, axis=0).max()) > MAX_EXTENT:
-        raise MapError(f"it is {extent / 1000:,.1f} km across, and the limit is {MAX_EXTENT / 1000:,.0f} km")
-    if (length := sum(distances_along(line)[-1] for line in lines)) > MAX_LENGTH:
-        raise MapError(f"its lines total {length / 1000:,.0f} km, and the limit is {MAX_LENGTH / 1000:,.0f} km")
+class MapSize:
+    """Adds up a map while it is read, and refuses it as soon as it passes a limit."""
+
+    def __init__(self) -> None:
+        self._low, self._high = np.full(3, np.inf), np.full(3, -np.inf)
+        self._road_length = self._length = self._points = 0.0
+
+    def enclose(self, points: np.ndarray) -> None:
+        if not np.isfinite(points).all():
+            raise MapError("it has a coordinate that is not a finite number")
+        self._low, self._high = np.minimum(self._low, points.min(0)), np.maximum(self._high, points.max(0))
+        _require_within("it is at least {} km across", (self._high - self._low).max(), MAX_EXTENT)
+
+    def add_road(self, length: float) -> None:
+        self._road_length += length
+        _require_within("its roads total at least {} km", self._road_length, MAX_ROAD_LENGTH)
+
+    def add_length(self, length: float) -> None:
+        self._length += length
+        _require_within("its lines total at least {} km", self._length, MAX_LENGTH)
+
+    def add_points(self, count: int) -> None:
+        self._points += count
+        if self._points > MAX_POINTS:
+            raise TooLargeError(f"its curves and lanes need more points than the limit of {MAX_POINTS:,}")
+
+
+def _require_within(finding: str, metres: float, limit: float) -> None:
+    if metres > limit:
+        raise TooLargeError(f"{finding.format(f'{metres / 1000:,.6g}')}, and the limit is {limit / 1000:,.0f} km")
