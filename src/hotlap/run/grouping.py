@@ -57,5 +57,5 @@ def _spaces(folder: RunFolder) -> str | None:
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):  # a damaged checkpoint is passed over
             spec = Spec.model_validate(json.loads((path / MANIFEST).read_bytes())["spec"])
             shapes = {name: group.shape for name, group in spec.observations.items()}
-            return json.dumps([shapes, spec.action.model_dump(mode="json"), spec.agents], sort_keys=True)
+            return json.dumps([shapes, spec.model_dump(mode="json")["action"], spec.agents], sort_keys=True)
     return None

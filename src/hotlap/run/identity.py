@@ -150,7 +150,7 @@ def _part_read(value: Any, instructions: list[dis.Instruction]) -> Any:
     """Follow the attributes and constant subscripts that come after a variable, as far as they are plain look-ups."""
     pairs = itertools.pairwise(instructions)
     for step, following in pairs:
-        key, parts = step.argval, {}
+        key, parts = step.argval, dict[Any, Any]()
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and not isinstance(value, type):
             parts = getattr(value, "__dict__", {})
         elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and (

@@ -23,7 +23,7 @@ def road_edges(strips: Sequence[Strip]) -> list[np.ndarray]:
     for band in bands:
         low, high = floor + band * BAND, floor + (band + 1) * BAND
         near = np.flatnonzero((highest >= low - MARGIN) & (lowest < high + MARGIN))
-        edges += _edges_between([strips[index] for index in near], low, high)
+        edges += _edges_between([strips[index] for index in near.tolist()], low, high)
     return edges
 
 
