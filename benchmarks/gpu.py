@@ -2,8 +2,11 @@
 
 import argparse
 import itertools
+import os
 import statistics
+import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import peers
 import torch
@@ -32,15 +35,29 @@ def sac_rate(_: str, mode: str) -> float:
 
 
 def peer_rate(name: str, compile: bool, bf16: bool) -> float:
-    return in_fresh_process(peers.rsl_rl, SHAPES[name], ITERATIONS, compile, bf16, "cuda")
+    torch.compiler.reset()  # or it would reach the limit on compiling one function, and run eagerly
+    return peers.rsl_rl(SHAPES[name], ITERATIONS, compile, bf16, "cuda")
+
+
+def own_rate(name: str, mode: str) -> float:
+    return (ppo_rate if name in SHAPES else sac_rate)(name, mode)
+
+
+def fill_the_cache(setups: list[str]) -> None:
+    """Nothing is timed yet, so everything can be built at once."""
+    jobs = [(own_rate, name, "default") for name in setups]
+    jobs += [(peer_rate, name, True, bf16) for name in setups if name in SHAPES for bf16 in (False, True)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda job: in_fresh_process(*job), jobs))
 
 
 def compare(name: str, rounds: int) -> None:
-    rate, rows = ppo_rate if name in SHAPES else sac_rate, []
+    rows = []
     best = name in SHAPES and max(itertools.product((False, True), repeat=2), key=lambda each: peer_rate(name, *each))
     for _ in range(rounds):
-        graphs, plain = (in_fresh_process(rate, name, mode) for mode in ("reduce-overhead", "default"))
+        graphs, plain = (own_rate(name, mode) for mode in ("reduce-overhead", "default"))
         rows.append((graphs, plain, *([peer_rate(name, *best)] if best else [])))
+    print(f"  {name}: rsl_rl's compile and bf16 {best}, rounds {rows}", file=sys.stderr)
     rates = [f"{statistics.median(column):,.0f}" for column in zip(*rows, strict=True)]
     ratios = [spread([row[0] / row[column] for row in rows]) for column in range(1, len(rates))]
     print_row(name, *[*rates, ""][:3], *[*ratios, ""][:2])
@@ -52,6 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    fill_the_cache(arguments.setups)
     print_header("Steps/s", "reduce-overhead", "default", "rsl_rl", "Over default", "Over rsl_rl")
     for name in arguments.setups:
-        compare(name, arguments.rounds)
+        in_fresh_process(compare, name, arguments.rounds)

@@ -131,13 +131,13 @@ class Pooling(nn.Module):
         return torch.cat([features.amax(1), features.softmax(1).amin(1), features.logsumexp(1)], -1).float()
 
 
-TABLE, CAMERA = box(12, 6, bound=2), spaces.Box(0, 255, (36, 36, 3), "uint8")
+TABLE, CAMERA, STEERING = box(12, 6, bound=2), spaces.Box(0, 255, (36, 36, 3), "uint8"), box(2, bound=1)
 ENCODERS = {
-    "cnn": (lambda: Noise(CAMERA), {}),
-    "sets": (lambda: Noise(TABLE), {"sets": {"groups": ["obs"]}}),
-    "resnet": (lambda: Noise(TABLE), {"resnet": {"groups": ["obs"], "blocks": 1, "channels": 32}}),
-    "own": (lambda: Noise(TABLE), {"encoder": Pooling}),
-    "gru": (lambda: Noise(TABLE), {"memory": "gru"}),
+    "cnn": (lambda: Noise(CAMERA, STEERING), {}),
+    "sets": (lambda: Noise(TABLE, STEERING), {"sets": {"groups": ["obs"]}}),
+    "resnet": (lambda: Noise(TABLE, STEERING), {"resnet": {"groups": ["obs"], "blocks": 1, "channels": 32}}),
+    "own": (lambda: Noise(TABLE, STEERING), {"encoder": Pooling}),
+    "gru": (lambda: Noise(TABLE, STEERING), {"memory": "gru"}),
     "lstm": (Everything, {"memory": "lstm"}),
 }
 

@@ -62,7 +62,7 @@ def test_awkward_minibatches_stay_finite(horizon, minibatches):
     ("schedule", "shares"), [("constant", [1, 1, 1]), ("linear", [1, 2 / 3, 1 / 3]), ("cosine", [1, 0.75, 0.25])]
 )
 def test_schedules(schedule, shares):
-    hotlap.train(Aim, **TINY, **{"algo.schedule": schedule, "algo.lr": 0.01}, steps=96, out="run")
+    hotlap.train(Aim, **tiny("ppo", schedule=schedule, lr=0.01), steps=96, out="run")
     assert [line["lr"] for line in read_metrics("run")] == pytest.approx([0.01 * share for share in shares])
 
 

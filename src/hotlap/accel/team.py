@@ -48,11 +48,11 @@ class Team:
         """For `Compiler.announce`, as compiling is no hang."""
 
     def largest(self, value: Tensor) -> Tensor:
-        """Of one number from each learner. NaN wins."""
+        """Over the learners, element by element. NaN wins."""
         if self.size == 1:
             return value
-        places = torch.arange(self.size, device=value.device)
-        return self.total(torch.where(places == self.rank, value, 0)).amax()
+        places = torch.arange(self.size, device=value.device).view(-1, *[1] * value.ndim)
+        return self.total(torch.where(places == self.rank, value, 0)).amax(0)
 
     def part(self, count: int) -> slice:
         """This learner's share of `count` things. Lower ranks get no fewer than higher ones."""

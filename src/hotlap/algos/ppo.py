@@ -14,6 +14,7 @@ from hotlap.algos.muon import FlatMuon
 from hotlap.algos.optimizer import FlatAdam
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.algos.ppo_feeds import make_feed
+from hotlap.algos.spikes import SpikeLimit
 from hotlap.algos.values import bootstrap_values, visit_offloaded
 from hotlap.data.batch import Batch
 from hotlap.data.minibatches import gather, segment_rows
@@ -30,6 +31,11 @@ from hotlap.ops.schedules import DECAYS, adapt_to_kl
 
 MAX_LOG_RATIO = 20.0  # keeps one wild row from overflowing the gradient
 ADAMW_DECAY = 0.01
+# What PPO logs besides the metrics of `loss`. One of those that has such a name is logged as loss/NAME.
+OWN_METRICS = (
+    *("kl", "clip_fraction", "anchor_kl", "grad_norm", "explained_variance", "lr", "updates", "skipped_updates"),
+    *("skipped_in_a_row", "filter_threshold", "kept_share", "priority_beta"),
+)
 
 Named = dict[str, Tensor]
 
@@ -63,6 +69,7 @@ class PPO:
         self._optimizer = _optimizer(policy, config)
         self._feed = make_feed(self.config, policy.spec.slots, accel, seed)
         self._running_return = torch.zeros(policy.spec.slots, device=accel.device)
+        self._spikes = SpikeLimit(accel.device)
         self._updates = torch.zeros((), dtype=torch.int64, device=accel.device)
         self._metric_names: tuple[str, ...] = ()
         self._estimate_step = accel.compile_alone(self._estimate)
@@ -131,6 +138,7 @@ class PPO:
         loss, metrics = self.loss(rows)
         if any(each.shape != rows.ratio.shape for each in (loss, *metrics.values())):
             raise ConfigError("`loss` must return a loss and metrics that each have one value per row: [n].")
+        metrics = {f"loss/{name}" if name in OWN_METRICS else name: values for name, values in metrics.items()}
         if self._anchor is None:
             return loss, metrics
         kl = divergence(self.policy.head, rows.parameters, self._anchor.policy.head, columns["anchor"])
@@ -149,6 +157,7 @@ class PPO:
             with pooled(self.policy, team):
                 self.policy.observe({name: values[:-1] for name, values in obs.items()}, valid)
         if config.normalize_reward:
+            reward = self._spikes.limited(reward, torch.where(scale.moments.count > 0, scale.unit, 0.0), team)
             returns, carry = episode_sums(reward, terminated | truncated, self._running_return, config.gamma)
             self._running_return.copy_(carry)
             scale.update(returns, valid, team)
@@ -239,6 +248,7 @@ class PPO:
             "optimizer": self._optimizer.state_dict(),
             **self._feed.state_dict(),
             "running_return": self._accel.team.joined(self._running_return),
+            "reward_peaks": self._spikes.peaks,
             "updates": self._updates,
             "anchor": self._anchor and self._anchor.state_dict(),
         }
@@ -247,6 +257,7 @@ class PPO:
         self._optimizer.load_state_dict(state["optimizer"])
         self._feed.load_state_dict(state)
         self._accel.team.restore(self._running_return, state["running_return"])
+        self._spikes.peaks[:] = state.get("reward_peaks", 0.0)
         self._updates.copy_(state["updates"])
         if self._anchor is not None and state.get("anchor"):
             self._anchor.load_state_dict(state["anchor"])

@@ -27,7 +27,7 @@ class GroupInput(nn.Module):
 
     def observe(self, values: Tensor, valid: Tensor) -> None:
         if self.normalizer is not None:
-            self.normalizer.moments.update(values.reshape(-1, math.prod(self.shape)).float(), valid.flatten())
+            self.normalizer.observe(values.reshape(-1, math.prod(self.shape)).float(), valid.flatten())
 
 
 class ClassInput(GroupInput):
@@ -68,7 +68,8 @@ class ImageInput(GroupInput):
         self._pixels = math.prod(group.shape[-2:] if self.channels_first else group.shape[-3:-1])
         self.gain = 1 / 255 if group.dtype == "uint8" else 1.0
         if normalize:
-            self.normalizer = Normalizer(self._channels)
+            # Only a sample of the images is counted, so a channel that seems constant may hold something rare.
+            self.normalizer = Normalizer(self._channels, constant_gain=self.gain)
             self.normalizer.gain.fill_(self.gain)
 
     def forward(self, values: Tensor) -> Tensor:
@@ -87,4 +88,4 @@ class ImageInput(GroupInput):
             if self.channels_first:
                 images = images.reshape(-1, self._channels, self._pixels).mT
             rows = images.reshape(-1, self._channels)
-            self.normalizer.moments.update(rows, valid[:, None].expand(-1, len(rows) // len(valid)).flatten())
+            self.normalizer.observe(rows, valid[:, None].expand(-1, len(rows) // len(valid)).flatten())

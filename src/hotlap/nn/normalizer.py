@@ -10,7 +10,12 @@ from hotlap.accel.team import ALONE, Team
 from hotlap.envs.guard import blank_invalid
 
 CLIP = 10.0
-MIN_VARIANCE = 1e-8
+OUTLIER = 100.0  # in spreads: a value counts in the statistics as no farther out than this
+# Rounding leaves noise on what is constant in principle: in the last bits of a float32 such as 9.81, and of this
+# size where float64 arithmetic should have given zero. Only in a number that large can last bits be a signal.
+LAST_BITS, LARGEST_NOISE, RESIDUE = 2.0**-21, 1e-5, 1e-14
+FEWEST_ROWS = 8  # to take a range from
+MAX_GAIN = 1e38  # float32's
 
 
 class Moments(nn.Module):
@@ -28,7 +33,7 @@ class Moments(nn.Module):
 
     def update(self, rows: Tensor, valid: Tensor) -> None:
         """Merge in rows [n, width] where valid [n] (Chan et al., 1979)."""
-        count = valid.sum()
+        count, rows = valid.sum(), rows.double()  # so that a constant has no variance at all
         mean = blank_invalid(rows, valid).sum(0) / count.clamp(min=1)
         variance = blank_invalid(rows - mean, valid).square_().sum(0) / count.clamp(min=1)
         self.count.add_(count)
@@ -46,28 +51,35 @@ def pooled(module: nn.Module, team: Team) -> Iterator[None]:
     every = [each for each in module.modules() if isinstance(each, Moments)]
     before = [(each.count.clone(), each.mean.clone(), each.variance.clone()) for each in every]
     yield
-    added = []  # [3, width] each: the new rows' count, and their sum and summed square about the old mean
-    for moments, (count, mean, variance) in zip(every, before, strict=True):
-        shift = moments.mean - mean
-        squares = moments.count * (moments.variance + shift.square()) - count * variance
-        added.append(torch.stack([(moments.count - count).expand_as(shift), moments.count * shift, squares]))
-    totals = team.total(torch.cat(added, 1)).split([each.shape[1] for each in added], 1)
-    for moments, (count, mean, variance), (rows, sums, squares) in zip(every, before, totals, strict=True):
-        whole = moments.count.copy_(count + rows[0]).clamp(min=1)
-        moments.mean.copy_(mean + sums / whole)
-        spread = ((count * variance + squares) / whole - (sums / whole).square()).clamp(min=0)
-        moments.variance.copy_(torch.where(rows > 0, spread, variance))
+
+    def over_all(term: Callable[[int, Tensor, Tensor, Tensor], Tensor]) -> tuple[Tensor, ...]:
+        """Sums a term [..., width] of each's count, mean and variance. The old rows are in every learner's."""
+        terms = [
+            term(index, each.count, each.mean, each.variance) - (team.rank > 0) * term(index, *before[index])
+            for index, each in enumerate(every)
+        ]
+        return team.total(torch.cat(terms, -1)).split([len(each.mean) for each in every], -1)
+
+    # The means come first, as squares about anything else would drown a small variance.
+    sums = over_all(lambda _, count, mean, __: torch.stack([count.expand_as(mean), count * mean]))
+    means = [total / rows.clamp(min=1) for rows, total in sums]
+    squares = over_all(lambda index, count, mean, variance: count * (variance + (mean - means[index]).square()))
+    for moments, (rows, _), mean, total in zip(every, sums, means, squares, strict=True):
+        moments.count.copy_(rows[0])
+        moments.mean.copy_(mean)
+        moments.variance.copy_(torch.where(rows > 0, total.clamp(min=0) / rows, 1.0))
 
 
 class Normalizer(nn.Module):
-    """Standardises and clips. New rows go into `moments`, and take effect only at `refresh`."""
+    """Standardises and clips, at any scale. Observed rows take effect only at `refresh`."""
 
     center: Tensor
     gain: Tensor
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, constant_gain: float = 0.0) -> None:
+        """constant_gain: for an element that has never varied. Its weights are untrained, so by default it is muted."""
         super().__init__()
-        self.moments = Moments(width)
+        self.moments, self._constant_gain = Moments(width), constant_gain
         self.register_buffer("center", torch.zeros(width))
         self.register_buffer("gain", torch.ones(width))
 
@@ -75,9 +87,39 @@ class Normalizer(nn.Module):
         """`arrange` lays a statistic [width] out so that it broadcasts over `rows`."""
         return (rows - arrange(self.center)).mul_(arrange(self.gain)).clamp_(-CLIP, CLIP)
 
+    def observe(self, rows: Tensor, valid: Tensor) -> None:
+        """Count rows [n, width] where valid [n]. One wild value would otherwise mute its element for good."""
+        moments = self.moments
+        middle, spread = _robust_range(rows, valid)
+        middle = torch.where(moments.count > 0, moments.mean, middle)
+        spread = torch.where(moments.count > 0, self._spread(), spread)
+        low, high = (torch.where(spread > 0, middle + side * OUTLIER * spread, side * torch.inf) for side in (-1, 1))
+        moments.update(rows.double().clamp(low, high), valid)
+
     def refresh(self) -> None:
+        spread = self._spread()
         self.center.copy_(self.moments.mean)
-        self.gain.copy_((self.moments.variance + MIN_VARIANCE).rsqrt())
+        self.gain.copy_(torch.where(spread > 0, spread.reciprocal().clamp(max=MAX_GAIN), self._constant_gain))
+
+    def _spread(self) -> Tensor:
+        """The standard deviation [width], or zero where that is only rounding."""
+        size, spread = self.moments.mean.abs(), self.moments.variance.sqrt()
+        noise = (LAST_BITS * size).clamp(max=LARGEST_NOISE) + RESIDUE * (size + spread).amax().clamp(max=1)
+        return torch.where(spread > noise, spread, 0.0)
+
+
+def _robust_range(rows: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """For the first rows: the middle and width [width] of the range of their narrower half.
+
+    A wild value lies in only one half. With too few rows to tell, the width is zero.
+    """
+    half = (len(rows) + 1) // 2
+    halves, counted = torch.stack([rows[:half], rows[-half:]]), torch.stack([valid[:half], valid[-half:]])[..., None]
+    low, high = torch.where(counted, halves, torch.inf).amin(1), torch.where(counted, halves, -torch.inf).amax(1)
+    middle, width = (low + high) / 2, high - low
+    first = width[0] <= width[1]
+    enough = counted.sum(1).amin() >= FEWEST_ROWS
+    return torch.where(first, middle[0], middle[1]), torch.where(enough, torch.where(first, width[0], width[1]), 0.0)
 
 
 class ReturnScale(nn.Module):
@@ -95,6 +137,6 @@ class ReturnScale(nn.Module):
 
     def update(self, returns: Tensor, valid: Tensor, team: Team = ALONE) -> None:
         with pooled(self, team):
-            self.moments.update(returns.reshape(-1, 1).double(), valid.flatten())
+            self.moments.update(returns.reshape(-1, 1), valid.flatten())
         size = (self.moments.variance + self.moments.mean.square()).sqrt().squeeze()
-        self.unit.copy_(torch.where(size > 1e-12, size, 1.0))
+        self.unit.copy_(torch.where(size > 1 / MAX_GAIN, size, 1.0))

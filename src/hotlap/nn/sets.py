@@ -48,7 +48,7 @@ class SetInput(GroupInput):
             stride = valid.numel() // SAMPLED_SETS | 1
             sets, valid = values.flatten(0, -3)[::stride].float(), valid.flatten()[::stride]
             counted = present_rows(sets) & valid[:, None]
-            self.normalizer.moments.update(sets[..., : self.numbers].flatten(0, 1), counted.flatten())
+            self.normalizer.observe(sets[..., : self.numbers].flatten(0, 1), counted.flatten())
 
 
 class SetEncoder(nn.Module):

@@ -9,6 +9,7 @@ from torch import Tensor
 from hotlap.errors import RunError
 from hotlap.nn.heads import ContinuousHead, MixedHead, SingleHead
 from hotlap.nn.inputs import ClassInput, GroupInput, ImageInput
+from hotlap.nn.normalizer import Normalizer
 from hotlap.nn.sets import SetInput
 from hotlap.run.deployed import Deployed
 
@@ -67,9 +68,7 @@ def _observation(reader: GroupInput, shape: tuple[int, ...], generator: torch.Ge
     values = 2 * torch.randn(shape, generator=generator)
     if isinstance(reader, SetInput):
         if reader.normalizer is not None:
-            values[..., : reader.numbers] = (
-                reader.normalizer.center + values[..., : reader.numbers] / reader.normalizer.gain
-            )
+            values[..., : reader.numbers] = _raw(values[..., : reader.numbers], reader.normalizer, (-1,))
         if reader.types:
             values[..., -1] = torch.randint(reader.types, shape[:-1], generator=generator)
         fullness = torch.rand(shape[0], 1, 1, generator=generator) * 1.2 - 0.2  # some sets are empty
@@ -77,7 +76,13 @@ def _observation(reader: GroupInput, shape: tuple[int, ...], generator: torch.Ge
     if reader.normalizer is None:
         return values.abs() / (4 * reader.gain) if isinstance(reader, ImageInput) else values
     arranged = ((-1, 1, 1) if reader.channels_first else (-1,)) if isinstance(reader, ImageInput) else shape[1:]
-    return reader.normalizer.center.view(arranged) + values / reader.normalizer.gain.view(arranged)
+    return _raw(values, reader.normalizer, arranged)
+
+
+def _raw(standardized: Tensor, normalizer: Normalizer, arranged: tuple[int, ...]) -> Tensor:
+    """A muted element varies too, to show that the file ignores it."""
+    gain = torch.where(normalizer.gain > 0, normalizer.gain, 1.0)
+    return normalizer.center.view(arranged) + standardized / gain.view(arranged)
 
 
 def _action_error(head: SingleHead, parameters: Tensor, exported: Tensor) -> Tensor:

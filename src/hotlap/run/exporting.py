@@ -22,6 +22,7 @@ from hotlap.run.files import prepare_output, written_atomically
 from hotlap.run.folder import PathLike, RunFolder
 
 METADATA_KEY, METADATA_FILE = "hotlap", "hotlap.json"
+OPSET = 18
 TRACING_ADVICE = "Use torch.where for branches on values and x.shape[0] for len(x), or try torchscript."
 
 Inputs = tuple[Tensor, ...]
@@ -68,6 +69,7 @@ def _program(module: Deployed, example: Inputs) -> torch.export.ExportedProgram:
 
 
 def _write_onnx(module: Deployed, example: Inputs, path: Path) -> Runner:
+    import onnx
     import onnxruntime
 
     program = torch.onnx.export(
@@ -75,10 +77,12 @@ def _write_onnx(module: Deployed, example: Inputs, path: Path) -> Runner:
         input_names=list(module.inputs),
         output_names=module.outputs,
         dynamic_shapes=tuple({0: "batch"} for _ in example),
-        opset_version=18,
+        opset_version=OPSET,
         verbose=False,
     )
     assert program is not None
+    # PyTorch declares the newest version of the file format, which older runtimes refuse unread.
+    program.model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", OPSET)])
     program.model.metadata_props[METADATA_KEY] = json.dumps(module.metadata())
     program.save(path, external_data=False)
     session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
