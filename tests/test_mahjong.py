@@ -9,6 +9,8 @@ import pytest
 from helpers import assert_same_state, read_metrics
 
 pytest.importorskip("riichienv")
+from mahjong_games import caller, watched
+
 import hotlap
 from hotlap import ConfigError
 from hotlap.run.configuring import configure
@@ -17,7 +19,6 @@ from hotlap.tasks.mahjong.bots import at_random, greedy, greedy_probabilities
 from hotlap.tasks.mahjong.config import MahjongConfig
 from hotlap.tasks.mahjong.logs import read_hands
 from hotlap.tasks.mahjong.recipes import make_mahjong_env
-from hotlap.tasks.mahjong.recorded import RecordedTable
 from hotlap.tasks.mahjong.scoring import rank
 from hotlap.tasks.mahjong.table import MahjongTable
 
@@ -31,12 +32,6 @@ SMALL = {
 PPO = {"horizon": 16, "minibatches": 2, "schedule": "constant"}
 DQN = {"horizon": 16, "batch_size": 16, "buffer_size": 2000, "schedule": "constant", "epsilon_steps": 1}
 IMITATE = {"steps": 64, "num_envs": 4, "algo": PPO}
-
-
-def caller(table, random):
-    """Greedy, but it takes any call or kan half the time."""
-    calls = [move for move in range(38, 76) if table.mask[move]]
-    return random.choice(calls) if calls and not table.mask[79] and random.random() < 0.5 else greedy(table, random)
 
 
 def played(seed, bot=greedy, watch=lambda table, move: None, **config):
@@ -164,25 +159,6 @@ def test_the_clone_plays_like_greedy_and_can_be_watched_and_exported(command):
     assert hotlap.export("run").exists()
 
 
-@pytest.mark.parametrize("bot", [greedy, caller])
-def test_a_log_replays_the_decisions_that_were_made(bot):
-    for seed in range(25):
-        made, replayed = [], []
-
-        def note(table, move, decisions=made):
-            if len(table.hand) in (5, 8, 11, 14) and table.mask.count(1) > 1:  # logs leave out overruled claims
-                decisions.append((table.seat, table.observe()[0][:4].tobytes(), move))
-
-        live = played(1000 * seed, bot, note)
-        Path("hand.json").write_text(live.log())
-        table = RecordedTable(MahjongConfig(), read_hands(Path("hand.json")))
-        table.start(0)
-        while not table.over:
-            note(table, table.recorded_move(), replayed)
-            table.play(81)
-        assert replayed == made and table.returns() == live.returns()
-
-
 @pytest.fixture(scope="module")
 def log():
     return played(5, mode="east").log()
@@ -201,42 +177,32 @@ def test_learning_from_a_folder_of_logs(log, algo):
         hotlap.train("mahjong", **SMALL, env={"logs": "logs"})
 
 
-@pytest.mark.parametrize(
-    "saved",
-    [
-        lambda text: gzip.compress(text.encode()),
-        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: text.replace("\n", "\n\n").strip().encode(),
-    ],
-)
-def test_a_log_reads_the_same_however_it_was_saved(log, saved):
-    Path("clean").write_text(log)
-    Path("saved").write_bytes(saved(log))
-    assert [hand[1:] for hand in read_hands(Path("saved"))] == [hand[1:] for hand in read_hands(Path("clean"))]
-
-
-def with_line(number, text):
-    return lambda lines: "".join([*lines[: number - 1], text, *lines[number:]]).encode()
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda lines: "".join(lines[:20]).encode(), "line 20: the log is cut off"),
-        (lambda lines: "".join(lines[:20]).encode()[:-9], "line 20: this is not one whole JSON event"),
-        (lambda lines: "".join(lines[:-1]).encode(), "cut off, before its end_game"),
-        (lambda lines: gzip.compress("".join(lines).encode())[:-300], r"line \d+: the gzip file is cut off"),
-        (with_line(3, '{"type": "tsumo", "actor": 4, "pai": "1m"}\n'), "line 3: the event has a bad 'actor'"),
-        (with_line(3, '{"type": "tsumo", "actor": 0, "pai": "?"}\n'), "line 3: a tile is hidden"),
-        (with_line(3, "[1]\n"), "line 3: the event is not of MJAI"),
-        (with_line(3, ""), "line 3: seat 0 is left with 12 tiles"),
-        (with_line(4, '{"type": "dahai", "actor": 0, "pai": "C"}\n'), "line 4: seat 0 doesn't hold C"),
-        (with_line(4, " " * 70_000), "line 4: a line may have 64 KiB"),
-        (lambda lines: b"", "holds no hand"),
-    ],
-)
-def test_a_damaged_log_is_reported_with_its_file_and_line(log, damage, message):
-    Path("game.mjson").write_bytes(damage(log.splitlines(keepends=True)))
-    with pytest.raises(ConfigError, match=rf"game\.mjson.*{message}"):
-        hotlap.train("mahjong", imitate={"env": {"logs": "game.mjson"}}, out="run")
+def test_a_damaged_log_is_refused_before_there_is_a_run(log):
+    Path("game.mjson").write_text(log[:3000])
+    with pytest.raises(ConfigError, match=r"game\.mjson, line \d+: .*cut off"):
+        hotlap.train("mahjong", **SMALL, imitate={"env": {"logs": "game.mjson"}}, out="run")
     assert not Path("run").exists()
+
+
+def test_learning_from_logged_games_resumes_exactly_and_is_scored_on_whole_games(log):
+    Path("game.mjson").write_text(log)
+    settings = SMALL | {"algo": {"name": "bc", **PPO}, "env": {"logs": "game.mjson", "mode": "east"}}
+    whole = hotlap.train("mahjong", steps=512, **settings)
+    hotlap.train("mahjong", steps=256, out="run", **settings)
+    assert_same_state(hotlap.resume("run", steps=512, quiet=True), whole)
+    # A seat makes about 15 decisions in a hand.
+    assert hotlap.evaluate("run", episodes=2)["length_mean"] > 40
+    assert hotlap.evaluate("run", episodes=2, env={"mode": "single"})["length_mean"] < 40
+
+
+@pytest.mark.parametrize("logs", [None, "game.mjson"])
+@pytest.mark.parametrize("change", [{"mode": "east"}, {"features": "basic"}, {"reward": "rank"}, {"progress": 0.5}])
+def test_each_setting_takes_effect_in_new_deals_and_in_logs(log, logs, change):
+    def game(**config):
+        (table,) = make_mahjong_env(MahjongConfig(logs=logs, **config), 1).tables
+        table.start(0)
+        random = Random(0)
+        return watched(table, lambda table: greedy(table, random))
+
+    Path("game.mjson").write_text(log)
+    assert game() == game() != game(**change)

@@ -1,7 +1,9 @@
 """Collector processes. Each takes seconds to start, so tests check several things at once."""
 
 import ctypes
+import linecache
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -35,6 +37,7 @@ import hotlap
 from hotlap.accel import cores as cores_module
 from hotlap.accel import messages
 from hotlap.data.joining import side_by_side
+from hotlap.envs import heartbeat
 from hotlap.runtime import process as process_module
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -139,6 +142,22 @@ def test_a_failing_collector_is_named_with_its_cause(fault, place, message):
     with pytest.raises(hotlap.RunError, match=f"(?s)^Collector 0 {message}"):
         hotlap.train(partial(Faulty, fault, place), **TINY, workers=1, worker_timeout=2, steps=999, out="run")
     assert gone([int(Path("claimed").read_text())]) and Path("run").exists() == (place == "step")
+
+
+def slow_to_load():
+    """A factory that reads a data set for twice the timeout, says so as it goes, and then spins."""
+    for _ in range(40):
+        time.sleep(0.1)
+        heartbeat.beat()
+    while True:
+        pass
+
+
+def test_set_up_that_makes_progress_is_no_hang_until_it_stops():
+    with pytest.raises(hotlap.RunError, match=r"(?s)^Collector 0 hangs.*in slow_to_load") as caught:
+        hotlap.train(slow_to_load, **TINY, workers=1, worker_timeout=2)
+    line = int(re.search(r"line (\d+) in slow_to_load", str(caught.value))[1])
+    assert linecache.getline(__file__, line).split()[0] in ("while", "pass")
 
 
 def test_the_command_exits_with_1_and_resumes_afterwards(command):

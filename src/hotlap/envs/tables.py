@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from hotlap.envs.adapter import Adapter, native_actions
+from hotlap.envs.heartbeat import beat
 from hotlap.envs.layouts import row_of
 from hotlap.envs.protocol import Control, Step
 from hotlap.envs.table import Table
@@ -159,6 +160,7 @@ class Tables(Adapter):
             self.network.forget(slot)
         self.tables[slot].keeps_log = self._on_end is not None
         self.tables[slot].start(self._deal(slot))
+        beat()
 
     def _finish(self, slot: int) -> None:
         table, hero = self.tables[slot], self._hero(slot)
@@ -217,3 +219,4 @@ class Tables(Adapter):
                 table.play(move)
             self._show(slot)
             self.earned[slot] = table.returns()[self.seat[slot]]
+            beat()

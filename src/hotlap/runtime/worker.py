@@ -23,6 +23,7 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import keep_freed_memory
 from hotlap.accel.messages import decode, encode
 from hotlap.data.batch import Batch
+from hotlap.envs import heartbeat
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec
 from hotlap.errors import HotlapError
@@ -38,6 +39,7 @@ class Worker:
 
     def __init__(self, tell: Callable[[str], None], resources: ExitStack) -> None:
         self._tell, self._resources, self._next_beat = tell, resources, 0.0
+        resources.enter_context(heartbeat.listening(self._beat))
 
     def prepare(self, registry: dict[str, bytes], seed: int) -> None:
         """registry: what the learner's program has registered with Gymnasium."""
@@ -80,6 +82,7 @@ class Worker:
         self._collector.load_state_dict(state)
 
     def _beat(self) -> None:
+        """Renew the deadline, after a step of the environment or a piece of its set-up."""
         if (now := time.monotonic()) >= self._next_beat:
             self._next_beat = now + HEARTBEAT_SECONDS
             self._tell("working")

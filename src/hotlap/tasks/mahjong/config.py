@@ -9,7 +9,7 @@ from hotlap.tasks.mahjong.files import log_files
 
 class MahjongConfig(Settings):
     mode: Literal["single", "east", "half"] = "single"
-    """One hand, or a whole game. Their caps are 500, 20,000 and 40,000 turns."""
+    """One hand, or a whole game. Their caps are 500, 20,000 and 40,000 turns. A logged game keeps its own length."""
     features: Literal["basic", "discard_history", "shanten"] = "shanten"
     """The planes that are observed. Each adds to the one before."""
     reward: Literal["score", "rank"] = "score"

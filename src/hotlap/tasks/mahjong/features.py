@@ -6,8 +6,9 @@ import numpy as np
 from gymnasium import spaces
 from riichienv import calculate_shanten
 
-KINDS, ACTIONS = 34, 82
-RIICHI, WIN, PASS = 37, 79, 81  # the first KINDS actions are discards
+SEATS, KINDS, ACTIONS = 4, 34, 82
+# The first KINDS actions are discards. There are three ways to call chi, and a kan for each kind.
+RIICHI, CHI, PON, KAN, WIN, ABORT, PASS = 37, 38, 41, 42, 79, 80, 81
 BASIC, HISTORY = 74, 78
 CHANNELS = {"basic": BASIC, "discard_history": HISTORY, "shanten": HISTORY + 2}
 MOST_SHANTEN = 6

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from hotlap.envs.heartbeat import beat
 from hotlap.errors import ConfigError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".mjson", ".mjai", ".log", ".gz")  # of the files that are read from a folder
@@ -24,6 +25,7 @@ def log_files(path: Path) -> list[Path]:
         seen, waiting = {_identity(above.stat()) for above in path.resolve().parents}, [path]
         while waiting:
             status = (entry := waiting.pop()).stat()
+            beat()
             if _identity(status) in seen:
                 continue
             if entry.is_dir():

@@ -1,170 +1,106 @@
-"""Reading MJAI logs: one JSON event on each line, plain or gzipped."""
+"""Reading MJAI logs into hands and games."""
 
-import codecs
-import gzip
-import zlib
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Any
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
-
+from hotlap.envs.heartbeat import beat
 from hotlap.errors import ConfigError
+from hotlap.tasks.mahjong.events import Deal, End, LogError, Place, read_events
+from hotlap.tasks.mahjong.features import SEATS
 from hotlap.tasks.mahjong.files import SUFFIXES, log_files
-
-MAX_LINE_BYTES, MAX_HAND_EVENTS, MAX_FILE_BYTES = 1 << 16, 1000, 1 << 30
-GZIP_MAGIC, RIICHI_STAKE = b"\x1f\x8b", 1000
-
-Seat = Annotated[int, Field(ge=0, le=3, strict=True)]
-Tile = Annotated[str, Field(pattern=r"^([1-9][mps]|5[mps]r|[ESWNPFC])$")]
-Points = Annotated[list[Annotated[int, Field(ge=-(10**7), le=10**7, strict=True)]], Field(min_length=4, max_length=4)]
-Small = Annotated[int, Field(ge=0, le=255, strict=True)]
+from hotlap.tasks.mahjong.replay import Hand, Start
+from hotlap.tasks.mahjong.settlement import opens_game, settle, start_after, start_of
+from hotlap.tasks.mahjong.transcript import HANDLERS, Transcript
 
 
-class Mark(BaseModel):
-    type: Literal["start_game", "end_game", "end_kyoku", "none"]
+class Logs(Sequence[Hand]):
+    """Recorded hands, in the order of their files. `games` holds the same hands, game by game."""
+
+    def __init__(self, games: list[list[Hand]]) -> None:
+        self.games, self._hands = games, [hand for game in games for hand in game]
+
+    def __len__(self) -> int:
+        return len(self._hands)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._hands[index]
+
+    def require_whole_games(self, mode: str) -> None:
+        """Refuse logs in which a game can't be replayed from its first deal to its last."""
+        for game in self.games:
+            for before, hand in pairwise(game):
+                if hand.start.scores != before.last_scores:
+                    problem = (
+                        f"the hand before left the scores at {list(before.last_scores)}, so one may be missing. "
+                        f"env.mode={mode} replays whole games, and env.mode=single each hand by itself."
+                    )
+                    raise LogError.at(hand.file, hand.place, problem)
+        # A game ends with its first hand only if a seat has lost all its points.
+        if len(self.games) == len(self) and all(min(hand.last_scores) >= 0 for hand in self):
+            raise ConfigError(
+                f"env.mode={mode} replays whole games, but logs such as {self[0].file} hold only single hands. "
+                "Set env.mode=single for them, or imitate.env.mode=single."
+            )
 
 
-class Deal(BaseModel):
-    type: Literal["start_kyoku"]
-    bakaze: Literal["E", "S", "W", "N"]
-    kyoku: Annotated[int, Field(ge=1, le=4, strict=True)]
-    honba: Small
-    kyotaku: Small
-    oya: Seat
-    dora_marker: Tile
-    scores: Points
-    tehais: Annotated[
-        list[Annotated[list[Tile], Field(min_length=13, max_length=13)]], Field(min_length=4, max_length=4)
-    ]
-
-
-class Move(BaseModel):
-    type: Literal["tsumo", "dahai", "kakan"]
-    actor: Seat
-    pai: Tile
-
-
-class Call(BaseModel):
-    type: Literal["chi", "pon", "daiminkan", "ankan"]
-    actor: Seat
-    consumed: Annotated[list[Tile], Field(min_length=2, max_length=4)]
-
-
-class Riichi(BaseModel):
-    type: Literal["reach", "reach_accepted"]
-    actor: Seat
-
-
-class Dora(BaseModel):
-    type: Literal["dora"]
-    dora_marker: Tile
-
-
-class Outcome(BaseModel):
-    type: Literal["hora", "ryukyoku"]
-    deltas: Points = [0, 0, 0, 0]
-
-
-Event = Mark | Deal | Move | Call | Riichi | Dora | Outcome
-EVENTS: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
-
-
-class Hand(NamedTuple):
-    source: str  # its file and first line
-    packed: bytes  # its lines, compressed
-    first_scores: list[int]
-    last_scores: list[int]
-
-
-def read_hands(path: Path) -> list[Hand]:
-    """From a file, or from every log in a folder and those within it."""
-    if not (hands := [hand for file in log_files(path) for hand in _hands(file)]):
+def read_hands(path: Path) -> Logs:
+    """Read and check a file, or every log in a folder and those within it."""
+    if not (games := [game for file in log_files(path) for game in _games(file)]):
         raise ConfigError(f"{path} holds no hand. In a folder, logs end in {', '.join(SUFFIXES)}.")
-    return hands
+    return Logs(games)
 
 
-def _hands(file: Path) -> Iterator[Hand]:
-    hand: _OpenHand | None = None
-    in_game, where = False, str(file)
-    for where, line in _lines(file):
-        event = _event(line, where)
+def _games(file: Path) -> Iterator[list[Hand]]:
+    game: list[Hand] = []
+    expected: Start | None = None
+    for played, following in _transcripts(file):
+        start, later_scores = start_of(played, expected), None
+        expected = start_after(played, start, following) if isinstance(following, Deal) else None
+        if following is not None and (expected or isinstance(following, End)) and _are_points(following.scores):
+            later_scores = following.scores
+        game.append(hand := settle(played, start, later_scores))
+        if expected is not None:
+            expected = expected._replace(scores=hand.last_scores)
+        elif not isinstance(following, Deal) or opens_game(following):
+            yield game
+            game = []
+        beat()
+
+
+def _are_points(scores: Any) -> bool:
+    return isinstance(scores, list) and [type(each) for each in scores] == [int] * SEATS
+
+
+def _transcripts(file: Path) -> Iterator[tuple[Transcript, Deal | End | None]]:
+    """Yield each hand with the deal or the end of the game that comes next, since that may tell its scores."""
+    hand: Transcript | None = None
+    playing = in_game = False
+    place: Place = 0
+    for place, event in read_events(file):
+        if playing and event.type in HANDLERS:
+            assert hand is not None
+            hand.add(place, event)
+            continue
         if event.type == "none":
             continue
+        if event.type in HANDLERS or (event.type == "end_kyoku" and not playing):
+            raise LogError.at(file, place, f"'{event.type}' can't come between hands. Part of the log may be missing.")
+        if event.type == "start_game" and (in_game or playing):
+            raise LogError.at(file, place, "a game starts before the last one has ended. Part of the log is missing.")
         if hand is not None:
-            hand.add(event, line, where)
-            if event.type == "end_kyoku":
-                yield hand.closed()
+            if playing:
+                hand.close(place)
+                playing = False
+            if event.type != "end_kyoku":
+                yield hand, event if isinstance(event, Deal | End) else None
                 hand = None
-        elif isinstance(event, Deal):
-            hand = _OpenHand(event, line, where)
-        elif event.type == "end_game" or (event.type == "start_game" and not in_game):
+        if isinstance(event, Deal):
+            hand, playing = Transcript(file, place, event), True
+        elif event.type != "end_kyoku":
             in_game = event.type == "start_game"
-        else:
-            raise ConfigError(f"{where}: '{event.type}' can't come between hands. Part of the log may be missing.")
-    if hand or in_game:
-        raise ConfigError(f"{where}: the log is cut off, before its {'end_kyoku' if hand else 'end_game'}.")
-
-
-def _lines(file: Path) -> Iterator[tuple[str, bytes]]:
-    number = size = 0
-    try:
-        with file.open("rb") as raw:
-            stream = gzip.open(raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw  # noqa: SIM115
-            while line := stream.readline(MAX_LINE_BYTES + 1):
-                number, size = number + 1, size + len(line)
-                if len(line) > MAX_LINE_BYTES or size > MAX_FILE_BYTES:
-                    raise ConfigError(f"{file}, line {number}: a line may have 64 KiB at most, and a log 1 GiB.")
-                if line := line.removeprefix(codecs.BOM_UTF8).strip():
-                    yield f"{file}, line {number}", line
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ConfigError(f"{file}, line {number + 1}: the gzip file is cut off or damaged ({error}).") from None
-    except OSError as error:
-        raise ConfigError(f"Can't read {file}: {error.strerror}.") from None
-
-
-def _event(line: bytes, where: str) -> Event:
-    try:
-        return EVENTS.validate_json(line)
-    except ValidationError as error:
-        first = error.errors()[0]
-        if first["type"] == "json_invalid":
-            raise ConfigError(f"{where}: this is not one whole JSON event in UTF-8. The log may be cut off.") from None
-        if first["input"] == "?":
-            raise ConfigError(f"{where}: a tile is hidden. Imitation needs logs that show all four hands.") from None
-        field = f" has a bad '{first['loc'][1]}'" if len(first["loc"]) > 1 else " is not of MJAI"
-        raise ConfigError(f"{where}: the event{field} ({first['msg']}).") from None
-
-
-class _OpenHand:
-    """Follows the tiles, as the engine would replay an impossible hand without a word."""
-
-    def __init__(self, deal: Deal, line: bytes, where: str) -> None:
-        self._lines, self._source, self._decided = [line], where, False
-        self._held, self._first, self._scores = [Counter(each) for each in deal.tehais], deal.scores, list(deal.scores)
-
-    def add(self, event: Event, line: bytes, where: str) -> None:
-        self._lines.append(line)
-        if isinstance(event, Deal | Mark) and not (event.type == "end_kyoku" and self._decided):
-            raise ConfigError(f"{where}: '{event.type}' comes in the middle of a hand. Part of the log is missing.")
-        if len(self._lines) > MAX_HAND_EVENTS:
-            raise ConfigError(f"{where}: a hand may have {MAX_HAND_EVENTS:,} events at most.")
-        if isinstance(event, Outcome):
-            self._scores, self._decided = [a + b for a, b in zip(self._scores, event.deltas, strict=True)], True
-        elif isinstance(event, Riichi):
-            self._scores[event.actor] -= RIICHI_STAKE * (event.type == "reach_accepted")
-        elif isinstance(event, Move | Call):
-            self._move_tiles(event, where)
-
-    def _move_tiles(self, event: Move | Call, where: str) -> None:
-        held = self._held[event.actor]
-        for tile in [event.pai] if isinstance(event, Move) else event.consumed:
-            held[tile] += 1 if event.type == "tsumo" else -1
-            if held[tile] < 0:
-                raise ConfigError(f"{where}: seat {event.actor} doesn't hold {tile}.")
-        if event.type in ("tsumo", "dahai") and held.total() % 3 != (2 if event.type == "tsumo" else 1):
-            raise ConfigError(f"{where}: seat {event.actor} is left with {held.total()} tiles. A line may be missing.")
-
-    def closed(self) -> Hand:
-        return Hand(self._source, zlib.compress(b"\n".join(self._lines), 1), self._first, self._scores)
+    if playing or in_game:
+        raise LogError.at(file, place, f"the log is cut off, before its {'end_kyoku' if playing else 'end_game'}.")
+    if hand is not None:
+        yield hand, None

@@ -24,7 +24,10 @@ def make_mahjong_env(config: MahjongConfig, tables: int) -> Env:
 
     make_table: Callable[[], Table] = partial(MahjongTable, config)
     if config.logs is not None:
-        make_table = partial(RecordedTable, config, read_hands(Path(config.logs)))
+        logs = read_hands(Path(config.logs))
+        if config.mode != "single":
+            logs.require_whole_games(config.mode)
+        make_table = partial(RecordedTable, config, logs)
     return Tables([make_table() for _ in range(tables)], make_table)
 
 
@@ -94,7 +97,8 @@ LARGE = {
     "model": {"resnet": {"blocks": 16, "channels": 192, "features": 512}},
     "env": {"progress": 0.05},
 }
-EVALUATION = {"mode": "single", "progress": 0.0, "logs": None}
+# A policy is scored on the game that it trained on, but in new deals and without the shaping of its rewards.
+EVALUATION = {"progress": 0.0, "logs": None}
 
 
 def _recipe(description: str, *layers: Mapping[str, Any]) -> Recipe:

@@ -1,59 +1,52 @@
-"""A table that replays recorded hands."""
+"""A table that replays recorded hands or games."""
 
-import tempfile
-import zlib
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from riichienv import MjaiReplay
-
-from hotlap.errors import ConfigError
 from hotlap.tasks.mahjong.config import MahjongConfig
-from hotlap.tasks.mahjong.logs import Hand
+from hotlap.tasks.mahjong.logs import Logs
+from hotlap.tasks.mahjong.replay import Hand, Replay
 from hotlap.tasks.mahjong.scoring import ScoredTable
+from hotlap.tasks.mahjong.settlement import DEPOSIT
 
 
 class RecordedTable(ScoredTable):
     recorded = True
 
-    def __init__(self, config: MahjongConfig, hands: Sequence[Hand]) -> None:
+    def __init__(self, config: MahjongConfig, logs: Logs) -> None:
         super().__init__(config)
-        self._recordings = hands
+        self._logs, self._one_hand = logs, config.mode == "single"
 
     def start(self, seed: int) -> None:
-        self._recording = self._recordings[seed % len(self._recordings)]
-        self._decisions = iter(_decisions(self._recording))
-        self._begin_game(self._recording.first_scores)
-        self._next()
+        logs = self._logs
+        self._hands = [logs[seed % len(logs)]] if self._one_hand else logs.games[seed % len(logs.games)]
+        self._begin_game(self._hands[0].start.scores)
+        self._turns = self._replayed(self._hands)
+        self.play(0)
 
     def recorded_move(self) -> int:
         return self._move
 
     def play(self, move: int) -> None:
-        assert self.seat is not None
-        self._note(self.seat, self._move)
-        self._next()
+        if (made := next(self._turns, None)) is None:
+            self.over = True
+        else:
+            self._move = made
 
     def scores(self) -> Sequence[int]:
-        return self._recording.last_scores if self.over else self._recording.first_scores
+        if not self.over:
+            return self._replay.engine.scores()
+        last = self._hands[-1]
+        scores = list(last.last_scores)
+        if not self._one_hand:  # at a game's end, the leader takes the deposits that are left
+            scores[scores.index(max(scores))] += DEPOSIT * last.sticks_left
+        return scores
 
-    def _next(self) -> None:
-        for seat, view, self._move in self._decisions:  # noqa: B020
-            self._begin_turn(seat, view)
-            if self.mask[self._move]:  # it may have been played under other rules
-                return
-        self.over = True
-
-
-def _decisions(hand: Hand) -> list[tuple[int, Any, int]]:
-    """The seat, what it saw and what it did. The engine reads only files."""
-    with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "hand.jsonl")).write_bytes(zlib.decompress(hand.packed))
-        try:
-            (replay,) = MjaiReplay.from_jsonl(str(file)).take_kyokus()
-            return [(seat, view, action.encode()) for seat, view, action in replay.steps()]
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # a panic in the engine is no Exception
-            raise ConfigError(f"{hand.source}: the hand that starts here can't be replayed ({error}).") from None
+    def _replayed(self, hands: Sequence[Hand]) -> Iterator[int]:
+        """Show each decision in turn, and yield the move that was made."""
+        for number, hand in enumerate(hands):
+            if number:
+                self._begin_hand()
+            self._wins[-1], self._replay = dict(hand.wins), Replay(hand)
+            for seat, view, move in self._replay.decisions():
+                self._begin_turn(seat, view)
+                yield move

@@ -8,10 +8,11 @@ from gymnasium import spaces
 
 from hotlap.envs.spec import MASK
 from hotlap.envs.table import Table
+from hotlap.tasks.mahjong.bots import at_random, greedy
 from hotlap.tasks.mahjong.config import MahjongConfig
-from hotlap.tasks.mahjong.features import ACTIONS, WIN, encode, observation_space, shanten
+from hotlap.tasks.mahjong.features import ACTIONS, SEATS, encode, observation_space, shanten
 
-SEATS, CLOSED_HAND = 4, 13
+CLOSED_HAND = 13
 POINTS = 10_000  # for a reward of 1
 
 
@@ -23,6 +24,7 @@ def rank(scores: Sequence[int], seat: int) -> float:
 class ScoredTable(Table):
     seats, repeatable = SEATS, True
     result_names = ("win_rate", "deal_in_rate", "rank_mean")
+    bots = {"greedy": greedy, "random": at_random}  # noqa: RUF012
 
     def __init__(self, config: MahjongConfig) -> None:
         self.config = config
@@ -35,6 +37,9 @@ class ScoredTable(Table):
         planes = encode(self.view, self.hand, self.mask, self.config.features)
         return planes, {MASK: np.frombuffer(self.mask, bool)}
 
+    def forced_move(self) -> int | None:
+        return self.mask.index(1) if self.mask.count(1) == 1 else None
+
     def returns(self) -> Sequence[float]:
         scores, config = self.scores(), self.config
         if config.reward == "score":
@@ -44,19 +49,17 @@ class ScoredTable(Table):
         return [each + config.progress * steps for each, steps in zip(earned, self._progress, strict=True)]
 
     def results(self, seat: int) -> Sequence[float]:
-        decided = [wins for wins in self._wins if len(wins) < 3]  # three claims on one tile make a draw
-        won = sum(seat in wins for wins in decided)
-        dealt_in = sum(seat in wins.values() and seat not in wins for wins in decided)
+        won = sum(seat in wins for wins in self._wins)
+        dealt_in = sum(seat in wins.values() and seat not in wins for wins in self._wins)
         return won / len(self._wins), dealt_in / len(self._wins), rank(self.scores(), seat)
 
     def _begin_game(self, scores: Sequence[int]) -> None:
         self.over, self._first_scores, self._progress = False, scores, [0] * SEATS
-        self._wins: list[dict[int, int]] = []  # for each hand: who claimed a win, and on whose tile
+        self._wins: list[dict[int, int]] = []  # for each hand: who won, and on whose tile
         self._begin_hand()
 
     def _begin_hand(self) -> None:
         self._wins.append({})
-        self._discarder = 0
         self._last_shanten: list[int | None] = [None] * SEATS
 
     def _begin_turn(self, seat: int, view: Any) -> None:
@@ -66,9 +69,3 @@ class ScoredTable(Table):
         if len(self.hand) >= CLOSED_HAND and (before := self._last_shanten[seat]) is not None:
             self._progress[seat] += before - self.shanten
         self._last_shanten[seat] = self.shanten
-
-    def _note(self, seat: int, move: int) -> None:
-        if len(self.hand) % 3 == 2:  # its own turn, as against a claim on another's tile
-            self._discarder = seat
-        if move == WIN:
-            self._wins[-1][seat] = self._discarder

@@ -7,8 +7,8 @@ from typing import Any
 from riichienv import RiichiEnv
 
 from hotlap.envs.table import NarratedTable
-from hotlap.tasks.mahjong.bots import at_random, greedy
 from hotlap.tasks.mahjong.config import MahjongConfig
+from hotlap.tasks.mahjong.features import WIN
 from hotlap.tasks.mahjong.narration import narrate
 from hotlap.tasks.mahjong.scoring import ScoredTable
 
@@ -16,8 +16,6 @@ MAX_TURNS = {"single": 500, "east": 20_000, "half": 40_000}
 
 
 class MahjongTable(ScoredTable, NarratedTable):
-    bots = {"greedy": greedy, "random": at_random}  # noqa: RUF012
-
     def __init__(self, config: MahjongConfig) -> None:
         super().__init__(config)
         self.max_turns, self._one_hand = MAX_TURNS[config.mode], config.mode == "single"
@@ -29,9 +27,6 @@ class MahjongTable(ScoredTable, NarratedTable):
         self._round = self._current_round()
         self._begin_game(self.engine.scores())
         self._ask(views)
-
-    def forced_move(self) -> int | None:
-        return self.mask.index(1) if self.mask.count(1) == 1 else None
 
     def play(self, move: int) -> None:
         assert self.seat is not None
@@ -50,6 +45,14 @@ class MahjongTable(ScoredTable, NarratedTable):
 
     def log(self) -> str:
         return "".join(json.dumps(event) + "\n" for event in self.engine.mjai_log)
+
+    def _note(self, seat: int, move: int) -> None:
+        if len(self.hand) % 3 == 2:  # its own turn, as against a claim on another's tile
+            self._discarder = seat
+        if move == WIN:
+            self._wins[-1][seat] = self._discarder
+            if len(self._wins[-1]) == 3:  # three claims on one tile make a draw
+                self._wins[-1] = {}
 
     def _ask(self, views: dict[int, Any]) -> None:
         self._answers: dict[int, Any] = {}
