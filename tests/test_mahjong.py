@@ -30,7 +30,7 @@ SMALL = {
     "quiet": True,
 }
 PPO = {"horizon": 16, "minibatches": 2, "schedule": "constant"}
-DQN = {"horizon": 16, "batch_size": 16, "buffer_size": 2000, "schedule": "constant", "epsilon_steps": 1}
+DQN = {"horizon": 16, "batch_size": 16, "buffer_size": 2000, "schedule": "constant"}
 IMITATE = {"steps": 64, "num_envs": 4, "algo": PPO}
 
 

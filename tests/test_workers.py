@@ -1,9 +1,7 @@
 """Collector processes. Each takes seconds to start, so tests check several things at once."""
 
 import ctypes
-import linecache
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -145,19 +143,24 @@ def test_a_failing_collector_is_named_with_its_cause(fault, place, message):
 
 
 def slow_to_load():
-    """A factory that reads a data set for twice the timeout, says so as it goes, and then spins."""
-    for _ in range(40):
-        time.sleep(0.1)
+    """A factory that reads files and then reports progress, each for longer than the timeout. Then it polls."""
+    for number in range(12):
+        time.sleep(0.2)
+        Path(f"part-{number}").read_text()
+    for _ in range(12):
+        time.sleep(0.2)
         heartbeat.beat()
-    while True:
+    Path("loaded").touch()
+    while not Path("part-0").read_text():
         pass
 
 
 def test_set_up_that_makes_progress_is_no_hang_until_it_stops():
-    with pytest.raises(hotlap.RunError, match=r"(?s)^Collector 0 hangs.*in slow_to_load") as caught:
+    for number in range(12):
+        Path(f"part-{number}").touch()
+    with pytest.raises(hotlap.RunError, match=r"(?s)^Collector 0 hangs.*in slow_to_load"):
         hotlap.train(slow_to_load, **TINY, workers=1, worker_timeout=2)
-    line = int(re.search(r"line (\d+) in slow_to_load", str(caught.value))[1])
-    assert linecache.getline(__file__, line).split()[0] in ("while", "pass")
+    assert Path("loaded").exists()
 
 
 def test_the_command_exits_with_1_and_resumes_afterwards(command):

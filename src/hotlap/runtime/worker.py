@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 import warnings
@@ -38,8 +39,10 @@ class Worker:
     """Its public methods are the requests, in the order in which they first come."""
 
     def __init__(self, tell: Callable[[str], None], resources: ExitStack) -> None:
-        self._tell, self._resources, self._next_beat = tell, resources, 0.0
+        self._send, self._resources, self._next_beat, self._state = tell, resources, 0.0, "working"
+        self._files_read: set[str] | None = set()  # None once the set-up is over
         resources.enter_context(heartbeat.listening(self._beat))
+        sys.addaudithook(self._audit)
 
     def prepare(self, registry: dict[str, bytes], seed: int) -> None:
         """registry: what the learner's program has registered with Gymnasium."""
@@ -52,6 +55,7 @@ class Worker:
 
     def call(self, function: Callable[[], None]) -> None:
         """All that a learner is asked."""
+        self._files_read = None
         function()
 
     def open(self, opened: Callable[[], AbstractContextManager[Env]]) -> tuple[Spec, Any]:
@@ -70,6 +74,7 @@ class Worker:
         return policy.spec.masked
 
     def collect(self, weights: list[Tensor]) -> tuple[Batch, list[float]]:
+        self._files_read = None
         for own, new in zip(self._weights, weights, strict=True):
             own.copy_(new)  # in place, where the compiled step reads them
         return self._collector.next(), self._collector.finished
@@ -81,11 +86,28 @@ class Worker:
         collecting.logger.disabled = True  # the learner says it once for all
         self._collector.load_state_dict(state)
 
+    def _tell(self, state: str) -> None:
+        self._state = state
+        self._send(state)
+
     def _beat(self) -> None:
         """Renew the deadline, after a step of the environment or a piece of its set-up."""
-        if (now := time.monotonic()) >= self._next_beat:
+        # Compiling has a longer deadline of its own, and another thread could write into the middle of an answer.
+        due = (now := time.monotonic()) >= self._next_beat
+        if due and self._state == "working" and threading.current_thread() is threading.main_thread():
             self._next_beat = now + HEARTBEAT_SECONDS
-            self._tell("working")
+            self._send("working")
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """During set-up, opening one more file to read is progress, be it a module or a part of a data set.
+
+        Each file counts once, so a loop that polls one still has a deadline.
+        """
+        if event == "open" and self._files_read is not None:
+            path, _, flags = arguments
+            if not flags & (os.O_WRONLY | os.O_RDWR) and (name := str(path)) not in self._files_read:
+                self._files_read.add(name)
+                heartbeat.beat()
 
 
 def serve(pipe: Connection) -> None:
