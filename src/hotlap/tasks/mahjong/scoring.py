@@ -8,7 +8,6 @@ from gymnasium import spaces
 
 from hotlap.envs.spec import MASK
 from hotlap.envs.table import Table
-from hotlap.tasks.mahjong.bots import at_random, greedy
 from hotlap.tasks.mahjong.config import MahjongConfig
 from hotlap.tasks.mahjong.features import ACTIONS, SEATS, encode, observation_space, shanten
 
@@ -24,7 +23,6 @@ def rank(scores: Sequence[int], seat: int) -> float:
 class ScoredTable(Table):
     seats, repeatable = SEATS, True
     result_names = ("win_rate", "deal_in_rate", "rank_mean")
-    bots = {"greedy": greedy, "random": at_random}  # noqa: RUF012
 
     def __init__(self, config: MahjongConfig) -> None:
         self.config = config

@@ -7,6 +7,7 @@ from typing import Any
 from riichienv import RiichiEnv
 
 from hotlap.envs.table import NarratedTable
+from hotlap.tasks.mahjong.bots import at_random, greedy
 from hotlap.tasks.mahjong.config import MahjongConfig
 from hotlap.tasks.mahjong.features import WIN
 from hotlap.tasks.mahjong.narration import narrate
@@ -16,6 +17,8 @@ MAX_TURNS = {"single": 500, "east": 20_000, "half": 40_000}
 
 
 class MahjongTable(ScoredTable, NarratedTable):
+    bots = {"greedy": greedy, "random": at_random}  # noqa: RUF012
+
     def __init__(self, config: MahjongConfig) -> None:
         super().__init__(config)
         self.max_turns, self._one_hand = MAX_TURNS[config.mode], config.mode == "single"
