@@ -1,15 +1,29 @@
 """The `env.*` settings of the driving task."""
 
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
-from hotlap.settings import Count, File, Integer, Listed, NonNegative, OneOrTwo, Ordered, Positive, Real, Settings
-from hotlap.tasks.driving.map_files import map_files
+from hotlap.settings import (
+    Count,
+    File,
+    Idle,
+    Integer,
+    Listed,
+    NonNegative,
+    OneOrTwo,
+    Ordered,
+    Positive,
+    Real,
+    Settings,
+    idle_unless,
+)
+from hotlap.tasks.driving.map_files import is_scene, map_files
 
 RoadType = Literal["lane", "road_line", "road_edge", "crosswalk", "speed_bump", "stop_sign", "driveway"]
 ROAD_TYPES: tuple[str, ...] = get_args(RoadType)
+UNSEEN_TOWNS = 1_000_000  # the `town_seed` of evaluation
 
 Weight = Annotated[Real, Field(ge=0, le=100)]
 Cars = Annotated[Count, Field(le=256)]
@@ -84,6 +98,33 @@ class DriveConfig(Settings):
     road_types: Annotated[tuple[RoadType, ...], Listed] = ("lane", "road_edge")
     """What `road` shows. Only scenes have more than lanes and edges."""
     rewards: RewardWeights = RewardWeights()
+
+    def idle(self) -> Idle:
+        """Map each key that would have no effect beside the other settings to the reason."""
+        files, usual = self.input_files().get("maps", []), DriveConfig()
+        placed = not (files and all(map(is_scene, files)))  # whether hotlap places any car itself
+        json_maps = any(path.suffix.lower() == ".json" for path in files)
+        return (
+            idle_unless(not self.maps, "towns town_seed town_blocks lane_width", "env.maps replaces generated towns")
+            | idle_unless(placed, "goal_distance lane_per_car world_seconds", "scenes have their own starts and goals")
+            | idle_unless(
+                placed or self.cars[0] in (usual.cars[0], self.cars[1]),
+                "cars",
+                "scenes take no range: give one number, the most vehicles to drive",
+            )
+            | idle_unless(self.incidents == "stop", "wreck_seconds", "it needs env.incidents=stop")
+            | idle_unless(self.road_types, "segments", "env.road_types is empty")
+            | idle_unless(
+                json_maps or not set(self.road_types) > set(usual.road_types),
+                "road_types",
+                "generated towns and OpenDRIVE maps have only lanes and road edges",
+            )
+        )
+
+    def kept_in_evaluation(self) -> dict[str, Any]:
+        """Return the settings that outrank the recipe's `evaluation`, so that it tests the task that was trained."""
+        kept = self.model_dump(include={"lane_width", "rewards"}, exclude_defaults=True)
+        return kept | ({"town_seed": UNSEEN_TOWNS + 1} if self.town_seed == UNSEEN_TOWNS else {})
 
     def input_files(self) -> dict[str, list[Path]]:
         """Map each key below `env.` that names a file or folder to every file that is read through it, in order."""

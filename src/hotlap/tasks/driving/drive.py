@@ -20,7 +20,7 @@ from hotlap.tasks.driving.config import ROAD_TYPES, DriveConfig
 from hotlap.tasks.driving.maps import load_maps
 from hotlap.tasks.driving.observing import EGO_FEATURES, PARTNER_FEATURES, ROAD_FEATURES
 from hotlap.tasks.driving.records import BODY, CAR_CELLS, WORLD, Outputs, Scratch, rules_of
-from hotlap.tasks.driving.stepping import OBSERVE, START, STEP, run_worlds
+from hotlap.tasks.driving.stepping import OBSERVE, START, STEP, prepare_worlds, run_worlds
 
 if TYPE_CHECKING:
     from hotlap.tasks.driving.drawing import Painter
@@ -73,6 +73,8 @@ class DriveEnv(Env):
         room = (self._most_threads, max(len(self.atlas.edges), len(self.atlas.markings), self.bodies.shape[1]) + 1)
         cells = np.zeros((self._most_threads, CAR_CELLS**2), np.int32)
         self._scratch = Scratch(np.empty(room, np.float32), np.empty(room, np.int32), cells)
+        self._arrays = (self.atlas, self.rules, self.worlds, self.bodies, self._actions, self._scratch, self._out)
+        prepare_worlds(START, 1, *self._arrays)
         self._require_room(names, config)
 
     def reset(self, seed: int) -> Step:
@@ -128,9 +130,7 @@ class DriveEnv(Env):
         """On as many threads as PyTorch has, since the two take turns."""
         threads = min(torch.get_num_threads(), self._most_threads)
         numba.set_num_threads(threads)
-        run_worlds(
-            task, threads, self.atlas, self.rules, self.worlds, self.bodies, self._actions, self._scratch, self._out
-        )
+        run_worlds(task, threads, *self._arrays)
 
     def _outcome(self) -> Step:
         tensors = self._tensors

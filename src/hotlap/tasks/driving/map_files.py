@@ -5,6 +5,7 @@ from pathlib import Path
 from hotlap.errors import ConfigError
 
 MAX_FILES = 5000
+MAX_FILE_BYTES = 64_000_000
 SUFFIXES = (".xodr", ".xml", ".json")
 
 
@@ -25,3 +26,14 @@ def map_files(path: Path) -> list[Path]:
     if len(files) > MAX_FILES:
         raise ConfigError(f"env.maps: {path} has {len(files):,} maps, and the limit is {MAX_FILES:,}.")
     return files
+
+
+def is_scene(path: Path) -> bool:
+    """Tell, without parsing it, whether a map brings its own trips. A JSON file may also hold roads alone."""
+    if path.suffix.lower() != ".json":
+        return False
+    try:
+        with path.open("rb") as file:
+            return b'"goalPosition"' in file.read(MAX_FILE_BYTES)
+    except OSError:  # reading it as a map will say why
+        return False

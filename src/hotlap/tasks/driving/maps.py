@@ -8,15 +8,13 @@ import numpy as np
 
 from hotlap.errors import ConfigError
 from hotlap.tasks.driving.config import DriveConfig
-from hotlap.tasks.driving.map_files import map_files
+from hotlap.tasks.driving.map_files import MAX_FILE_BYTES, map_files
 from hotlap.tasks.driving.opendrive.reading import read_opendrive
 from hotlap.tasks.driving.roadmap import MapError, RoadMap
 from hotlap.tasks.driving.scenes import read_scene
 from hotlap.tasks.driving.towns import generate_town
 
 logger = logging.getLogger(__name__)
-
-MAX_FILE_BYTES = 64_000_000
 
 
 def load_maps(config: DriveConfig) -> Iterator[RoadMap]:

@@ -7,7 +7,7 @@ from hotlap.envs.protocol import Env
 from hotlap.errors import require_extra
 from hotlap.run.overrides import merge
 from hotlap.run.recipes import Recipe
-from hotlap.tasks.driving.config import DriveConfig
+from hotlap.tasks.driving.config import UNSEEN_TOWNS, DriveConfig
 
 
 def make_drive_env(config: DriveConfig, worlds: int) -> Env:
@@ -82,19 +82,12 @@ PUBLISHED = {
         "segments": 232,
     },
 }
-# The same test whatever the training was. The seed names towns that training, at its default of 0, never sees.
+# The trained task, in towns that training never sees. The ranges of lane widths and reward weights are each fixed at
+# one value, unless the user chose them: see `DriveConfig.kept_in_evaluation`.
 EVALUATION = {
-    "town_seed": 1_000_000,
+    "town_seed": UNSEEN_TOWNS,
     "towns": 50,
     "lane_width": (3.5, 3.5),
-    "cars": (16, 24),
-    "lane_per_car": 60.0,
-    "goal_distance": (30.0, 100.0),
-    "goal_radius": 2.0,
-    "trip_seconds": 30.0,
-    "world_seconds": 300.0,
-    "incidents": "stop",
-    "wreck_seconds": 2.0,
     "rewards": {
         "collision": 2.0,
         "offroad": 2.0,

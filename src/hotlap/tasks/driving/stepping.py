@@ -1,9 +1,11 @@
 """One step of every world."""
 
 import math
+import pickle
 import zlib
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numba
 import numpy as np
@@ -145,10 +147,10 @@ def _run_world(
             observe_road(atlas, atlas.grids[world.map], rules, bodies[slot], scratch, out.road[number, slot])
 
 
-def _compiled(sources: int) -> Callable[..., int]:
+def _compiled(sources: int) -> Any:
     """Numba's cache watches this file and the closure, so a checksum there makes it watch the other files too."""
 
-    @numba.njit(parallel=True, cache=True)
+    @numba.njit(parallel=True)
     def run_worlds(
         task: int, threads: int, atlas: Atlas, rules: np.ndarray, worlds: np.ndarray, bodies: np.ndarray,
         actions: np.ndarray, scratch: Scratch, out: Outputs,
@@ -157,7 +159,20 @@ def _compiled(sources: int) -> Callable[..., int]:
             _run_share(task, thread, threads, atlas, rules, worlds, bodies, actions, scratch, out)
         return sources
 
+    with suppress(RuntimeError):  # Numba found no folder that it can write to, so each process compiles for itself
+        run_worlds.enable_caching()
     return run_worlds
+
+
+def prepare_worlds(*arguments: Any) -> None:
+    """Compile `run_worlds` for these arguments, whatever state its cache is in."""
+    signature = tuple(map(numba.typeof, arguments))
+    with suppress(OSError):  # the disk is too full for the cache, which is written once the code is ready
+        try:
+            run_worlds.compile(signature)
+        except (pickle.UnpicklingError, EOFError):
+            run_worlds.recompile()  # which empties the damaged cache
+            run_worlds.compile(signature)
 
 
 @kernel
