@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -91,6 +92,7 @@ def test_the_normaliser_and_the_action_scaling_travel_with_the_policy():
     assert (result.returncode, result.stderr) == (0, "")
     (path,) = Path("new folder").iterdir()  # the weights are inside
     np.testing.assert_allclose(run_file(path, obs=obs), expected, atol=1e-4)
+    assert onnx.load(path).ir_version == 8  # the oldest for opset 18, so that onnxruntime 1.14 reads it
 
 
 @every_format

@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, engine, iterate, read_metrics
+from helpers import TINY, engine, iterate, read_metrics, tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from toys import Aim, Constant, Counter, Echo, Scripted
