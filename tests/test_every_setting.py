@@ -59,6 +59,7 @@ DQN = REPLAY | {"name": "dqn", "target_every": 2, "epsilon_steps": 40, "max_grad
 SWITCHED_ON = {"schedule": "adaptive", "granularity": "trajectory", "priority": 0.5, "vtrace": True}
 ENCODERS = {"memory": "gru", "memory_size": 4, "cnn": {"groups": ["camera"], "features": 4}}
 ENCODERS |= {"sets": {"groups": ["near", "far"]}, "resnet": {"groups": ["tiles"], "blocks": 1, "channels": 4}}
+SMALL_PAY = {"discrete": True, "pay": 0.01}  # Huber's loss has the same gradient for all errors above 1
 RUNS = {
     "ppo": {"algo": PPO},
     "discrete ppo": {"algo": PPO, "env": {"discrete": True}},
@@ -71,8 +72,8 @@ RUNS = {
     "imitate": {"algo": PPO, "imitate": {"steps": 32, "algo": BC}, "env": {"discrete": True}},
     "sac": {"algo": REPLAY | {"name": "sac"}},
     "fastsac": {"algo": REPLAY | {"name": "fastsac"}},
-    "dqn": {"algo": DQN, "env": {"discrete": True}},
-    "boltzmann dqn": {"algo": DQN | {"temperature": 1.0, "monte_carlo": True}, "env": {"discrete": True}},
+    "dqn": {"algo": DQN, "env": SMALL_PAY},
+    "boltzmann dqn": {"algo": DQN | {"temperature": 1.0, "monte_carlo": True}, "env": SMALL_PAY},
 }
 QUICK = {"discrete ppo": ("model.",), "bc": ("algo.",), "ppo": ("algo.", "worker_", "learner_", "cluster_", "eval_")}
 

@@ -13,7 +13,7 @@ from test_export import Noise
 from toys import Aim, Scripted, box
 
 import hotlap
-from hotlap.data import ring
+from hotlap.data import replay, ring
 
 
 def stored(replay, count=4000):
@@ -87,7 +87,7 @@ def test_images_are_stored_once_as_bytes():
     (pixels,) = dqn.replay._observations.columns.values()
     assert pixels.nbytes == 500 * 12 * 12 * 3
     assert dqn.replay._observations.written == 9 * 4 + batch.truncated.sum()
-    assert dqn.config.stored_bytes(dqn.policy) < 1.1 * pixels.nbytes
+    assert 500 * replay.row_bytes(dqn.policy.spec, dqn.policy.groups, action_bytes=8) < 1.1 * pixels.nbytes
 
 
 def test_a_buffer_that_cannot_fit_is_refused_with_its_size():

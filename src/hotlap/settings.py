@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from types import UnionType
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -73,8 +74,10 @@ def _dotted_keys(cls: type[BaseModel], prefix: str) -> list[str]:
     keys = []
     for name, field in cls.model_fields.items():
         keys.append(prefix + name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys += [key for kind in _family(field.annotation) for key in _dotted_keys(kind, f"{prefix}{name}.")]
+        optional = get_args(field.annotation) if isinstance(field.annotation, UnionType) else ()
+        for section in (field.annotation, *optional):
+            if isinstance(section, type) and issubclass(section, BaseModel):
+                keys += [key for kind in _family(section) for key in _dotted_keys(kind, f"{prefix}{name}.")]
     return keys
 
 
@@ -91,7 +94,11 @@ def _describe(cls: type[BaseModel], details: ErrorDetails, prefix: str) -> tuple
     if details["type"] == "extra_forbidden":
         misplaced = [other for other in known if other.endswith(f".{path[-1]}")]
         siblings = [other for other in known if other.rpartition(".")[0] == key.rpartition(".")[0]]
-        hint = f"Did you mean '{misplaced[0]}'?" if misplaced else suggest(key, siblings)
+        hint = (
+            f"Did you mean '{min(misplaced, key=lambda other: other.count('.'))}'?"
+            if misplaced
+            else suggest(key, siblings)
+        )
         return key, f"Unknown key '{key}'. {hint}"
     reason = details["msg"].removeprefix("Value error, ")
     while key and key not in known:

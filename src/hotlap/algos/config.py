@@ -1,11 +1,25 @@
 """The `algo.*` settings that every algorithm has."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from hotlap.nn.config import Design
 from hotlap.nn.policy import Policy
 from hotlap.settings import Fraction, Idle, Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """The sizes that decide how much memory an algorithm needs. One that is still `auto` has its least value."""
+
+    rollout_steps: int
+    minibatches: int = 1  # of a rollout, if there is no batch_size
+    batch_size: int = 0  # rows of an update that is drawn from replay
+    replay_rows: int = 0
+    anchored: bool = False  # whether it keeps a copy of the first weights
+    offloads: bool = False  # whether a rollout's observations stay on the host
+    divides_envs: bool = True  # whether each learner has only its share of the environments
 
 
 class AlgoConfig(Settings):
@@ -47,6 +61,10 @@ class AlgoConfig(Settings):
     def resolved_for(self, policy: Policy, steps: int) -> Self:
         raise NotImplementedError
 
+    def knowing(self, changes: Collection[str]) -> Self:
+        """For an algorithm that holds the user's own choices to more than a recipe's. changes: their keys."""
+        return self
+
     def idle(self, policy: Policy, start: Policy | None) -> Idle:
         """Once resolved: its settings that have no effect. start: the run that `init` names."""
         return {}
@@ -55,6 +73,6 @@ class AlgoConfig(Settings):
         """Once resolved: optimiser steps for each step of all slots, and the rows in each."""
         raise NotImplementedError
 
-    def stored_bytes(self, policy: Policy) -> int:
-        """Once resolved: the memory that it keeps besides a rollout."""
-        return 0
+    @property
+    def footprint(self) -> Footprint:
+        raise NotImplementedError

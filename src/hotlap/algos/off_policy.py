@@ -1,5 +1,6 @@
 """What SAC and DQN share: replay, running statistics, the update ratio, and counting skipped updates."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.algos.optimizer import FlatAdam
+from hotlap.algos.outliers import Outliers
 from hotlap.data.batch import Batch
 from hotlap.data.randomness import RandomStream
 from hotlap.data.replay import Replay, Transitions
@@ -38,6 +40,7 @@ class OffPolicy(ABC):
         rows, steps = int(config.buffer_size), config.summed_steps
         self.replay = Replay(policy.spec, policy.groups, example, rows, config.gamma, steps)
         self._own_rows = accel.team.part(config.batch_size)
+        self._outliers = Outliers()
         self._draws = RandomStream(seed, "replay", accel.device)
         self._running_return = torch.zeros(policy.spec.slots, device=accel.device)
         self._largest_return = torch.zeros((), device=accel.device)
@@ -59,11 +62,29 @@ class OffPolicy(ABC):
         self._steps += batch.steps
         self.policy.observe({name: values[:-1] for name, values in batch.obs.items()}, batch.valid)
         self.policy.refresh_normalizers()
+        largest_before, cap_before = max(self._outliers.largest, default=0.0), self._outliers.cap()
+        self._outliers.observe(batch.reward)
+        cap = self._outliers.cap()
+        # An outlier that came before there were rewards to compare it with has gone into the statistics whole.
+        afresh = cap_before == math.inf and cap < largest_before
+        self._measure_rewards(batch, batch.reward if cap == math.inf else batch.reward.clamp(-cap, cap), afresh)
+
+    @property
+    def _needs_returns(self) -> bool:
+        return self.config.normalize_reward
+
+    def _measure_rewards(self, batch: Batch, reward: Tensor, afresh: bool) -> None:
+        """reward: the batch's, with outliers capped. afresh: whether to forget the earlier ones."""
+        if not self._needs_returns:
+            return
+        if afresh:
+            self._running_return.zero_()
+            self._largest_return.zero_()
+        # Sums run on through time limits, as the values that bootstrap there do.
+        sums, carry = episode_sums(reward, batch.terminated, self._running_return, self.config.gamma)
+        self._running_return.copy_(carry)
+        largest = self._largest_return.clamp_(min=sums.abs().amax())
         if self.config.normalize_reward:
-            # Sums run on through time limits, as the values that bootstrap there do.
-            sums, carry = episode_sums(batch.reward, batch.terminated, self._running_return, self.config.gamma)
-            self._running_return.copy_(carry)
-            largest = self._largest_return.clamp_(min=sums.abs().amax())
             self.policy.return_scale.unit.copy_(torch.where(largest > 1e-12, largest / LARGEST_RETURN, 1.0))
 
     @torch.no_grad()
@@ -90,17 +111,22 @@ class OffPolicy(ABC):
             metrics |= {name: total / taken for name, total in totals.items()}
         taken, skipped, streaks = torch.stack(list(self._counts.values()), 1)
         metrics |= {"updates": taken[0], "skipped_updates": skipped.sum(), "skipped_in_a_row": streaks.amax()}
+        if (cap := self._outliers.cap()) < math.inf:
+            metrics["reward_cap"] = torch.tensor(cap, device="cpu")
         return metrics | self._set_exploration() | {"replay_rows": torch.tensor(len(self.replay), device="cpu")}
 
     def _minibatches(self, count: int, generator: torch.Generator) -> Iterator[Transitions]:
         size, groups = self.config.batch_size, self.policy.spec.observations
         numbers = size * sum(torch.Size(groups[name].shape).numel() for name in self.policy.groups)
         together = max(1, SAMPLED_NUMBERS // numbers) if self._accel.device.type == "cpu" else 8
+        cap = self._outliers.cap(self.config.summed_steps or 1 / max(1 - self.config.gamma, 1e-9))
         for start in range(0, count, together):
             chosen = self.replay.choose(min(together, count - start) * size, generator).view(-1, size)[
                 :, self._own_rows
             ]
             drawn = self.replay.read(chosen.flatten())
+            if cap < math.inf:
+                drawn.reward.clamp_(-cap, cap)
             yield from map(Transitions, *(_split(field, chosen.shape[1]) for field in drawn))
 
     def _mean(self, values: Tensor) -> Tensor:
@@ -120,6 +146,7 @@ class OffPolicy(ABC):
             "tensors": self._tensors(),
             "replay": self.replay.state_dict(),
             "counters": [self._draws.uses, self._steps, self._attempts],
+            "largest_rewards": self._outliers.largest,
         }
 
     @torch.no_grad()
@@ -130,6 +157,7 @@ class OffPolicy(ABC):
             tensor.copy_(state["tensors"][name])
         self.replay.load_state_dict(state["replay"], self._accel.team)
         self._draws.uses, self._steps, self._attempts = state["counters"]
+        self._outliers.largest = state.get("largest_rewards", [])
 
     def _tensors(self) -> Named:
         returns = {"running_return": self._running_return, "largest_return": self._largest_return}

@@ -1,11 +1,11 @@
 """The `algo.*` settings of the algorithms that learn from replay."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
-from hotlap.algos.config import AlgoConfig
+from hotlap.algos.config import AlgoConfig, Footprint
 from hotlap.data.replay import row_bytes
 from hotlap.errors import ConfigError
 from hotlap.nn.config import Design
@@ -14,6 +14,7 @@ from hotlap.settings import Count, Fraction, Idle, Integer, Listed, NonNegative,
 
 ROLLOUT_ROWS = 64  # with fewer, an iteration is mostly bookkeeping
 AUTO_BUFFER_ROWS, AUTO_BUFFER_BYTES = 1_000_000, 2_000_000_000
+UNSTRETCHED_RANGE = 20.0  # of atoms that follow the values
 
 
 class OffPolicyConfig(AlgoConfig):
@@ -62,8 +63,15 @@ class OffPolicyConfig(AlgoConfig):
     def updates(self, slots: int) -> tuple[float, int]:
         return self.updates_per_step, self.batch_size
 
-    def stored_bytes(self, policy: Policy) -> int:
-        return int(self.buffer_size) * _row_bytes(policy)
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(
+            rollout_steps=1 if self.horizon == "auto" else self.horizon,
+            batch_size=self.batch_size,
+            replay_rows=0 if self.buffer_size == "auto" else self.buffer_size,
+            anchored=self.anchored,
+            divides_envs=False,
+        )
 
 
 class SACConfig(OffPolicyConfig):
@@ -77,8 +85,8 @@ class SACConfig(OffPolicyConfig):
     actor their mean."""
     atoms: Annotated[Count, Field(le=1024)] = 1
     """With 1, the twin critics output values. With more, a distribution of returns."""
-    value_range: Positive = 20.0
-    """The atoms span ± this. Without `normalize_reward` it must cover the task's returns."""
+    value_range: Positive | None = None
+    """The atoms span ± this, in the critics' units. By default they follow the returns and the entropy bonus."""
     initial_alpha: Positive = 1.0
     """The temperature, which is then learned."""
     target_entropy: Real = -1.0
@@ -95,9 +103,22 @@ class SACConfig(OffPolicyConfig):
         "model": {"hidden": (256, 256), "activation": "relu"},
     }
 
+    _range_is_chosen: bool = PrivateAttr(default=False)
+
+    @property
+    def range_is_chosen(self) -> bool:
+        """Whether `value_range` is the user's own choice, which must hold or stop the run."""
+        return self._range_is_chosen
+
+    def knowing(self, changes: Collection[str]) -> Self:
+        copy = self.model_copy()
+        copy._range_is_chosen = "algo.value_range" in changes and self.value_range is not None
+        return copy
+
     @property
     def design(self) -> Design:
-        return Design(kind="soft", atoms=self.atoms, value_range=self.value_range, action_bounds=self.action_bounds)
+        limit = self.value_range or UNSTRETCHED_RANGE
+        return Design(kind="soft", atoms=self.atoms, value_range=limit, action_bounds=self.action_bounds)
 
     def idle(self, policy: Policy, start: Policy | None) -> Idle:
         same_bounds = start is None or start.design.action_bounds == self.action_bounds
@@ -209,4 +230,4 @@ class DQNConfig(OffPolicyConfig):
 
 
 def _row_bytes(policy: Policy) -> int:
-    return row_bytes(policy.spec, policy.groups, policy.head.empty_actions(1))
+    return row_bytes(policy.spec, policy.groups, policy.head.empty_actions(1).nbytes)

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import field_validator
 
-from hotlap.algos.config import AlgoConfig
+from hotlap.algos.config import AlgoConfig, Footprint
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 from hotlap.settings import Count, Fraction, Idle, NonNegative, Positive, idle_unless
@@ -86,6 +86,12 @@ class PPOConfig(AlgoConfig):
     @property
     def offloads(self) -> bool:
         return self.cpu_offload
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(
+            rollout_steps=self.horizon, minibatches=self.minibatches, anchored=self.anchored, offloads=self.offloads
+        )
 
     def updates(self, slots: int) -> tuple[float, int]:
         return self.epochs * self.minibatches / self.horizon, self.horizon * slots // self.minibatches

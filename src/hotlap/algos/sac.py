@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.off_policy import Named, OffPolicy
 from hotlap.algos.off_policy_config import SACConfig
 from hotlap.algos.optimizer import FlatAdam, flatten
+from hotlap.algos.value_range import CHECK_EVERY, ValueRange
+from hotlap.data.batch import Batch
 from hotlap.data.replay import Transitions
 from hotlap.nn.soft_policy import SoftPolicy
 from hotlap.ops.projection import project
@@ -22,7 +25,9 @@ class SAC(OffPolicy):
 
     def __init__(self, policy: SoftPolicy, config: SACConfig, accel: Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
-        self.target = copy.deepcopy(policy.twins)  # over the encoders' current features, as in DrQ-v2
+        self._range = ValueRange(policy.twins, config, policy.action_size) if config.atoms > 1 else None
+        # The targets read the encoders' current features, as in DrQ-v2, and have the same atoms as the critics.
+        self.target = copy.deepcopy(policy.twins, memo={id(policy.twins.stretch): policy.twins.stretch})
         self.targets = flatten(self.target.parameters())
         self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha), device=accel.device))
         critic = policy.critic_parameters()
@@ -42,6 +47,20 @@ class SAC(OffPolicy):
         yield from self._critic_step(*rows, self._normal.normal_(generator=generator)[self._own_rows])
         if self._attempts % self.config.actor_every == 0:
             yield from self._actor_step(rows.obs, self._normal.normal_(generator=generator)[self._own_rows])
+        if self._range is not None and self._attempts % CHECK_EVERY == 0:
+            self._range.check(self._accel.team)
+
+    def _measure_rewards(self, batch: Batch, reward: Tensor, afresh: bool) -> None:
+        super()._measure_rewards(batch, reward, afresh)
+        if self._range is not None:
+            if afresh:
+                self._range.forget()
+            self._range.observe(batch.steps, reward, batch.terminated)
+            self._range.follow(self._largest_return, self.policy.return_scale.unit, self.log_alpha.exp()[0])
+
+    @property
+    def _needs_returns(self) -> bool:
+        return self.config.normalize_reward or self._range is not None
 
     def _critic_gradients(
         self, obs: Named, action: Tensor, reward: Tensor, discount: Tensor, next_obs: Named, normal: Tensor
@@ -77,9 +96,11 @@ class SAC(OffPolicy):
             first, second = twins.expected(outputs)
             outputs = torch.where(((first < second) | first.isnan())[:, None], outputs[:1], outputs[1:])
         gain = (reward / policy.return_scale.unit - discount * self.log_alpha.exp() * log_prob)[:, None]
-        if twins.atoms == 1:
+        if self._range is None:
             return gain + discount[:, None] * outputs, log_prob
-        return project(outputs.softmax(-1), gain + discount[:, None] * twins.support, twins.limit), log_prob
+        probabilities, positions = outputs.softmax(-1), gain / twins.stretch + discount[:, None] * twins.support
+        self._range.record(probabilities, positions, discount)
+        return project(probabilities, positions, twins.limit), log_prob
 
     def _actor_gradients(self, obs: Named, normal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """With the loss and the mean value."""
@@ -104,6 +125,14 @@ class SAC(OffPolicy):
         for part in self.policy.parts:
             part.warming_up.fill_(self._steps < self.config.warmup_steps)
         return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"range": self._range and self._range.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self._range is not None and "range" in state:
+            self._range.load_state_dict(state["range"])
 
     def _tensors(self) -> Named:
         return super()._tensors() | {"log_alpha": self.log_alpha}

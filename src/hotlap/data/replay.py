@@ -30,11 +30,11 @@ class Transitions(NamedTuple):
     next_obs: Columns
 
 
-def row_bytes(spec: Spec, groups: Iterable[str], action: Tensor) -> int:
-    """action: an example [1, ...]. A mask counts whenever there could be one, as only a reset shows if there is."""
+def row_bytes(spec: Spec, groups: Iterable[str], action_bytes: int) -> int:
+    """A mask counts whenever there could be one, as only a reset shows if there is."""
     observed = (spec.observations[name] for name in groups)
     obs = sum(math.prod(group.shape) * group.torch_dtype.itemsize for group in observed)
-    return obs + spec.mask_width + action.nbytes + 2 * 8 + 2 * 4
+    return obs + spec.mask_width + action_bytes + 2 * 8 + 2 * 4
 
 
 class Replay:

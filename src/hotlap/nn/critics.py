@@ -1,5 +1,7 @@
 """Two critics of observation and action, whose layers are stacked so that one batched matmul serves both."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -36,9 +38,13 @@ class TwinNorm(nn.Module):
 
 
 class TwinCritic(nn.Module):
-    """With one atom its outputs are values. With more, they are logits of returns from -limit to limit."""
+    """With one atom its outputs are values. With more, they are logits of returns from -limit to limit.
+
+    Those returns are multiplied by `stretch`, so the atoms can follow the values without compiling a step again.
+    """
 
     support: Tensor
+    stretch: Tensor
 
     def __init__(self, features: int, actions: int, config: ModelConfig, atoms: int, limit: float) -> None:
         super().__init__()
@@ -49,6 +55,7 @@ class TwinCritic(nn.Module):
             inputs = width
         self.layers.append(TwinLinear(inputs, atoms))
         self.register_buffer("support", torch.linspace(-limit, limit, atoms), persistent=False)
+        self.register_buffer("stretch", torch.ones(()), persistent=atoms > 1)
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
         """[2, n, atoms]"""
@@ -56,4 +63,9 @@ class TwinCritic(nn.Module):
 
     def expected(self, outputs: Tensor) -> Tensor:
         """[2, n]"""
-        return outputs.squeeze(-1) if self.atoms == 1 else (outputs.softmax(-1) * self.support).sum(-1)
+        return outputs.squeeze(-1) if self.atoms == 1 else (outputs.softmax(-1) * self.support).sum(-1) * self.stretch
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
+        if self.atoms > 1:  # runs of formats 1 to 3 have fixed atoms
+            state_dict.setdefault(f"{prefix}stretch", torch.ones(()))
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)

@@ -19,6 +19,7 @@ from hotlap.envs.protocol import Env
 from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError
 from hotlap.nn.cost import row_cost
+from hotlap.nn.encoders import UserEncoder
 from hotlap.nn.policies import build_policy
 from hotlap.nn.policy import Policy
 from hotlap.nn.transfer import copy_weights
@@ -26,6 +27,7 @@ from hotlap.run.agent import load
 from hotlap.run.config import RunConfig
 from hotlap.run.idle import require_learning_settings_used
 from hotlap.run.loop import Loop
+from hotlap.run.memory import Budget
 from hotlap.run.modules import Modules
 from hotlap.run.opponents import Opponent
 from hotlap.run.periodic import Evaluator
@@ -52,10 +54,14 @@ def assemble(
     algo = validate(CONFIGS.get(config.algo.name) or getattr(algorithm_class, "Config", PPOConfig), given, "algo.")
     _require_divisible(algorithm_class, algo, team.size)
     hardware.require_capturable(config.compile, device)
+    budget = Budget.of(config, algo, device, team)
+    budget.require(None, 1 if config.num_envs == "auto" else config.num_envs)
     team.connect(device)
     stop, opponent = StopRequest(), Opponent(config.opponent, modules.encoder)
-    with opened_environments(config, algo, target, opponent, team, cluster, lambda: stop.signal is not None) as envs:
-        algo = _suited(algo, config, envs)
+    opened = opened_environments(config, algo, target, opponent, team, cluster, budget, lambda: stop.signal is not None)
+    with opened as envs:
+        budget.require(envs.whole, envs.whole.num_envs)
+        algo = _suited(algo, config, envs).knowing(config.changes)
         with hardware.using_threads(1):  # orthogonal initialisation rounds differently at each thread count
             seed = derive_seed(config.seed, "weights")
             policy = build_policy(envs.whole, config.model, algo.design, seed, modules.encoder)
@@ -65,9 +71,11 @@ def assemble(
         policy.load_state_dict(team.lead(policy.state_dict))
         algo = algo.resolved_for(policy, config.steps)  # for all slots, so that it is the same for any team
         require_learning_settings_used(config, algo, policy, start if config.init else None)
+        own = [weights for each in policy.encoders if isinstance(each, UserEncoder) for weights in each.parameters()]
+        trained = sum(weights.numel() for weights in own if weights.requires_grad)
+        Budget.of(config, algo, device, team).require(envs.whole, envs.whole.num_envs, own_weights=trained)
         policy.spec = envs.spec
         work = _workload(algo, policy, envs.whole.slots, config.steps, team.size)
-        _require_memory(algo, policy, device, team.neighbours)
         resolved = {
             "target": target.name,
             "num_envs": envs.whole.num_envs,
@@ -142,22 +150,3 @@ def _workload(algo: AlgoConfig, policy: Policy, slots: int, steps: int, learners
         activations=activations,
         unrolled=algo.segment_length * len(policy.memories),
     )
-
-
-def _require_memory(algo: AlgoConfig, policy: Policy, device: str, neighbours: int) -> None:
-    """Refuse what can't fit, instead of being killed while filling it."""
-    groups = [policy.spec.observations[name] for name in policy.groups]
-    row_bytes = sum(math.prod(group.shape) * group.torch_dtype.itemsize for group in groups)
-    row_bytes += 4 * (2 * policy.head.width + sum(policy.config.hidden))
-    rollout, replay = algo.rollout_steps * policy.spec.slots * row_bytes, algo.stored_bytes(policy)
-    device = "cpu" if algo.offloads else device
-    if device == "cpu":  # which the learners of a machine share
-        rollout, replay = neighbours * rollout, neighbours * replay
-    if rollout + replay > (available := hardware.memory_bytes(device)):
-        what, keys = (
-            ("The replay buffer", "algo.buffer_size") if replay > rollout else ("A rollout", "num_envs or algo.horizon")
-        )
-        raise ConfigError(
-            f"{what} needs about {max(rollout, replay) / 1e9:,.1f} GB, and the {device} has {available / 1e9:,.1f} GB. "
-            f"Lower {keys}."
-        )

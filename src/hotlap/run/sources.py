@@ -19,13 +19,16 @@ from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 from hotlap.run.config import RunConfig
 from hotlap.run.loop import Source
+from hotlap.run.memory import Budget, Opener
 from hotlap.run.opponents import Opponent
-from hotlap.run.targets import Target
+from hotlap.run.targets import EnvPoolTarget, RecipeTarget, Target
 from hotlap.runtime.cluster import Cluster
 from hotlap.runtime.pool import Pool
 from hotlap.runtime.process import Crew, Processes
 from hotlap.runtime.team_sources import Divided, Mirrored, Own
 from hotlap.runtime.turns import make_collector
+
+TRIED_OUT_ABOVE = 32_768  # num_envs; up to here, a simulator is made only once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +70,7 @@ class Environments:
 @contextmanager
 def opened_environments(
     config: RunConfig, algo: AlgoConfig, target: Target, opponent: Opponent, team: Team, cluster: Cluster | None,
-    stopping: Callable[[], bool],
+    budget: Budget, stopping: Callable[[], bool],
 ) -> Iterator[Environments]:  # fmt: skip
     divided = team.size > 1 and not isinstance(algo, OffPolicyConfig)
     collecting = team.size if divided else 1  # learners
@@ -89,7 +92,11 @@ def opened_environments(
     with ExitStack() as stack:
         if team.size > 1:
             stack.enter_context(using_variables({CORES_VARIABLE: str(learner_cores)}))  # simulators follow it
-        open_some = partial(target.opened, config.env, subprocesses=config.subprocesses, opponent=opponent)
+        open_some: Opener = partial(target.opened, config.env, subprocesses=config.subprocesses, opponent=opponent)
+        if cluster is None or cluster.private:  # elsewhere, the copies are spread over machines of unknown sizes
+            if num_envs > TRIED_OUT_ABOVE and isinstance(target, RecipeTarget | EnvPoolTarget):
+                budget.try_out(open_some, num_envs)
+            open_some = partial(budget.opened, open_some, num_envs=num_envs)
         own: Env | Pool | None = None
         if workers and team.rank < collecting:
             numbers = range(workers)[team.part(workers) if divided else slice(None)]
