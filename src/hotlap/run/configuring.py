@@ -44,12 +44,17 @@ def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, T
     chosen = {"algo": {key: value for key, value in chosen.items() if key not in _section(given, "algo")}}
     names = named_settings(own) | ({"imitate": named_settings(staged)} if staged else {})
     config = validate(RunConfig, merge(values, chosen if chosen["algo"] else {}, names))
-    changes = changed_keys(config, merge(chosen, given), merge(defaults, recorded))
-    config = config.with_changes({key: key for key in changes})
-    require_run_settings_used(config)
+    config = with_checked_changes(config, merge(chosen, given), merge(defaults, recorded))
     if config.algo.anchored and config.init is None and config.imitate is None:  # it was a recipe's or a saved run's
         config = config.model_copy(update={"algo": config.algo.model_copy(update={"anchor": 0.0})})
     return config, source, modules, out
+
+
+def with_checked_changes(config: RunConfig, given: Mapping[str, Any], beneath: Mapping[str, Any]) -> RunConfig:
+    """Notes which of the `given` settings differ from those `beneath`, and refuses any that are sure to be idle."""
+    config = config.with_changes({key: key for key in changed_keys(config, given, beneath)})
+    require_run_settings_used(config)
+    return config
 
 
 def _recorded(file: Path, written: dict[str, Any]) -> dict[str, Any]:
