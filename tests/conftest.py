@@ -35,6 +35,14 @@ def _traced_steps_run_as_graphs(request, monkeypatch):
         monkeypatch.setattr(inductor, "shared_library", lambda graph, *_: torch.no_grad()(lambda given: graph(*given)))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_record(tmp_path_factory):
+    """Training records its runs for the user. Processes that tests start inherit this place too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _own_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,20 +1,27 @@
 """The command line. Commands import what they need when they run, so that `--help` is instant."""
 
 import contextlib
+import errno
 import gc
+import io
 import json
 import logging
+import os
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hotlap.errors import ConfigError, HotlapError
+from hotlap.errors import ConfigError, HotlapError, RunError
 
 if TYPE_CHECKING:
     from hotlap.run.agent import Agent
     from hotlap.run.evaluation import Trial
+
+UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 app = typer.Typer(
     help="Train reinforcement-learning policies, fast.",
@@ -59,7 +66,8 @@ def resume(run: Run, overrides: Overrides = None) -> None:
     from hotlap.run.overrides import parse_overrides
     from hotlap.run.training import continue_run
 
-    continue_run(run, None, parse_overrides(overrides or ()), Display(sys.stdout))
+    with _repeating_the_command():
+        continue_run(run, None, parse_overrides(overrides or ()), Display(sys.stdout))
 
 
 @app.command("eval")
@@ -70,7 +78,7 @@ def evaluate(
     checkpoint: Checkpoint = "last",
     as_json: Json = False,
 ) -> None:
-    """Score a run's deterministic policy. It takes seed=N, opponent=X and env.KEY=VALUE."""
+    """Score a run's deterministic policy. It takes seed=N, opponent=X, target=X and env.KEY=VALUE."""
     from hotlap.run.evaluation import run_trial
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever an environment prints stays out of the result
@@ -88,7 +96,7 @@ def play(
     episodes: Annotated[int | None, typer.Option(help="Default: no end in a window, otherwise one.")] = None,
     checkpoint: Checkpoint = "last",
 ) -> None:
-    """Watch a run's policy in a window, or mahjong in the terminal. It takes seed=N, opponent=X and env.KEY=VALUE."""
+    """Watch a run's policy in a window, or mahjong in the terminal. It takes the settings that eval does."""
     from gymnasium.error import DependencyNotInstalled
 
     from hotlap.run.playback import is_narrated, narrate, record, watch
@@ -174,8 +182,7 @@ def report(
 
 
 def _agent_and_trial(run: str, checkpoint: str, episodes: int, overrides: list[str] | None) -> tuple["Agent", "Trial"]:
-    from hotlap.run.agent import load_trusting_config
-    from hotlap.run.evaluation import Trial
+    from hotlap.run.evaluation import Trial, load_for_trial
     from hotlap.run.modules import take_modules
     from hotlap.run.overrides import parse_overrides
     from hotlap.settings import validate
@@ -183,23 +190,71 @@ def _agent_and_trial(run: str, checkpoint: str, episodes: int, overrides: list[s
     values = parse_overrides(overrides or ())
     modules = take_modules(values)
     trial = validate(Trial, {"episodes": episodes} | values)
-    return load_trusting_config(run, checkpoint, modules), trial
+    with _repeating_the_command():
+        return load_for_trial(run, checkpoint, modules, trial), trial
+
+
+@contextlib.contextmanager
+def _repeating_the_command() -> Iterator[None]:
+    """When a run is not known to be the user's, show their own command with what it must also name."""
+    from hotlap.run.refusal import UntrustedRun
+
+    try:
+        yield
+    except UntrustedRun as error:
+        raise error.repeating(sys.argv[1:]) from None
+
+
+def _tell(message: str) -> None:
+    """A message may quote someone else's file, so its control characters must not reach the terminal."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], message)
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        print(text, file=sys.stderr)  # which is looked up each time, as the live display replaces it
 
 
 class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time, as the live display replaces it to print above itself.
-        print(f"Warning: {record.getMessage()}", file=sys.stderr)
+        _tell(f"Warning: {record.getMessage()}")
+
+
+def _run_command() -> None:
+    """Also report a full disk or a read-only folder as one error, wherever it was met."""
+    try:
+        try:
+            app(prog_name="hotlap")
+        except SystemExit as end:
+            if not end.code and sys.argv[1:2] not in (["train"], ["resume"]):  # whose progress is not their result
+                with contextlib.suppress(BrokenPipeError):
+                    print(end="", flush=True)
+            raise
+    except OSError as error:
+        # tempfile gives up with the second, after trying to write in each of its folders.
+        if error.errno not in UNWRITABLE and "No usable temporary directory" not in str(error):
+            raise
+        raise RunError(f"{error.strerror}{f': {error.filename}' if error.filename else ''}.") from None
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again on its way out, print the failure and change the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            if stream is not None:
+                stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def main() -> None:
     logger = logging.getLogger("hotlap")
     logger.addHandler(_WarningPrinter(logging.WARNING))
     logger.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, for names that it can't encode
     try:
-        app(prog_name="hotlap")
+        _run_command()
     except HotlapError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        _tell(f"Error: {error}")
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     finally:
+        _drop_unwritable_output()
         gc.freeze()  # or the interpreter spends half a second collecting PyTorch's objects on its way out

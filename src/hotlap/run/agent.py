@@ -13,12 +13,14 @@ from hotlap.envs.adapter import native_actions
 from hotlap.envs.layouts import flat_layout, parts_of
 from hotlap.envs.masks import flat_masks
 from hotlap.envs.protocol import Control, Observations
-from hotlap.envs.spec import MASK
+from hotlap.envs.spec import MASK, Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.encoders import EncoderSource
 from hotlap.nn.policy import Policy
+from hotlap.run import record
 from hotlap.run.folder import PathLike, RunFolder
-from hotlap.run.modules import Modules
+from hotlap.run.modules import Modules, importable_names
+from hotlap.run.refusal import refusal
 
 
 class Agent:
@@ -35,8 +37,8 @@ class Agent:
     def act(self, obs: Any, mask: Any = None, first: Any = None) -> Any:
         """Actions for `env.step`. `mask` [n, actions] marks the legal ones; it defaults to obs["action_mask"].
 
-        A policy with memory keeps it from call to call, row by row. `first` [n] marks the rows that begin an episode,
-        and a batch of another size begins afresh.
+        An agent that was trained with masks needs one. A policy with memory keeps it from call to call, row by row.
+        `first` [n] marks the rows that begin an episode, and a batch of another size begins afresh.
         """
         policy, parts = self._policy, self._parts(obs)
         tensors = self._tensors(parts, policy.actor_groups)
@@ -97,6 +99,11 @@ class Agent:
         if mask is None and self._policy.spec.mask_width and isinstance(obs, Mapping):
             mask = obs.get(MASK)
         if mask is None:
+            if self._policy.spec.masked:
+                raise ConfigError(
+                    "This agent was trained with action masks, and without one it could choose an illegal action. "
+                    f'Pass mask=, or put it in the observation as "{MASK}".'
+                )
             return None
         if not self._policy.spec.mask_width:
             raise ConfigError("A mask needs discrete actions.")
@@ -125,9 +132,19 @@ def load(run: PathLike, *, checkpoint: str = "last", modules: Any = None) -> Age
 
 
 def load_trusting_config(run: PathLike, checkpoint: str, modules: Any) -> Agent:
-    """For callers that import the target which config.yaml names, and so may as well import its encoder."""
-    found = Modules.given(modules).or_named_in(RunFolder.open(run).read_config(), "encoder")
-    return load(run, checkpoint=checkpoint, modules={"encoder": found.encoder})
+    """Like `load`, but import the encoder that config.yaml names, if the user's record shows that it is theirs."""
+    folder, given = RunFolder.open(run), Modules.given(modules)
+    saved = folder.read_config()
+    for entry in importable_names(saved, ["encoder"] * (given.encoder is None)).items():
+        if not record.knows(folder.read_marker().id, entry):
+            raise refusal("eval", folder.path, dict([entry]))
+    return load(run, checkpoint=checkpoint, modules={"encoder": given.or_named_in(saved, "encoder").encoder})
+
+
+def require_masks(trained: Spec, given: bool, who: str = "The policy") -> None:
+    """A policy never learns to avoid the actions that masks kept from it."""
+    if trained.masked and not given:
+        raise ConfigError(f"{who} was trained with action masks, but this environment gives no action_mask.")
 
 
 @torch.no_grad()

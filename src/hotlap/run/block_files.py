@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import safetensors.torch
+from torch import Tensor
 
 from hotlap.data.blocks import Reader
 
@@ -38,4 +39,8 @@ def readers(folder: Path, checksums: Mapping[str, int]) -> dict[str, Reader] | N
                 "%s is missing or damaged, so the replay buffer starts empty. All else is restored.", folder / name
             )
             return None
-    return {name: partial(safetensors.torch.load_file, folder / name) for name in checksums}
+    return {name: partial(_read, folder / name) for name in checksums}
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    return safetensors.torch.load(path.read_bytes())  # `load_file` refuses a path that is not UTF-8

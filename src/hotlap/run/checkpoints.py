@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 KEEP_LATEST = 3
 MANIFEST, POLICY, TRAINING = "checkpoint.json", "policy.safetensors", "training.safetensors"
+POLICY_FILES = (MANIFEST, POLICY, TRAINING)  # all but the blocks, which only training needs
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Checkpoints:
         paths = self.paths()
         for path in paths if which == "last" else sorted(paths, key=_score, reverse=True):
             try:
-                return _read(path, for_training)
+                return read_checkpoint(path, for_training)
             except (OSError, ValueError, KeyError, TypeError) as error:
                 logger.warning("Checkpoint %s is damaged (%s), so hotlap falls back to the one before.", path, error)
         raise RunError(f"There is no whole checkpoint in {self.folder}.")
@@ -153,7 +154,7 @@ def _checksums(manifest: dict[str, Any], files: dict[str, bytes]) -> dict[str, s
     return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
 
-def _read(path: Path, with_blocks: bool) -> Checkpoint:
+def read_checkpoint(path: Path, with_blocks: bool) -> Checkpoint:
     manifest = dict(json.loads((path / MANIFEST).read_bytes()))
     files = {name: (path / name).read_bytes() for name in (POLICY, TRAINING)}
     saved = manifest.pop("sha256")

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -26,15 +26,34 @@ NOT_IN_PANEL = (
 )
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        self.quiet = True  # the reader went away, which is no reason to stop training
+class _ForgivingStream:
+    """Escapes what the stream can't encode, and drops what it can't take.
+
+    A reader that went away, a closed terminal or a full log file is no reason to stop training.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.encoding = getattr(stream, "encoding", None) or "utf-8"
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class Display:
     def __init__(self, stream: TextIO | None) -> None:
         """With no stream it shows nothing."""
-        self._console = _Console(file=stream, quiet=stream is None, markup=False, highlight=False, emoji=False)
+        file: Any = None if stream is None else _ForgivingStream(stream)
+        self._console = Console(file=file, quiet=stream is None, markup=False, highlight=False, emoji=False)
         self._metrics: Metrics = {}
         self._total = 0
         self._next_line = 0.0

@@ -19,12 +19,14 @@ from hotlap.envs.spec import require_same_spaces
 from hotlap.envs.tables import Tables
 from hotlap.errors import RunError
 from hotlap.nn.policy import Policy
-from hotlap.run.agent import Agent, guarded_control, load, load_trusting_config
+from hotlap.run.agent import Agent, guarded_control, load, require_masks
 from hotlap.run.folder import PathLike, RunFolder
+from hotlap.run.metrics import renamed
+from hotlap.run.modules import Modules
 from hotlap.run.opponents import Opponent
 from hotlap.run.overrides import as_tree, merge
 from hotlap.run.quota import Quota
-from hotlap.run.targets import target_of
+from hotlap.run.reopening import Reopening
 from hotlap.settings import Count, Integer, Settings, validate
 
 MAX_ENVS = 50
@@ -38,6 +40,7 @@ class Trial(Settings):
     seed: Integer = Field(default=0, ge=0)
     env: dict[str, Any] = Field(default_factory=dict)
     opponent: str | None = None
+    target: str | None = None  # in place of the run's
 
 
 def evaluate(
@@ -58,8 +61,17 @@ def evaluate(
     """
     trial = validate(Trial, as_tree({"episodes": episodes, "seed": seed, "env": env, "opponent": opponent}))
     if not isinstance(agent, Agent):
-        agent = load_trusting_config(agent, "last", modules) if make_env is None else load(agent, modules=modules)
+        agent = load_for_trial(agent, "last", modules, trial) if make_env is None else load(agent, modules=modules)
     return run_trial(agent, make_env, trial)
+
+
+def load_for_trial(run: PathLike, checkpoint: str, modules: Any, trial: Trial) -> Agent:
+    """Load a run with the encoder that it names, once both that and its target are known to be trusted."""
+    reopening, given = Reopening(RunFolder.open(run), "eval"), Modules.given(modules)
+    reopening.ask_target(trial.target, trial.env)
+    reopening.ask_modules(given, ["encoder"])
+    reopening.require_trust()
+    return load(run, checkpoint=checkpoint, modules={"encoder": given.or_named_in(reopening.saved, "encoder").encoder})
 
 
 def run_trial(agent: Agent, make_env: object, trial: Trial) -> dict[str, float]:
@@ -71,10 +83,12 @@ def run_trial(agent: Agent, make_env: object, trial: Trial) -> dict[str, float]:
 def trial_env(
     agent: Agent, make_env: object, trial: Trial, num_envs: int, render_mode: str | None = None
 ) -> Iterator[Env]:
-    config = RunFolder(agent.folder).read_config()
-    target = target_of(config, make_env)
+    reopening = Reopening(RunFolder(agent.folder), "eval")
+    reopening.ask_target(trial.target if make_env is None else make_env, trial.env)
+    target = reopening.target
+    target.inputs = target.inputs.without({"env": trial.env, "opponent": trial.opponent})
     settings = merge(
-        target.inherited(config),
+        reopening.inherited,
         target.evaluation,
         target.rendering(render_mode) if render_mode else {},
         trial.env,
@@ -96,6 +110,7 @@ def transitions(policy: Policy, env: Env, step: Step) -> Iterator[tuple[np.ndarr
     while True:
         valid = step.valid.to("cpu", copy=True)
         obs = {name: guard.blank_invalid(step.obs[name].cpu(), valid) for name in policy.actor_groups}
+        require_masks(policy.spec, step.action_mask is not None)
         mask = None if step.action_mask is None else step.action_mask.cpu().bool()
         control, state = guarded_control(policy, obs, state, first, mask, valid, count)
         step = guard.step_env(env, control, count + 1)
@@ -140,13 +155,21 @@ def score(policy: Policy, env: Env, trial: Trial) -> dict[str, float]:
         "return_sem": float(np.std(returns, ddof=1)) / math.sqrt(episodes) if episodes > 1 else 0.0,
         "length_mean": total_length / total_lives,
     }
-    for name, (count, total, squares) in sums.items():
-        if count and name not in own:
-            own[name] = float(total / count)
-            if isinstance(env, Tables):  # each value is of one game, so they are independent
-                variance = max(squares - total**2 / count, 0) / max(count - 1, 1)
-                own[f"{name.removesuffix('_mean')}_sem"] = math.sqrt(variance / count)
-    return own | ({"deadlocks": env.deadlocks} if isinstance(env, Tables) else {})
+    return own | _task_results(sums, env, own)
+
+
+def _task_results(sums: Mapping[str, np.ndarray], env: Env, own: Mapping[str, float]) -> dict[str, float]:
+    """The means of the environment's metrics. One that has the name of a result of hotlap's becomes `env/NAME`."""
+    measured = {name: numbers for name, numbers in sums.items() if numbers[0]}
+    if not isinstance(env, Tables):
+        return {name: float(total / count) for name, (count, total, _) in renamed(measured, own, "env/").items()}
+    results: dict[str, float] = {}
+    taken = {*own, "deadlocks", *(f"{name.removesuffix('_mean')}_sem" for name in measured)}
+    for name, (count, total, squares) in renamed(measured, taken, "env/").items():
+        variance = max(squares - total**2 / count, 0) / max(count - 1, 1)  # each value is of one game, so independent
+        error = {f"{name.removesuffix('_mean')}_sem": math.sqrt(variance / count)}
+        results |= {name: float(total / count)} | renamed(error, own.keys() | results.keys(), "env/")
+    return results | {"deadlocks": env.deadlocks}
 
 
 def _discarded(env: Env) -> list[int]:

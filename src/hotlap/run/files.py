@@ -7,27 +7,39 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hotlap.errors import ConfigError
+from hotlap.errors import ConfigError, RunError
 
 SCRATCH_PREFIX = ".writing-"
+
+
+class WriteError(RunError):
+    """A file that could not be written, as on a full disk. Its `__cause__` is the system's error."""
 
 
 @contextmanager
 def written_atomically(path: Path) -> Iterator[Path]:
     """Yields a scratch path for a file or flat folder, which takes the place of `path` once it is safely on disk."""
-    scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=path.parent))
     try:
-        draft = scratch / path.name
-        yield draft
-        for written in (*(draft.iterdir() if draft.is_dir() else ()), draft):
-            _flush(written)
-        draft.replace(path)
-        _flush(path.parent)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=path.parent))
+        try:
+            draft = scratch / path.name
+            yield draft
+            for written in (*(draft.iterdir() if draft.is_dir() else ()), draft):
+                flush(written)
+            draft.replace(path)
+            flush(path.parent)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    except OSError as error:
+        raise WriteError(f"Can't write {path}: {reason(error)}.") from error
 
 
-def _flush(path: Path) -> None:
+def reason(error: OSError) -> str:
+    """Libraries raise some of these with a message of their own, and no error number."""
+    return error.strerror or str(error).strip().partition("\n")[0]
+
+
+def flush(path: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -38,9 +50,9 @@ def _flush(path: Path) -> None:
 
 def prepare_output(path: Path) -> None:
     """Fail now, before any work, if a file can't be written there."""
-    if path.is_dir():
-        raise ConfigError(f"{path} is a folder. Give a file name.")
     try:
+        if path.is_dir():
+            raise ConfigError(f"{path} is a folder. Give a file name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:

@@ -1,12 +1,10 @@
 """The run folder."""
 
-import itertools
 import json
 import os
-import re
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Self
@@ -16,35 +14,34 @@ import filelock
 from hotlap.errors import ConfigError
 from hotlap.run.checkpoints import Checkpoints
 from hotlap.run.config import RunConfig
-from hotlap.run.files import written_atomically
+from hotlap.run.files import WriteError, reason, written_atomically
 from hotlap.run.overrides import dump_yaml, read_yaml
 from hotlap.settings import validate
 
 # Every released format must keep opening. Each only adds fields, whose defaults describe a run of the one before.
-FORMAT = 3
-MARKER, CONFIG, METRICS, IMITATION = "run.json", "config.yaml", "metrics.jsonl", "imitation"
+FORMAT = 4
+MARKER, CONFIG, METRICS, IMITATION, LOCK = "run.json", "config.yaml", "metrics.jsonl", "imitation", ".lock"
+CHECKPOINTS, INPUTS, INPUT_COPIES = "checkpoints", "inputs.json", "inputs"
+OWN_NAMES = (MARKER, CONFIG, METRICS, IMITATION, CHECKPOINTS, INPUTS, INPUT_COPIES)
 
 PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Marker:
+    """What run.json holds besides the format. Runs of formats 1 to 3 have neither field."""
+
+    id: str | None = None  # random, and shared by both stages. It ties the run to the user's record, wherever it moves.
+    defaults: Mapping[str, str] | None = None  # from `Target.own_defaults`, to recognise the factory when it is given
+
+    def text(self) -> str:
+        return json.dumps({"format": FORMAT, "hotlap": version("hotlap"), **asdict(self)})
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = Checkpoints(path / "checkpoints")
-
-    @classmethod
-    def create(cls, path: Path, config: RunConfig) -> Self:
-        require_unused(path)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            marker = (path / MARKER).open("x")  # of two runs started at once, only one gets here
-        except OSError as error:
-            raise ConfigError(f"Can't create a run in {path}: {error.strerror}.") from None
-        with marker:
-            marker.write(_marker_text())
-        folder = cls(path)
-        folder.write_config(config)
-        return folder
+        self.checkpoints = Checkpoints(path / CHECKPOINTS)
 
     @classmethod
     def open(cls, run: PathLike) -> Self:
@@ -68,6 +65,14 @@ class RunFolder:
         """The run whose first stage this is, or else this one."""
         return self.path.parent if self.path.name == IMITATION and (self.path.parent / MARKER).exists() else self.path
 
+    def read_marker(self) -> Marker:
+        try:
+            values = json.loads((self.path / MARKER).read_bytes())
+        except (OSError, ValueError):
+            raise ConfigError(f"{self.path} is not a hotlap run: it has no readable {MARKER}.") from None
+        run_id, defaults = values.get("id"), values.get("defaults")
+        return Marker(run_id if isinstance(run_id, str) else None, defaults if isinstance(defaults, dict) else None)
+
     def read_config(self) -> RunConfig:
         return validate(RunConfig, read_yaml(self.path / CONFIG))
 
@@ -85,44 +90,35 @@ class RunFolder:
         with written_atomically(self.path / CONFIG) as draft:
             draft.write_text(dump_yaml(values), encoding="utf-8")
 
-    def upgrade(self) -> None:
+    def upgrade(self, marker: Marker) -> None:
         """Before writing to a run that may be older, so that older releases say why they can't open it."""
         with written_atomically(self.path / MARKER) as draft:
-            draft.write_text(_marker_text())
+            draft.write_text(marker.text())
 
     def owns(self, path: Path) -> bool:
         """Whether writing there would harm the run."""
-        own = (self.path / name for name in (MARKER, CONFIG, METRICS, IMITATION, self.checkpoints.folder.name))
-        return any(path.resolve().is_relative_to(each.resolve()) for each in own)
+        return any(path.resolve().is_relative_to((self.path / name).resolve()) for name in OWN_NAMES)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the only process that trains here. The lock ends with the process, even after `kill -9`."""
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
-        except filelock.Timeout:
-            raise ConfigError(f"Another process is training in {self.path}.") from None
+        if (self.path / LOCK).is_symlink():  # some releases of filelock would empty the file that it leads to
+            raise ConfigError(f"{self.path / LOCK} is a link, which hotlap never makes. Remove it.")
+        with writing_to(self.path, ""):
+            try:
+                lock = filelock.FileLock(self.path / LOCK).acquire(timeout=0)
+            except filelock.Timeout:
+                raise ConfigError(f"Another process is training in {self.path}.") from None
         with lock:
             yield
 
 
-def _marker_text() -> str:
-    return json.dumps({"format": FORMAT, "hotlap": version("hotlap")})
-
-
-def require_unused(path: Path) -> None:
+@contextmanager
+def writing_to(run: Path, remark: str = " Earlier checkpoints are intact.") -> Iterator[None]:
+    """Turn a full disk or a read-only folder into one error that names the run."""
     try:
-        used = path.exists() and (not path.is_dir() or any(path.iterdir()))
-    except OSError as error:
-        raise ConfigError(f"Can't create a run in {path}: {error.strerror}.") from None
-    if used:
-        raise ConfigError(
-            f"{path} already exists, and hotlap never overwrites. Choose another `out`, or continue a run with "
-            "`hotlap resume`."
-        )
-
-
-def default_path(target: str | None) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", (target or "run").rpartition(":")[2]) + time.strftime("-%Y%m%d-%H%M%S")
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(path for path in (Path("runs", each) for each in names) if not path.exists())
+        yield
+    except (OSError, WriteError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        assert isinstance(cause, OSError)
+        raise WriteError(f"Can't write to {run}: {reason(cause)}.{remark}") from cause

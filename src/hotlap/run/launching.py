@@ -35,6 +35,7 @@ class Site:
         """For the first learner. The others assemble the same, and follow this loop."""
         decided = {"learners": self._team.size, "device": choose_device(config.device)}
         config = self._team.lead(lambda: config.model_copy(update=decided))
+        self._team.lead(lambda: self.target.inputs)  # by now they may have been copied
         with assemble(config, self.target, self.modules, start, self._team, self._cluster) as loop:
             yield loop
             loop.agree(Order.END)
@@ -45,6 +46,7 @@ class Site:
     def follow(self) -> Path:
         """For the others, until they are dismissed. Returns the run's folder."""
         while isinstance(config := self._team.receive(), RunConfig):
+            self.target.inputs = self._team.receive()
             with assemble(config, self.target, self.modules, None, self._team, self._cluster) as loop:
                 loop.follow()
         return config

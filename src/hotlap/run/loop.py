@@ -4,8 +4,8 @@ import shlex
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import closing
+from dataclasses import asdict, dataclass, fields
 from enum import IntEnum
 from typing import Any, Protocol
 
@@ -14,21 +14,28 @@ import torch
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.data.batch import Batch
 from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError, HotlapError, RunError
 from hotlap.nn.policy import Policy
+from hotlap.run.agent import require_masks
 from hotlap.run.checkpoints import Checkpoint
 from hotlap.run.config import RunConfig
 from hotlap.run.display import Display
-from hotlap.run.folder import RunFolder
-from hotlap.run.metrics import Metrics, MetricsLog
+from hotlap.run.folder import RunFolder, writing_to
+from hotlap.run.metrics import Metrics, MetricsLog, renamed
 from hotlap.run.signals import StopRequest
 from hotlap.runtime.team_sources import Divided
 
 MAX_EMPTY_BATCHES = 1000
 MAX_SKIPPED_IN_A_ROW = 50
+
+# The names that hotlap's sources and evaluations log, and those that SAC and DQN log only once they update.
+COLLECTED = {"return_mean", "length_mean", "episodes", "policy_lag", "restarts", "deadlocks", "decisions"}
+EVALUATED = {"eval_return_mean", "eval_return_sem", "eval_length_mean"}
+AFTER_WARMUP = {"value_loss", "value_mean", "policy_loss", "cql_loss", "anchor_kl", "grad_norm", "entropy", "alpha"}
 
 Callback = Callable[[dict[str, Any]], Any]
 
@@ -62,7 +69,6 @@ class Progress:
     updates: int = 0
     score: float | None = None
     evaluated: bool = False  # where the score is from
-    log_size: int = 0
 
 
 class Loop:
@@ -82,10 +88,12 @@ class Loop:
         self.compiler, self._team = accel.compile, accel.team
         self.saved_step: int | None = None
         self._evaluation_seconds = 0.0
+        self._learned_names = set(AFTER_WARMUP if isinstance(config.algo, OffPolicyConfig) else ())
 
     def restore(self, checkpoint: Checkpoint) -> None:
         policy = self.algorithm.policy
         require_same_spaces(checkpoint.spec, policy.spec, policy.groups)
+        require_masks(checkpoint.spec, policy.spec.masked)
         regrouped = len(checkpoint.training["source"].get("learners", [None])) != self._team.size
         if checkpoint.spec.slots != self._slots and not (regrouped and isinstance(self.config.algo, PPOConfig)):
             raise ConfigError("num_envs in config.yaml differs from the checkpoint's. Change it back.")
@@ -99,7 +107,8 @@ class Loop:
     def _restore(self, state: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(state["algorithm"])
         self.source.load_state_dict(state["source"])
-        self.progress = Progress(**state["progress"])
+        saved = state["progress"]
+        self.progress = Progress(**{field.name: saved[field.name] for field in fields(Progress) if field.name in saved})
         self.saved_step = self.progress.step
 
     def save(self, folder: RunFolder) -> None:
@@ -112,7 +121,7 @@ class Loop:
             self.agree(Order.SAVE)
         policy, state = self.algorithm.policy, self._state()
         spec = policy.spec.model_copy(update={"slots": self._slots})
-        with writing_to(folder):
+        with writing_to(folder.path):
             folder.checkpoints.save(progress.step, progress.score, progress.evaluated, policy, spec, state)
         self.saved_step = progress.step
 
@@ -161,15 +170,16 @@ class Loop:
     def run(self, folder: RunFolder, display: Display, callback: Callback | None = None) -> None:
         """Train on from the saved checkpoint until `steps` is reached, the callback says stop, or a signal comes."""
         progress, total, stop = self.progress, self.config.steps, self._stop
-        with writing_to(folder):
-            log = MetricsLog(folder.path, progress.step, progress.log_size)
+        with writing_to(folder.path):
+            log = MetricsLog(folder.path, progress.step)
         try:
             with closing(log), stop.listening(), display.showing(progress.step, total):
                 last_save, last_step = time.monotonic(), progress.step
                 for metrics in self._iterations(folder, stop):
                     stop.deferring = True
                     try:
-                        metrics = {**metrics, **self._evaluated(since=last_step)}
+                        if results := self._evaluated(since=last_step):
+                            metrics = renamed(metrics, results, "env/") | results
                     except BaseException:  # the iteration itself is whole
                         self._log(folder, log, metrics)
                         self.save(folder)
@@ -183,7 +193,7 @@ class Loop:
                         raise
                     last = progress.step >= total or stop.signal is not None or answer is False or answer is np.False_
                     if last or progress.evaluated or time.monotonic() - last_save >= self.config.checkpoint_seconds:
-                        with writing_to(folder):
+                        with writing_to(folder.path):
                             log.flush()
                         self.save(folder)
                         last_save = time.monotonic()
@@ -201,9 +211,8 @@ class Loop:
         return f"Step {self.saved_step:,} is saved; continue with: {how}"
 
     def _log(self, folder: RunFolder, log: MetricsLog, metrics: Metrics) -> None:
-        with writing_to(folder):
+        with writing_to(folder.path):
             log.append(metrics)
-        self.progress.log_size = log.size
 
     def _clock(self) -> float:
         """Stands still while compiling and evaluating."""
@@ -261,8 +270,19 @@ class Loop:
                 "steps_per_second": steps / (clock - before),
                 "compile_seconds": compiler.seconds,
             }
-            # First in order, and never shadowed by an environment's names.
-            yield own | batch.metrics | learned | own
+            yield own | self._named_apart(own, batch.metrics, learned)
+
+    def _named_apart(self, own: Metrics, collected: Metrics, learned: Metrics) -> dict[str, float | None]:
+        """Join the source's and the algorithm's metrics. A user's that has one of hotlap's names gets a prefix.
+
+        Names that hotlap logs only in some iterations count in all, so that no curve changes its name midway.
+        """
+        taken = {*own, *EVALUATED}
+        if self._evaluate is not None:
+            taken |= {f"eval_{name}" for name in collected}
+        learned = renamed(learned, taken | COLLECTED, "algo/")
+        self._learned_names |= learned.keys()
+        return renamed(collected, taken | self._learned_names, "env/") | learned
 
 
 def _require_learning(learned: dict[str, float], progress: Progress) -> None:
@@ -274,14 +294,6 @@ def _require_learning(learned: dict[str, float], progress: Progress) -> None:
         raise RunError(
             f"Every gradient was non-finite in the iteration after step {progress.step}, so none was applied. {advice}"
         )
-
-
-@contextmanager
-def writing_to(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"Can't write to {folder.path}: {error.strerror}. Earlier checkpoints are intact.") from error
 
 
 def _to_host(metrics: dict[str, Tensor]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """A user's own encoder, algorithm and teacher. A run keeps only their names, so the code travels beside the config."""
 
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,20 +29,12 @@ class Modules:
     @classmethod
     def given(cls, modules: Any) -> Self:
         """From `modules=`: a dict by role, or an encoder or algorithm, or a list of those. Names are imported."""
-        if isinstance(modules, Mapping):
-            for role in modules:
-                if role not in SETTINGS:
-                    raise ConfigError(f"Unknown key {role!r} in `modules`. {suggest(str(role), SETTINGS)}")
-            return cls(**{role: _code(module) for role, module in modules.items() if module is not None})
-        listed = map(_code, [] if modules is None else modules if isinstance(modules, list | tuple) else [modules])
-        return cls.given({"algo" if hasattr(code, "observe") else "encoder": code for code in listed})
+        return cls(**{role: _code(module) for role, module in by_role(modules).items()})
 
     def or_named_in(self, config: RunConfig, *roles: str) -> Self:
-        """Import those of `roles` that are missing by the names in a saved config, where they have one."""
-        names = {"encoder": config.model.encoder, "algo": None if config.algo.name in ALGORITHMS else config.algo.name}
-        names["teacher"] = config.teacher if names_code(config.teacher) else None
-        wanted = {role: names[role] for role in roles if getattr(self, role) is None and names[role]}
-        return replace(self, **{role: _code(name) for role, name in wanted.items() if not name.startswith("<")})
+        """Import those of `roles` that are missing by the names in a saved config, which the caller has checked."""
+        names = importable_names(config, (role for role in roles if getattr(self, role) is None))
+        return replace(self, **{role: _code(name) for role, name in names.items()})
 
     def algorithm(self, config: AlgoConfig) -> Any:
         if config.name in ALGORITHMS:
@@ -55,6 +48,24 @@ class Modules:
                 "any `Config` must be a subclass of hotlap.PPOConfig. Subclassing hotlap.PPO gives all of that."
             )
         return self.algo
+
+
+def by_role(modules: Any) -> dict[str, Any]:
+    """Sort `modules=` by role. Where the role is given, a name stays a name."""
+    if isinstance(modules, Mapping):
+        for role in modules:
+            if role not in SETTINGS:
+                raise ConfigError(f"Unknown key {role!r} in `modules`. {suggest(str(role), SETTINGS)}")
+        return {role: module for role, module in modules.items() if module is not None}
+    listed = map(_code, [] if modules is None else modules if isinstance(modules, list | tuple) else [modules])
+    return {"algo" if hasattr(code, "observe") else "encoder": code for code in listed}
+
+
+def importable_names(config: RunConfig, roles: Iterable[str]) -> dict[str, str]:
+    """The names that a config gives for those roles, where they can be imported."""
+    names = {"encoder": config.model.encoder, "algo": None if config.algo.name in ALGORITHMS else config.algo.name}
+    names["teacher"] = config.teacher if names_code(config.teacher) else None
+    return {role: name for role in roles if (name := names[role]) and not name.startswith("<")}
 
 
 def names_code(value: Any) -> bool:
@@ -90,9 +101,10 @@ def named_settings(modules: Mapping[str, Any]) -> dict[str, Any]:
 
 def pass_again(what: str, name: str, key: str) -> str:
     given, kind = ("{'teacher': ...}", "function") if what == "teacher" else ("...", "Class")
+    argument = shlex.quote(f"{key}={f'package.module:{kind}' if name.startswith('<') else name}")
     return (
         f"This run has its own {what}, {name}, and a run folder holds no code. Pass it again: modules={given} in "
-        f"Python, or {key}={f'package.module:{kind}' if name.startswith('<') else name} on the command line."
+        f"Python, or {argument} on the command line."
     )
 
 

@@ -13,7 +13,8 @@ from hotlap.envs.tables import Tables
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.encoders import EncoderSource
 from hotlap.nn.policy import Policy
-from hotlap.run.agent import guarded_control, load
+from hotlap.run.agent import guarded_control, require_masks
+from hotlap.run.inputs import Inputs
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class Opponent:
     encoder: EncoderSource | None = None  # for a run that has its own
     evaluated: Policy | None = None  # what `self` means in an evaluation; in training, every seat learns
 
-    def seat(self, env: Env) -> None:
+    def seat(self, env: Env, inputs: Inputs | None = None) -> None:
+        """`inputs` has the weights of an opponent that the run began with."""
         if not isinstance(env, Tables):
             if self.name not in (None, "self"):
                 raise ConfigError(f"opponent={self.name} is for turn-based games, and this environment is not one.")
@@ -35,8 +37,9 @@ class Opponent:
             env.bot = bots[name]
         elif name == "self" and self.evaluated is not None:
             env.network = FrozenNetwork(self.evaluated, env)
-        elif Path(name).expanduser().is_dir():
-            env.network = FrozenNetwork(load(name, modules={"encoder": self.encoder})._policy, env)
+        elif (inputs := inputs or Inputs()).find("opponent", name) or Path(name).expanduser().is_dir():
+            policy = inputs.checkpoint("opponent", name).policy(self.encoder)
+            env.network = FrozenNetwork(policy.eval().requires_grad_(False), env)
         else:
             raise ConfigError(f"opponent={name} is neither a bot nor a run folder. {suggest(name, ['self', *bots])}")
 
@@ -52,6 +55,7 @@ class FrozenNetwork:
     def moves(self, view: Step, slots: list[int], seats: list[int]) -> Any:
         rows = torch.tensor(slots)
         obs = {name: view.obs[name][rows] for name in self._policy.actor_groups}
+        require_masks(self._policy.spec, view.action_mask is not None, "The opponent")
         mask = None if view.action_mask is None else view.action_mask[rows]
         state = self._states[rows, seats] if self._policy.memories else None
         control, state = guarded_control(self._policy, obs, state, mask=mask)

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import struct
 import sys
 import time
 from collections import deque
@@ -42,9 +43,25 @@ def record(agent: Agent, trial: Trial, path: Path) -> None:
             if path.suffix.lower() == ".gif"
             else {"fps": fps, "macro_block_size": 2}
         )
-        with written_atomically(path) as draft, imageio.get_writer(draft, **options) as writer:
-            for _ in zip(range(round(MAX_VIDEO_SECONDS * fps)), _frames(agent, env, trial), strict=False):
-                writer.append_data(env.render())
+        with written_atomically(path) as draft:
+            with imageio.get_writer(draft, **options) as writer:
+                for _ in zip(range(round(MAX_VIDEO_SECONDS * fps)), _frames(agent, env, trial), strict=False):
+                    writer.append_data(env.render())
+            if path.suffix.lower() == ".mp4":
+                _require_finished(draft)
+
+
+def _require_finished(video: Path) -> None:
+    """imageio ignores a failure of ffmpeg after the last frame, which leaves the file without its index."""
+    size, position, indexed = video.stat().st_size, 0, False
+    with video.open("rb") as file:
+        while position + 8 <= size:  # an MP4 file is a row of boxes, each of which begins with its length and type
+            file.seek(position)
+            length, kind = struct.unpack(">I4s", file.read(8))
+            length = int.from_bytes(file.read(8)) if length == 1 else length  # for a box of over 4 GB
+            position, indexed = position + (length or size), indexed or kind == b"moov"
+    if position != size or not indexed:
+        raise OSError("ffmpeg could not finish the file, perhaps because the disk is full")
 
 
 def watch(agent: Agent, trial: Trial) -> None:

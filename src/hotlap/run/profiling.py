@@ -24,6 +24,7 @@ from hotlap.run.files import prepare_output, written_atomically
 from hotlap.run.loop import Loop
 from hotlap.run.modules import Modules
 from hotlap.run.opponents import Opponent
+from hotlap.run.pinning import repeated_inputs
 from hotlap.run.profile_report import STAGES, Profile, advise
 from hotlap.run.stopwatch import Stopwatch
 from hotlap.run.targets import Target
@@ -49,6 +50,7 @@ def profile(target: object, settings: Mapping[str, Any], seconds: float, trace: 
     if not (math.isfinite(seconds) and seconds > 0):
         raise ConfigError(f"--seconds must be a positive number, not {seconds}.")
     given, source, modules, _ = configure(target, settings)
+    source.inputs = repeated_inputs(target, settings)
     if trace is not None:
         prepare_output(trace)
     algo = given.algo.model_copy(update={"warmup_steps": 0}) if isinstance(given.algo, OffPolicyConfig) else given.algo

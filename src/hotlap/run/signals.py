@@ -1,5 +1,6 @@
-"""Ctrl-C and SIGTERM, held back until the run can be saved."""
+"""Ctrl-C, SIGTERM and SIGHUP, held back until the run can be saved."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -7,9 +8,11 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
+SIGHUP = getattr(signal, "SIGHUP", None)  # Windows has none
+
 
 class StopRequest:
-    """The first signal is noted, and a second one stops at once."""
+    """The first signal is noted, and a second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -17,8 +20,11 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self._handle) for number in wanted}
+        wanted = [signal.SIGINT, signal.SIGTERM]
+        if SIGHUP is not None and signal.getsignal(SIGHUP) != signal.SIG_IGN:  # nohup asks for it to be ignored
+            wanted.append(SIGHUP)
+        in_main = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, self._handle) for number in wanted if in_main}
         try:
             yield
         finally:
@@ -26,11 +32,25 @@ class StopRequest:
                 signal.signal(number, handler or signal.SIG_DFL)
 
     def stop(self) -> NoReturn:
-        raise SystemExit(128 + signal.SIGTERM) if self.signal == signal.SIGTERM else KeyboardInterrupt
+        raise (
+            KeyboardInterrupt if self.signal is None or self.signal == signal.SIGINT else SystemExit(128 + self.signal)
+        )
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        # Schedulers may send SIGTERM to both a process and its group, so only Ctrl-C counts as insisting.
+        if number == SIGHUP:
+            _leave_closed_terminal()
+        # Schedulers and shells may signal both a process and its group, so only Ctrl-C counts as insisting.
         insisting = self.signal is not None and number == signal.SIGINT
         self.signal = number
         if insisting or not self.deferring:
             self.stop()
+
+
+def _leave_closed_terminal() -> None:
+    """Send output nowhere if its terminal is gone, so that an environment's `print` can't cut the iteration short."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), descriptor)

@@ -1,11 +1,15 @@
 """Targets: the ways to say which environment to train on."""
 
+import hashlib
 import inspect
+import json
 import pkgutil
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -18,6 +22,7 @@ from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError, require_extra, suggest
 from hotlap.run.config import RunConfig
 from hotlap.run.imports import import_named, importable_name, search_working_folder
+from hotlap.run.inputs import Inputs
 from hotlap.run.opponents import Opponent
 from hotlap.run.overrides import as_tree, merge
 from hotlap.run.recipes import GymRecipe, Recipe, load_recipe
@@ -37,6 +42,7 @@ class Target(ABC):
     alternatives: Mapping[str, Mapping[str, Any]] = {}
     teachers: Mapping[str, Callable[..., Any]] = {}
     envs_per_worker: int | None = None
+    inputs: Inputs = Inputs()  # of the run that it serves
 
     @abstractmethod
     def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
@@ -46,10 +52,10 @@ class Target(ABC):
     def opened(
         self, env: Mapping[str, Any], num_envs: int, subprocesses: bool = False, opponent: Opponent | None = None
     ) -> Iterator[Env]:
-        made = self.make(env, num_envs, subprocesses)
+        made = self.make(self.located(env), num_envs, subprocesses)
         try:
             if opponent is not None:
-                opponent.seat(made)
+                opponent.seat(made, self.inputs)
             yield made
         except BaseException:
             with suppress(Exception):  # a broken environment often fails to close too, which would hide the cause
@@ -72,9 +78,25 @@ class Target(ABC):
     def _replaces(self, algorithm: Any) -> bool:
         return algorithm is not None and _built_in(algorithm) != _built_in(self._usual_algorithm)
 
-    def inherited(self, saved: RunConfig) -> Mapping[str, Any]:
-        """The `env.*` settings for resuming or evaluating a run on this target."""
+    def inherited(self, saved: RunConfig, trained_defaults: Mapping[str, str] | None) -> Mapping[str, Any]:
+        """The `env.*` settings for resuming or evaluating a run on this target. See `own_defaults` for the second."""
         return saved.env if self.name == saved.target else self.settings.get("env", {})
+
+    def own_defaults(self, env: Mapping[str, Any]) -> dict[str, str]:
+        """For a function, a hash of what it would use in place of each of these settings, where it has a value."""
+        return {}
+
+    def needing_trust(self, env: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Those of the `env.*` settings that could do harm if a stranger chose them."""
+        return env
+
+    def input_files(self, env: Mapping[str, Any]) -> Mapping[str, list[Path]]:
+        """For each dotted key below `env.` that names a file or folder, list every file that is read through it."""
+        return {}
+
+    def located(self, env: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The `env.*` settings, pointed at the files that the run began with."""
+        return self.inputs.locate(env, self.complete(env), self.input_files) if self.inputs.entries else env
 
     def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
         """The `env.*` settings with their defaults filled in, where those are known."""
@@ -100,6 +122,12 @@ class RecipeTarget(Target):
     def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
         return validate(self._recipe.env_config, env, "env.").model_dump(mode="json")
 
+    def needing_trust(self, env: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {}  # the recipe's own config checks them
+
+    def input_files(self, env: Mapping[str, Any]) -> Mapping[str, list[Path]]:
+        return getattr(validate(self._recipe.env_config, env, "env."), "input_files", dict)()
+
 
 class GymTarget(Target):
     def __init__(self, name: str) -> None:
@@ -111,6 +139,27 @@ class GymTarget(Target):
         if set(env) - {"render_mode"}:
             self._try_settings({key: value for key, value in env.items() if key != "render_mode"})
         return adapt(partial(self._make_one, env), num_envs, subprocesses)
+
+    def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
+        path = _model_file(env)
+        return dict(env) if path is None else {**env, "xml_file": str(path)}
+
+    def needing_trust(self, env: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Text could name a module, a file or an address. Gymnasium's own environments take none but `xml_file`."""
+        if ":" in self._id:
+            return env
+        spec = gymnasium.registry.get(self._id)
+        if spec is not None and str(spec.entry_point).startswith("gymnasium.envs."):
+            kept = self.inputs.find("env.xml_file", env.get("xml_file"))  # like a recipe's robot
+            return {"xml_file": env["xml_file"]} if "xml_file" in env and not (kept and kept.copied) else {}
+        return {key: value for key, value in env.items() if _holds_text(value)}
+
+    def input_files(self, env: Mapping[str, Any]) -> Mapping[str, list[Path]]:
+        if (path := _model_file(env)) is None:
+            return {}
+        if not path.is_file():
+            raise ConfigError(f"env.xml_file: there is no file at {path}.")
+        return {"xml_file": _mjcf_files(path)}
 
     def _try_settings(self, env: Mapping[str, Any]) -> None:
         """Environments mostly store their arguments unchecked, so a bad one shows only at the first step."""
@@ -206,11 +255,33 @@ class FactoryTarget(Target):
             raise ConfigError(f"Can't call {self.name or 'the factory'}: {error}. Give it as env.KEY=VALUE.") from None
         return adapt(partial(self._factory, **env), num_envs, subprocesses)
 
-    def inherited(self, saved: RunConfig) -> Mapping[str, Any]:
-        """A function may have no name to recognise it by, so it gets the saved settings that it accepts."""
-        parameters = _signature(self._factory).parameters
+    def inherited(self, saved: RunConfig, trained_defaults: Mapping[str, str] | None) -> Mapping[str, Any]:
+        """A function gets the saved settings that it accepts, except where the caller has chosen a value.
+
+        A bound argument or a default is such a choice, unless the run was trained on that same function with that same
+        value, and its settings replaced the value then too.
+        """
+        if self.name is not None and self.name == saved.target:
+            return saved.env
+        parameters, own = _signature(self._factory).parameters, self.own_defaults(saved.env)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        return {key: value for key, value in saved.env.items() if takes_any or key in parameters}
+        if trained_defaults is None:  # an older run, whose function is not known if it had no name
+            bound = _unwrapped(self._factory)[1]
+            trained_defaults = {key: own[key] for key in own if key not in bound} if saved.target is None else {}
+        return {
+            key: value
+            for key, value in saved.env.items()
+            if (takes_any or key in parameters) and (key not in own or own[key] == trained_defaults.get(key))
+        }
+
+    def own_defaults(self, env: Mapping[str, Any]) -> dict[str, str]:
+        function, bound = _unwrapped(self._factory)
+        name, parameters = getattr(function, "__qualname__", type(function).__name__), _signature(function).parameters
+        values = {
+            key: [name, "default", each.default] for key, each in parameters.items() if each.default is not each.empty
+        }
+        values |= {key: [name, "bound", value] for key, value in bound.items()}
+        return {key: _digest(values[key]) for key in env if key in values}
 
     def rendering(self, mode: str) -> dict[str, Any]:
         return {"render_mode": mode} if "render_mode" in _signature(self._factory).parameters else {}
@@ -226,7 +297,8 @@ def resolve_target(target: object) -> Target:
     if not isinstance(target, str):
         raise ConfigError(f"A target is a name or a function that makes an environment, not {target!r}.")
     if target.startswith("gym:"):
-        search_working_folder()  # for gym:module:ID
+        if not names_no_code(target):
+            search_working_folder()
         return GymTarget(target)
     if target.startswith("envpool:"):
         return EnvPoolTarget(target)
@@ -238,14 +310,44 @@ def resolve_target(target: object) -> Target:
     return GymRecipeTarget(target, recipe) if isinstance(recipe, GymRecipe) else RecipeTarget(target, recipe)
 
 
-def target_of(config: RunConfig, given: object = None) -> Target:
-    """The target that a saved run names, unless the caller gives one."""
-    if given is None and config.target is None:
-        raise ConfigError(
-            "This run was trained on a function that can't be imported by name. Pass it again from Python: "
-            "hotlap.resume(run, make_env) or hotlap.evaluate(agent, make_env)."
-        )
-    return resolve_target(config.target if given is None else given)
+def names_no_code(target: str) -> bool:
+    """Whether it is a recipe or a plain Gymnasium id, which only choose among what is installed."""
+    return ":" not in target.removeprefix("gym:")
+
+
+def _model_file(env: Mapping[str, Any]) -> Path | None:
+    """Gymnasium's MuJoCo tasks take `xml_file` as a path if it starts like one, and else as one of their own models."""
+    name = env.get("xml_file")
+    return Path(name).expanduser().absolute() if isinstance(name, str) and name.startswith((".", "/", "~")) else None
+
+
+def _mjcf_files(path: Path) -> list[Path]:
+    """The walking task knows which files an MJCF file refers to, and its recipe is the way to reach it from here."""
+    walking: Any = load_recipe("go1-walk")
+    return walking.env_config(model=str(path)).input_files()["model"]
+
+
+def _holds_text(value: Any) -> bool:
+    return any(map(_holds_text, value)) if isinstance(value, list) else isinstance(value, str | Mapping)
+
+
+def _unwrapped(factory: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function inside any number of `partial`s, and the arguments that they bind, by name."""
+    positional: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = {}
+    while isinstance(factory, partial):
+        factory, positional, keywords = factory.func, factory.args + positional, factory.keywords | keywords
+    names = [name for name, each in _signature(factory).parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return factory, dict(zip(names, positional, strict=False)) | keywords
+
+
+def _digest(value: Any) -> str:
+    """The same in every process, and so without objects' addresses. A default may be a secret."""
+    if isinstance(value, list | tuple):
+        text = json.dumps(list(map(_digest, value)))
+    else:
+        text = re.sub(r" at 0x[\da-fA-F]+", "", repr(sorted(map(repr, value)) if isinstance(value, Set) else value))
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

@@ -7,7 +7,7 @@ from hotlap.algos.bc import Teacher
 from hotlap.algos.teachers import FunctionTeacher, PolicyTeacher
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.policy import Policy
-from hotlap.run.agent import load
+from hotlap.run.agent import require_masks
 from hotlap.run.modules import Modules, names_code, pass_again
 from hotlap.run.targets import Target
 
@@ -26,6 +26,8 @@ def find_teacher(
         if modules.teacher is None:
             raise ConfigError(pass_again("teacher", name, "algo.teacher"))
         return FunctionTeacher(modules.teacher, student)
-    if target.teachers and not Path(name).expanduser().is_dir():
+    if target.teachers and not (target.inputs.find("algo.teacher", name) or Path(name).expanduser().is_dir()):
         raise ConfigError(f"algo.teacher={name} is neither a bot nor a run folder. {suggest(name, target.teachers)}")
-    return PolicyTeacher(load(name, modules={"encoder": modules.encoder})._policy, student, accel)
+    policy = target.inputs.checkpoint("algo.teacher", name).policy(modules.encoder)
+    require_masks(policy.spec, student.spec.masked, "The teacher")
+    return PolicyTeacher(policy.eval().requires_grad_(False), student, accel)

@@ -1,37 +1,35 @@
 """Starting a run, and continuing one."""
 
 import inspect
+import secrets
 import shutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hotlap.algos.ppo_config import PPOConfig
-from hotlap.errors import ConfigError, suggest
+from hotlap.envs.spec import MASK
+from hotlap.errors import ConfigError
+from hotlap.nn.policy import Policy
+from hotlap.run import record
 from hotlap.run.agent import Agent, load
 from hotlap.run.assembly import initial_policy
 from hotlap.run.checkpoints import Checkpoint
 from hotlap.run.config import RunConfig
 from hotlap.run.configuring import configure
+from hotlap.run.creating import create_numbered_run, create_run, require_unused
 from hotlap.run.display import Display
-from hotlap.run.folder import PathLike, RunFolder, default_path, require_unused
+from hotlap.run.folder import INPUT_COPIES, METRICS, Marker, PathLike, RunFolder, writing_to
 from hotlap.run.launching import Site, joined, launched
-from hotlap.run.loop import Callback, Loop, writing_to
-from hotlap.run.modules import Modules, take_modules
+from hotlap.run.loop import Callback, Loop
+from hotlap.run.metrics import mend_log
 from hotlap.run.overrides import as_tree
-from hotlap.run.targets import target_of
-from hotlap.settings import validate
-
-# Any other key would make the saved state mean something else.
-RESUME_KEYS = (
-    *("steps", "checkpoint_seconds", "eval_every", "eval_episodes"),
-    *("compile", "device", "precision", "threads", "subprocesses"),
-    *("workers", "worker_cores", "worker_gpus", "worker_device", "worker_timeout", "learners", "learner_timeout"),
-    *("cluster", "cluster_learners", "cluster_timeout", "max_restarts"),
-)
+from hotlap.run.pinning import pin_inputs, repeated_inputs
+from hotlap.run.reopening import entries_of
+from hotlap.run.resuming import Finished, Resumption, plan_resumption
 
 
 def train(
@@ -48,7 +46,7 @@ def train(
 
 def resume(
     run: PathLike,
-    make_env: Callable[..., object] | None = None,
+    make_env: str | Callable[..., object] | None = None,
     *,
     quiet: bool = False,
     callback: Callback | None = None,
@@ -57,8 +55,9 @@ def resume(
 ) -> Agent:
     """Continue a run from its last checkpoint. `steps` sets a new total.
 
-    Without `make_env`, this imports the target and the user's own code that the run's config.yaml names. With it,
-    nothing is imported, and a run's own encoder, algorithm and teacher come from `modules`, as in `load`.
+    Without `make_env`, this imports the target and the user's own code that the run's config.yaml names, if this user
+    trained the run with them. With it, nothing else is imported, and a run's own encoder, algorithm and teacher come
+    from `modules`, as in `load`. Someone else's run also needs its `env`, `imitate.env` and `cluster` to be given.
     """
     return continue_run(run, make_env, settings, Display(None if quiet else sys.stderr), callback, modules)()
 
@@ -71,6 +70,7 @@ def start_run(
     config, source, modules, out = configure(target, settings)
     if out is not None:
         require_unused(Path(out).expanduser())  # before the environment is made, which can be slow
+    config = pin_inputs(config, source, repeated_inputs(target, settings))
     learners = config.learners if "learners" in settings else None  # a saved config.yaml always has one
     with joined(learners, out) as team, launched(config, source, modules, team) as site:
         path = site.follow() if team.rank else site.dismiss(_start(site, config, out, display, callback))
@@ -83,7 +83,7 @@ def _start(site: Site, config: RunConfig, out: str | None, display: Display, cal
             pass  # finds mistakes before there is a folder
     with ExitStack() as whole_run:
         with site.assembled(config, initial_policy(config, site.modules)) as loop:
-            folder = _create_folder(default_path(site.target.name) if out is None else Path(out).expanduser(), loop)
+            folder = _create_folder(site, loop, out)
             whole_run.enter_context(folder.locked())
             if not config.imitate:
                 _train(loop, folder, display, callback)
@@ -105,60 +105,52 @@ def continue_run(
     """Returns a function that loads the result."""
     _require_callable(callback)
     folder, changes = RunFolder.open(run), as_tree(settings)
-    modules = Modules.given(take_modules(changes) or given)
     with joined(changes.get("learners"), folder.path) as team, nullcontext() if team.rank else folder.locked():
-        saved = folder.read_config()
-        config = _changed(saved, changes | ({"learners": team.size} if team.size > 1 else {}))
         checkpoint = folder.checkpoints.load(for_training=not team.rank)
-        if make_env is None:
-            modules = modules.or_named_in(saved, "encoder", "algo", "teacher")
-        result = partial(load, folder.path, modules={"encoder": modules.encoder})
+        plan = plan_resumption(folder, checkpoint, make_env, changes, given, team)
         step = checkpoint.training["progress"]["step"]
-        if config.steps < min(step, saved.steps):
-            raise ConfigError(f"steps={config.steps} is the run's total, and it has already taken {step:,}.")
-        if config.steps <= step:
+        result = partial(load, folder.path, modules={"encoder": plan.modules.encoder})
+        if isinstance(plan, Finished):
+            if not team.rank:
+                with writing_to(folder.path):
+                    mend_log(folder.path / METRICS, step)
             display.say(f"{folder.path} has finished its {step:,} steps. Give a larger total as steps=N to go on.")
             return result
 
-        checkpoint.require_encoder(modules.encoder)
-        model = checkpoint.model.resolved(checkpoint.spec)  # by the spec of its day, which may have had no images
-        if saved.model.resolved(checkpoint.spec) != model:
-            raise ConfigError("model.* in config.yaml differs from the checkpoint's. Change it back.")
-        target = target_of(saved, make_env)
-        config = config.model_copy(update={"env": target.inherited(saved), "model": model})
-        with launched(config, target, modules, team) as site:
+        config = plan.config
+        with launched(config, plan.target, plan.modules, team) as site:
             if team.rank:
                 site.follow()
                 return result
             if config.imitate and step == 0:
-                _rewind(folder, checkpoint, config.model_copy(update={"env": saved.env}))
+                for stage in (config.imitation(), config):
+                    plan.target.located(stage.env)  # before the config says that files have moved there
+                _reopen(folder, checkpoint, config, plan)
                 _imitate_and_train(site, config, folder, display, callback)
             else:
                 with site.assembled(config) as loop:
                     loop.restore(checkpoint)
-                    _rewind(
-                        folder, checkpoint, loop.config.model_copy(update={"target": saved.target, "env": saved.env})
-                    )
+                    _reopen(folder, checkpoint, loop.config, plan)
                     _train(loop, folder, display, callback)
             site.dismiss(folder.path)
     return result
 
 
-def _changed(saved: RunConfig, changes: dict[str, Any]) -> RunConfig:
-    regrouped = changes.get("learners", saved.learners) != saved.learners
-    # A factory that returns a batch is called once by each learner, so their number decides num_envs.
-    allowed = (*RESUME_KEYS, *["num_envs"] * (regrouped and isinstance(saved.algo, PPOConfig)))
-    for key in changes:
-        if key not in allowed:
-            raise ConfigError(f"A resumed run can't change '{key}'. {suggest(key, RESUME_KEYS)}")
-    if regrouped or changes.get("workers", saved.workers) != saved.workers:
-        changes = {"threads": "auto"} | changes  # the cores are divided anew
-    return validate(RunConfig, saved.model_dump(warnings=False) | changes)
+def _reopen(folder: RunFolder, checkpoint: Checkpoint, config: RunConfig, plan: Resumption) -> None:
+    """Record what the user has now named, so that later commands need not name it again."""
+    marker = folder.read_marker()
+    marker = replace(marker, id=marker.id or secrets.token_hex(16))
+    record.remember(str(marker.id), plan.vouched)
+    with writing_to(folder.path):
+        plan.target.inputs.write_list(folder)
+    _rewind(
+        folder, checkpoint, config.model_copy(update={"target": plan.stored.target, "env": plan.stored.env}), marker
+    )
 
 
-def _rewind(folder: RunFolder, checkpoint: Checkpoint, config: RunConfig) -> None:
-    with writing_to(folder):
-        folder.upgrade()
+def _rewind(folder: RunFolder, checkpoint: Checkpoint, config: RunConfig, marker: Marker) -> None:
+    with writing_to(folder.path):
+        folder.upgrade(marker)
         folder.checkpoints.rewind_to(checkpoint)
         folder.write_config(config)
 
@@ -168,13 +160,18 @@ def _imitate_and_train(
 ) -> None:
     """The imitation is a run of its own, inside `folder`, which may be new, interrupted or finished."""
     stage = folder.imitation
+    if stage.path.is_symlink():  # in someone else's run, it could lead to one of the user's own
+        raise ConfigError(f"{stage.path} is a link, and hotlap would write through it. Put the folder itself there.")
     with site.assembled(config.imitation()) as loop:
+        marker = replace(folder.read_marker(), defaults=site.target.own_defaults(loop.config.env))
         if stage.checkpoints.paths():
             loop.restore(checkpoint := stage.checkpoints.load(for_training=True))
-            _rewind(stage, checkpoint, loop.config)
+            _rewind(stage, checkpoint, loop.config, marker)
         else:
             shutil.rmtree(stage.path, ignore_errors=True)
-            _create_folder(stage.path, loop)
+            create_run(stage.path, marker, partial(_write_start, loop))
+        with writing_to(stage.path):
+            site.target.inputs.write_list(stage)
         if loop.progress.step < loop.config.steps:
             with stage.locked():
                 _train(loop, stage, display, None)
@@ -192,21 +189,35 @@ def _require_callable(callback: Callback | None) -> None:
         raise ConfigError(f"`callback` is a function of one argument, the metrics, unlike {callback!r}.") from None
 
 
-def _create_folder(path: Path, loop: Loop) -> RunFolder:
+def _create_folder(site: Site, loop: Loop, out: str | None) -> RunFolder:
     """A run exists from its first checkpoint on; before that, a failure leaves nothing."""
-    existed = path.exists()
-    try:
-        with writing_to(RunFolder(path)):
-            folder = RunFolder.create(path, loop.config)
-        loop.save(folder)
-    except ConfigError:  # the folder is not ours
-        raise
-    except BaseException:
-        shutil.rmtree(path, ignore_errors=True)
-        if existed:
-            path.mkdir(exist_ok=True)
-        raise
+    target, run_id = site.target, secrets.token_hex(16)
+
+    def fill(draft: RunFolder) -> None:
+        target.inputs.write_copies(draft)
+        target.inputs.write_list(draft)
+        _write_start(loop, draft)
+        record.remember(run_id, entries_of(draft.read_config(), target))  # as later commands will read it
+
+    marker = Marker(run_id, target.own_defaults(loop.config.env))
+    if out is None:
+        folder = create_numbered_run(target.name, marker, fill)
+    else:
+        folder = create_run(Path(out).expanduser(), marker, fill)
+    target.inputs = replace(target.inputs, copies=(folder.path / INPUT_COPIES).absolute())
     return folder
+
+
+def _write_start(loop: Loop, draft: RunFolder) -> None:
+    draft.write_config(loop.config)
+    loop.save(draft)
+
+
+def _readers(policy: Policy) -> str:
+    """Who reads which observation groups, since the actor must do without the others once it is deployed."""
+    unread = [name for name in policy.spec.observations if name not in (*policy.groups, MASK)]
+    text = f"The actor reads {', '.join(policy.actor_groups)}. The critic reads {', '.join(policy.critic_groups)}."
+    return text + f" Neither reads {', '.join(unread)}." * bool(unread)
 
 
 def _train(loop: Loop, folder: RunFolder, display: Display, callback: Callback | None) -> None:
@@ -219,6 +230,8 @@ def _train(loop: Loop, folder: RunFolder, display: Display, callback: Callback |
         f"Training {config.target or 'your environment'} with {config.algo.name} in {folder.path} "
         f"({' '.join(f'{key}={getattr(config, key)}' for key in shown)})"
     )
+    if len(loop.algorithm.policy.spec.observations.keys() - {MASK}) > 1:
+        display.say(_readers(loop.algorithm.policy))
     if config.compile != "off":
         display.say("The first iteration includes compiling, which is cached for next time and left out of the rates.")
     loop.run(folder, display, callback)

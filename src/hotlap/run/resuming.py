@@ -1,0 +1,111 @@
+"""From a saved run and what `resume` was given, to the config, target and code to go on with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hotlap.accel.team import Team
+from hotlap.algos.ppo_config import PPOConfig
+from hotlap.errors import ConfigError, suggest
+from hotlap.run import record
+from hotlap.run.checkpoints import Checkpoint
+from hotlap.run.config import RunConfig
+from hotlap.run.folder import RunFolder
+from hotlap.run.imports import importable_name
+from hotlap.run.modules import SETTINGS, Modules, by_role, take_modules
+from hotlap.run.overrides import merge
+from hotlap.run.pinning import follow_moves
+from hotlap.run.reopening import Reopening, entries_of
+from hotlap.run.targets import Target
+from hotlap.settings import validate
+
+# Any other key would make the saved state mean something else.
+RESUME_KEYS = (
+    *("steps", "checkpoint_seconds", "eval_every", "eval_episodes"),
+    *("compile", "device", "precision", "threads", "subprocesses"),
+    *("workers", "worker_cores", "worker_gpus", "worker_device", "worker_timeout", "learners", "learner_timeout"),
+    *("cluster", "cluster_learners", "cluster_timeout", "max_restarts"),
+)
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A run that has no steps left to take, and so needs only its encoder, to be loaded."""
+
+    modules: Modules
+
+
+@dataclass(frozen=True)
+class Resumption:
+    config: RunConfig  # to train with
+    stored: RunConfig  # for config.yaml, which keeps its target and `env.*` when the call gives another function
+    target: Target
+    modules: Modules
+    vouched: list[record.Entry]  # what config.yaml names, as far as the call has named the same
+
+
+def plan_resumption(
+    folder: RunFolder, checkpoint: Checkpoint, make_env: object, changes: dict[str, Any], given: Any, team: Team
+) -> Resumption | Finished:
+    """Writes nothing. `changes` are the call's settings, and `given` its `modules`."""
+    stage = changes["imitate"] if isinstance(changes.get("imitate"), dict) else {}
+    named = by_role(given) | take_modules(changes) | take_modules(stage, ["teacher"])
+    name, env, stage_env = changes.pop("target", None), _take_group(changes, "env"), _take_group(stage, "env")
+    if changes.get("imitate") == {}:
+        del changes["imitate"]
+    step, modules = checkpoint.training["progress"]["step"], Modules.given(named)
+
+    reopening = Reopening(folder, "resume", team)
+    saved = reopening.saved
+    config = _changed(saved, changes | ({"learners": team.size} if team.size > 1 else {}))
+    if config.steps < min(step, saved.steps):
+        raise ConfigError(f"steps={config.steps} is the run's total, and it has already taken {step:,}.")
+    # After the imitation stage, nothing calls its teacher.
+    roles = [role for role in SETTINGS if make_env is None and not (role == "teacher" and saved.imitate and step)]
+    if config.steps <= step:
+        roles = [role for role in roles if role == "encoder"]
+    else:
+        reopening.ask_target(name if make_env is None else make_env, env)
+        if step == 0:
+            reopening.ask_imitation(stage_env)
+        if "cluster" not in changes:
+            reopening.ask_cluster()
+    reopening.ask_modules(modules, roles)
+    reopening.require_trust()
+    modules = modules.or_named_in(saved, *roles)
+    if config.steps <= step:
+        return Finished(modules)
+
+    checkpoint.require_encoder(modules.encoder)
+    model = checkpoint.model.resolved(checkpoint.spec)  # by the spec of its day, which may have had no images
+    if saved.model.resolved(checkpoint.spec) != model:
+        raise ConfigError("model.* in config.yaml differs from the checkpoint's. Change it back.")
+    target = reopening.target
+    stored = follow_moves(config, target, env, stage_env)
+    used = merge(reopening.inherited, {key: stored.env[key] for key in env if key in stored.env})
+    config = stored.model_copy(update={"env": used, "model": model})
+
+    names = {role: code if isinstance(code, str) else importable_name(code) for role, code in named.items()}
+    same_call = target.name == saved.target and used == stored.env
+    vouched = [entry for entry in entries_of(stored, target) if entry[0] == "cluster" or entry in names.items()]
+    if same_call:
+        stages = stored if step == 0 else stored.model_copy(update={"imitate": None})  # no other was asked about
+        vouched += [entry for entry in entries_of(stages, target) if entry[0] == "target"]
+    return Resumption(config, stored, target, modules, vouched)
+
+
+def _take_group(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(group := settings.pop(key, {}), dict):
+        raise ConfigError(f"Bad value {group!r} for '{key}': expected a group of settings, such as {key}.KEY=VALUE.")
+    return group
+
+
+def _changed(saved: RunConfig, changes: dict[str, Any]) -> RunConfig:
+    regrouped = changes.get("learners", saved.learners) != saved.learners
+    # A factory that returns a batch is called once by each learner, so their number decides num_envs.
+    allowed = (*RESUME_KEYS, *["num_envs"] * (regrouped and isinstance(saved.algo, PPOConfig)))
+    for key in changes:
+        if key not in allowed:
+            raise ConfigError(f"A resumed run can't change '{key}'. {suggest(key, RESUME_KEYS)}")
+    if regrouped or changes.get("workers", saved.workers) != saved.workers:
+        changes = {"threads": "auto"} | changes  # the cores are divided anew
+    return validate(RunConfig, saved.model_dump(warnings=False) | changes)
