@@ -29,10 +29,11 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Marker:
-    """What run.json holds besides the format. Runs of formats 1 to 3 have neither field."""
+    """What run.json holds besides the format. Runs of formats 1 to 3 have none of it."""
 
     id: str | None = None  # random, and shared by both stages. It ties the run to the user's record, wherever it moves.
     defaults: Mapping[str, str] | None = None  # from `Target.own_defaults`, to recognise the factory when it is given
+    environment: str | None = None  # for a factory without a name, a label by which reports tell it from others
 
     def text(self) -> str:
         return json.dumps({"format": FORMAT, "hotlap": version("hotlap"), **asdict(self)})
@@ -70,8 +71,8 @@ class RunFolder:
             values = json.loads((self.path / MARKER).read_bytes())
         except (OSError, ValueError):
             raise ConfigError(f"{self.path} is not a hotlap run: it has no readable {MARKER}.") from None
-        run_id, defaults = values.get("id"), values.get("defaults")
-        return Marker(run_id if isinstance(run_id, str) else None, defaults if isinstance(defaults, dict) else None)
+        kinds = {"id": str, "defaults": dict, "environment": str}
+        return Marker(**{key: values[key] for key, kind in kinds.items() if isinstance(values.get(key), kind)})
 
     def read_config(self) -> RunConfig:
         return validate(RunConfig, read_yaml(self.path / CONFIG))

@@ -23,6 +23,7 @@ from hotlap.run.configuring import configure
 from hotlap.run.creating import create_numbered_run, create_run, require_unused
 from hotlap.run.display import Display
 from hotlap.run.folder import INPUT_COPIES, METRICS, Marker, PathLike, RunFolder, writing_to
+from hotlap.run.identity import describe_factory
 from hotlap.run.launching import Site, joined, launched
 from hotlap.run.loop import Callback, Loop
 from hotlap.run.metrics import mend_log
@@ -71,19 +72,23 @@ def start_run(
     if out is not None:
         require_unused(Path(out).expanduser())  # before the environment is made, which can be slow
     config = pin_inputs(config, source, repeated_inputs(target, settings))
+    # Before the factory is called, as that may change the values that it refers to.
+    marker = Marker(secrets.token_hex(16), environment=describe_factory(target) if source.name is None else None)
     learners = config.learners if "learners" in settings else None  # a saved config.yaml always has one
     with joined(learners, out) as team, launched(config, source, modules, team) as site:
-        path = site.follow() if team.rank else site.dismiss(_start(site, config, out, display, callback))
+        path = site.follow() if team.rank else site.dismiss(_start(site, config, out, marker, display, callback))
     return partial(load, path, modules={"encoder": modules.encoder})
 
 
-def _start(site: Site, config: RunConfig, out: str | None, display: Display, callback: Callback | None) -> Path:
+def _start(
+    site: Site, config: RunConfig, out: str | None, marker: Marker, display: Display, callback: Callback | None
+) -> Path:
     if config.imitate:
         with site.assembled(config.imitation()):
             pass  # finds mistakes before there is a folder
     with ExitStack() as whole_run:
         with site.assembled(config, initial_policy(config, site.modules)) as loop:
-            folder = _create_folder(site, loop, out)
+            folder = _create_folder(site, loop, out, marker)
             whole_run.enter_context(folder.locked())
             if not config.imitate:
                 _train(loop, folder, display, callback)
@@ -189,17 +194,17 @@ def _require_callable(callback: Callback | None) -> None:
         raise ConfigError(f"`callback` is a function of one argument, the metrics, unlike {callback!r}.") from None
 
 
-def _create_folder(site: Site, loop: Loop, out: str | None) -> RunFolder:
+def _create_folder(site: Site, loop: Loop, out: str | None, marker: Marker) -> RunFolder:
     """A run exists from its first checkpoint on; before that, a failure leaves nothing."""
-    target, run_id = site.target, secrets.token_hex(16)
+    target = site.target
 
     def fill(draft: RunFolder) -> None:
         target.inputs.write_copies(draft)
         target.inputs.write_list(draft)
         _write_start(loop, draft)
-        record.remember(run_id, entries_of(draft.read_config(), target))  # as later commands will read it
+        record.remember(str(marker.id), entries_of(draft.read_config(), target))  # as later commands will read it
 
-    marker = Marker(run_id, target.own_defaults(loop.config.env))
+    marker = replace(marker, defaults=target.own_defaults(loop.config.env))
     if out is None:
         folder = create_numbered_run(target.name, marker, fill)
     else:
