@@ -1,3 +1,5 @@
+import copy
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -5,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from helpers import TINY, engine, iterate, read_metrics
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,16 +24,11 @@ MODES = [None, *AutoresetMode]
 
 def counters(mode, ending="truncated"):
     """Two counters that end at different times, as separate environments or as one VectorEnv."""
-    makers = [lambda length=length: copying(Counter(ending, length), mode) for length in (2, 3)]
+    makers = [lambda length=length: Counter(ending, length) for length in (2, 3)]
     if mode is None:
         remaining = iter(makers)
         return lambda: next(remaining)()
     return lambda: SyncVectorEnv(makers, copy=False, autoreset_mode=mode)
-
-
-def copying(env, mode):
-    # In same-step mode Gymnasium itself may lose a reused final observation, before hotlap can see it.
-    return gym.wrappers.TransformObservation(env, np.copy, None) if mode is AutoresetMode.SAME_STEP else env
 
 
 def transitions(collector, slot, rollouts=3):
@@ -143,10 +140,14 @@ def test_truncating_without_a_final_observation_is_an_error():
 
 def test_an_environments_metrics_are_averaged_and_replace_none_of_hotlaps():
     def report(number, step):
-        step.metrics = {"episodes": torch.full((4,), -7.0), "rare": torch.tensor([number, *[torch.nan] * 3])}
+        given = {"episodes": -7.0, "restarts": 2.0, "step": 3.0, "env/step": 5.0}
+        step.metrics = {name: torch.full((4,), value) for name, value in given.items()}
+        step.metrics["rare"] = torch.tensor([number, *[torch.nan] * 3])
 
     metrics = engine(lambda: Scripted(report))[0].next().metrics
     assert (metrics["episodes"], metrics["rare"]) == (4, 4.5)
+    assert [metrics[f"env/{name}"] for name in ("episodes", "restarts", "env/step", "step")] == [-7, 2, 3, 5]
+    assert not {"restarts", "step"} & metrics.keys()
 
 
 @pytest.mark.parametrize(
@@ -275,10 +276,67 @@ def test_a_mask_that_could_be_misread_is_refused(mask, message, batched):
         first_masks([mask, mask], batched)
 
 
-def test_a_mask_that_reset_leaves_out_gives_one_warning(caplog):
-    class Late(Echo):
-        def step(self, action):
-            return self.shown, 0.0, False, False, {"action_mask": np.ones(3, bool)}
+class Reusing(gym.Env):
+    """Keeps one dict, one array and one list for its observation and mask. Only the count's own action is legal."""
 
-    assert engine(Late)[0].next().action_mask is None
-    assert caplog.text.count("masks are not applied") == 1
+    observation_space, action_space = spaces.Dict({"count": box(1)}), spaces.Discrete(3)
+
+    def __init__(self):
+        self.obs, self.info = {"count": np.zeros(1, np.float32)}, {"action_mask": [True, False, False]}
+
+    def _show(self, count):
+        self.obs["count"][:], self.info["action_mask"][:] = count, [count == each for each in range(3)]
+
+    def reset(self, *, seed=None, options=None):
+        self._show(0)
+        return self.obs, self.info
+
+    def step(self, action):
+        self._show(action + 1)
+        return self.obs, 0.0, False, action == 1, self.info
+
+
+@pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv])
+def test_same_step_autoreset_bootstraps_from_before_a_reset_that_reuses_its_arrays(vector):
+    collector, _ = engine(lambda: vector([Reusing] * 2, autoreset_mode="SameStep"), horizon=4)
+    with closing(collector.env):
+        batch = collector.next()
+    assert batch.obs["count"][:, 0, 0].tolist() == [0, 1, 0, 1, 0]
+    assert batch.final_obs["count"].flatten().tolist() == [2] * 4
+    assert batch.final_action_mask.tolist() == [[False, False, True]] * 4
+
+
+def test_a_copy_of_an_environment_in_a_vector_steps_by_itself():
+    vector = SyncVectorEnv([Counter], autoreset_mode="SameStep")
+    adapt(lambda: vector, 1).reset(0)
+    assert copy.deepcopy(vector.envs[0]).step(0)[0] == 1 and vector.envs[0].array == 0
+
+
+class Counters(gym.vector.VectorEnv):
+    """Restarts in the step that ends an episode, without declaring so."""
+
+    num_envs, single_observation_space, single_action_space, metadata = 2, box(1), spaces.Discrete(2), {}
+
+    def __init__(self, key="final_obs", keep=np.copy):
+        self.key, self.keep, self.counts = key, keep, np.zeros((2, 1), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        return self.counts, {}
+
+    def step(self, actions):
+        self.counts += 1
+        reward, over = self.counts[:, 0].copy(), self.counts[:, 0] == 2
+        info = {self.key: self.keep(self.counts)} if over.any() else {}
+        self.counts[over] = 0
+        return self.counts, reward, np.zeros(2, bool), over, info
+
+
+@pytest.mark.parametrize("key", ["final_obs", "final_observation"])
+def test_a_final_observation_shows_an_undeclared_same_step_mode(key):
+    rows = transitions(engine(partial(Counters, key), horizon=4)[0], slot=1, rollouts=1)
+    assert rows == [(0, 1, False, False, 1), (1, 2, False, True, 2)] * 2
+
+
+def test_a_final_observation_that_the_reset_has_overwritten_is_refused():
+    with pytest.raises(RunError, match="Copy it before resetting"):
+        engine(partial(Counters, keep=np.asarray))[0].next()

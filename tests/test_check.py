@@ -1,13 +1,17 @@
+import contextlib
 import re
+import signal
+import time
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from helpers import finish, start
 from toys import Scripted, box
 
-from hotlap.run import checking
+from hotlap.run import checking, deadline
 from hotlap.run.checking import check_target
 
 
@@ -26,8 +30,17 @@ class Flawed(gym.Env):
         self.flaws = flaws.split("+")
         if "unbounded" in self.flaws:
             self.action_space = spaces.Box(np.float32([-1, 0]), np.float32([1, np.inf]))
-        if "method" in self.flaws:
-            self.action_masks = lambda: [True] * 3
+        if "offset" in self.flaws:
+            self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+        self._hang_in("making")
+
+    def _hang_in(self, call):
+        while call in self.flaws:
+            with contextlib.suppress(Exception):
+                time.sleep(10)
+
+    def close(self):
+        self._hang_in("closing")
 
     def _has(self, flaw):
         return flaw in self.flaws and self.age == 7
@@ -36,18 +49,22 @@ class Flawed(gym.Env):
         rng = np.random.default_rng() if "unseeded" in self.flaws else self.np_random
         obs = rng.uniform(-1, 1, 2).astype(np.float32) if "constant" not in self.flaws else np.zeros(2)
         obs[1] = 1.5 if self._has("outside") else np.nan if self._has("nan") else obs[1]
+        obs = obs + np.array([0, 1e9]) if "offset" in self.flaws else obs
         masked = {"empty", "wide"} & set(self.flaws) or ("late" in self.flaws and self.age)
         mask = np.full(4 if "wide" in self.flaws else 3, not self._has("empty"))
         return obs[:1] if self._has("shape") else obs, {"action_mask": mask} if masked else {}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        self._hang_in("resetting")
         self.age = 0
         return self._observe()
 
     def step(self, action):
         assert self.action_space.contains(action)
         self.age += 1
+        if self.age == 7:
+            self._hang_in("stepping")
         if self._has("raises"):
             raise KeyError("pit lane")
         obs, info = self._observe()
@@ -66,7 +83,7 @@ class Flawed(gym.Env):
         ("empty", "mask is empty at step 7, slot 0", "End the episode"),
         ("wide", "4 entries. It needs 3", "agree"),
         ("late", "reset doesn't", "from reset too"),
-        ("method", "action_masks method", "info['action_mask']"),
+        ("offset", "element 1, varies from 999999999.0.* rounds those changes away", "Subtract an offset"),
         ("endless", "No episode ended in 300 steps", "TimeLimit"),
         ("shape", r"After 6 steps: .* shape \(1,\)", "agree"),
         ("raises", r"After 6 steps it raised KeyError: 'pit lane' \(.*test_check.py, line", "any legal action"),
@@ -127,3 +144,29 @@ def test_the_exit_status_tells_findings_from_mistakes_in_the_call(command):
 def test_an_algorithm_that_does_not_suit_the_actions_is_a_mistake(command):
     result = command("check", "gym:CartPole-v1", "algo=sac")
     assert result.returncode == 2 and "needs continuous actions" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flaws", "call"),
+    [("making", "Making it"), ("resetting", "Resetting it"), ("stepping+closing", "Step 7"), ("closing", "Closing it")],
+)
+def test_a_call_that_hangs_is_interrupted_and_named(flaws, call, monkeypatch):
+    monkeypatch.setattr(deadline, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(deadline.faulthandler, "dump_traceback_later", lambda *_, **__: None)  # it would end pytest
+    check_target(Flawed, {})  # so that no import counts against the short limit
+    handler = signal.getsignal(signal.SIGALRM)
+    (finding,) = check_target(Flawed, {"env": {"flaws": flaws}, "timeout": 0.5}).findings
+    assert re.match(rf"{call} did not finish within 0.5 s \(.*test_check.py, line", finding.problem)
+    assert signal.getsignal(signal.SIGALRM) == handler and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+
+
+def deaf():
+    """Hangs as compiled code does, where no signal is handled."""
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    time.sleep(600)
+
+
+@pytest.mark.slow
+def test_a_hang_that_cannot_be_interrupted_ends_the_process_with_its_place():
+    result = finish(start("check", "test_check:deaf", "timeout=10"))
+    assert result.returncode == 1 and "in deaf" in result.stderr

@@ -9,6 +9,7 @@ import hotlap
 from hotlap import ConfigError, RunError
 from hotlap.envs.adapt import adapt
 from hotlap.run.checking import check_target
+from hotlap.run.deployed import Deployed
 
 
 class Robots:
@@ -73,7 +74,7 @@ def test_a_fall_at_the_last_step_is_not_a_time_out():
     [
         (["policy", "critic", "height_scan", "camera", "critic_camera"], ("policy", "camera")),
         (["policy", "actor"], ("actor",)),
-        (["joints", "command", "privileged_state"], ("joints", "command")),
+        (["joints", "command", "privileged_state", "Critic"], ("joints", "command")),
     ],
 )
 def test_the_actor_is_kept_from_privileged_groups(groups, actor):
@@ -122,3 +123,92 @@ def test_mistakes_are_named(changes, error, message):
 
 def test_check_makes_it_once_and_finds_nothing():
     assert not check_target(partial(next, iter([Robots()])), {}).findings
+
+
+class Task:
+    """The environment inside Isaac Lab's and mjlab's wrappers, with their counters and no state_dict. A step pays 1."""
+
+    def __init__(self):
+        self.common_step_counter = self._sim_step_counter = 0
+        self.episode_length_buf, self.applied = torch.zeros(64, dtype=torch.int64), []
+
+
+class Wrapped:
+    num_envs, num_actions, max_episode_length = 64, 2, 10
+
+    def __init__(self, clip_actions=None):
+        self.unwrapped, self.clip_actions = Task(), clip_actions
+
+    @property
+    def episode_length_buf(self):
+        return self.unwrapped.episode_length_buf
+
+    def get_observations(self):
+        return {"policy": torch.ones(64, 1)}
+
+    def step(self, actions):
+        task = self.unwrapped
+        task.applied.append(actions.clone())
+        task.common_step_counter, task._sim_step_counter = task.common_step_counter + 1, task._sim_step_counter + 4
+        task.episode_length_buf = (task.episode_length_buf + 1) % 10
+        return self.get_observations(), torch.ones(64), (done := task.episode_length_buf == 0), {"time_outs": done}
+
+
+WRAPPED = TINY | {"num_envs": 64}
+
+
+@pytest.mark.parametrize(("clip", "limits"), [(0.25, [0.25, 0.25]), (torch.tensor([0.5, 100]), [0.5, 100])])
+def test_the_wrappers_clip_reaches_the_agent_and_exports_without_scaling_actions(clip, limits):
+    env = Wrapped(clip)
+    batch = engine(lambda: env)[0].next()
+    assert torch.equal(
+        torch.stack(env.unwrapped.applied), batch.action.clamp(-torch.tensor(limits), torch.tensor(limits))
+    )
+    agent = hotlap.train(partial(Wrapped, clip), **WRAPPED, steps=1)
+    agent._policy.head.output.bias.copy_(torch.tensor([1e3, -1e3]))
+    expected = [[limits[0], -limits[1]]]
+    assert agent.act({"policy": [[1.0]]}).tolist() == Deployed(agent._policy)(torch.ones(1, 1)).tolist() == expected
+
+
+@pytest.mark.parametrize(("trained", "given"), [(None, 0.25), (0.25, None)])
+def test_a_run_goes_on_and_evaluates_whether_or_not_it_knew_of_the_clip(trained, given):
+    agent = hotlap.train(partial(Wrapped, trained), **WRAPPED, steps=1, out="run")
+    assert hotlap.evaluate(agent, partial(Wrapped, given), episodes=64)["return_mean"] == 10
+    hotlap.resume("run", partial(Wrapped, given), steps=1024, quiet=True)
+    assert read_metrics("run")[-1]["step"] == 1024
+
+
+def test_resuming_restores_the_counters_that_curricula_follow():
+    hotlap.train(Wrapped, **WRAPPED, steps=512, out="run")
+    env = Wrapped()
+    hotlap.resume("run", lambda: env, steps=1024, quiet=True)
+    assert (env.unwrapped.common_step_counter, env.unwrapped._sim_step_counter) == (16, 64)
+    assert env.episode_length_buf.unique().tolist() == list(range(10))
+
+
+def test_the_step_counter_follows_from_the_steps_if_it_was_not_saved():
+    env = Wrapped()
+    engine(lambda: env)[0].load_state_dict({"env": None, "env_steps": 24, "noise": 3})
+    assert env.unwrapped.common_step_counter == 24
+
+
+def test_training_staggers_episodes_and_logs_only_whole_ones():
+    collector, _ = engine(Wrapped, horizon=10)
+    first, second = collector.next(), collector.next()
+    assert first.truncated.any(1).all() and first.truncated.sum(0).tolist() == [1] * 64
+    whole_from_the_start = int(first.truncated[-1].sum())
+    assert (first.metrics["episodes"], second.metrics["episodes"]) == (whole_from_the_start, whole_from_the_start + 64)
+    assert first.metrics["return_mean"] == second.metrics["return_mean"] == second.metrics["length_mean"] == 10
+
+
+def test_evaluation_plays_whole_episodes():
+    assert hotlap.evaluate(hotlap.train(Wrapped, **WRAPPED, steps=1), Wrapped, episodes=64)["length_mean"] == 10
+
+
+def test_a_final_observation_in_the_observations_own_buffer_is_not_used():
+    class Overwriting(Robots):
+        def step(self, actions):
+            obs, reward, done, extras = super().step(actions)
+            return obs, reward, done, extras | {"final_obs": obs}
+
+    assert engine(Overwriting, horizon=6)[0].next().final_obs["policy"].unique().tolist() == [2]

@@ -107,6 +107,18 @@ def test_offsets_hold_in_what_is_learned():
         (spaces.Box(0, 1, (10, 5)), True, "float32"),
         (box(10, 5), False, "float32"),
         (box(3, 3, 2), False, "float32"),
+        (spaces.Box(0, 1e5, (4, 8, 6)), False, "float32"),
+        (box(4, 10, 10), False, "float32"),
+        (box(12, 7, 4), False, "float32"),
+        (box(3, 60, 20), False, "float32"),
+        (box(2, 4, 8, 6), False, "float32"),
+        (spaces.Box(0, np.ones((4, 40, 32), np.float32) * np.arange(1, 33, dtype=np.float32)), False, "float32"),
+        (spaces.Box(0, 1, (4, 8, 6)), True, "float32"),
+        (spaces.Box(0, 255, (8, 8, 3)), True, "float32"),
+        (spaces.Box(0, 6, (8, 8, 2), np.int64), True, "float32"),
+        (spaces.Box(0, 10, (1, 8, 12)), True, "float32"),
+        (spaces.Box(0, np.inf, (4, 24, 32)), True, "float32"),
+        (spaces.Box(0, np.ones((48, 128, 4), np.float32) * np.float32([1, 1, 1, 20])), True, "float32"),
         (spaces.Box(0, 255, (128,), np.uint8), False, "uint8"),
     ],
 )
@@ -169,3 +181,36 @@ def test_observations_may_be_lists_or_tensors():
     env = Sampler(spaces.Tuple([box(2), box(1)]), OFFSET)
     env.reset = lambda seed: ([[1, 2], torch.tensor([3.0])], {})
     assert [values.tolist() for values in adapt(lambda: env, 1).reset(0).obs.values()] == [[[1, 2]], [[3]]]
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden"),
+    [
+        *((name, True) for name in ("critic", "Critic", "CRITIC_OBS", "criticObs", "privileged", "PrivilegedState")),
+        *((name, False) for name in ("critical_speed", "CRITICAL", "unprivileged")),
+    ],
+)
+def test_a_privileged_name_keeps_a_group_from_the_actor_at_any_depth(name, hidden):
+    space = spaces.Dict({"seen": box(1), name: spaces.Tuple([box(1)]), "arm": spaces.Dict({name: box(1)})})
+    own = hotlap.Spec(slots=1, observations={"seen": hotlap.Group(), name: hotlap.Group()}, action={"classes": 2})
+    for spec in (spec_from_spaces(space, OFFSET, 1), own):
+        model, every = hotlap.ModelConfig().resolved(spec), tuple(spec.observations)
+        assert (model.actor_groups, model.critic_groups) == (("seen",) if hidden else every, every)
+        assert hotlap.ModelConfig(actor_groups=every).resolved(spec).actor_groups == every
+
+
+def test_a_spec_may_say_that_a_group_is_not_privileged():
+    groups = {"seen": hotlap.Group(), "critic": hotlap.Group(privileged=False)}
+    spec = hotlap.Spec(slots=1, observations=groups, action={"classes": 2})
+    assert hotlap.ModelConfig().resolved(spec).actor_groups == ("seen", "critic")
+
+
+def test_a_run_keeps_the_groups_and_networks_that_it_was_trained_with():
+    space = spaces.Dict({"tables": spaces.Box(0, 9, (4, 8, 6)), "critic": box(2)})
+    make_env, model = (
+        partial(Sampler, space, OFFSET),
+        {"actor_groups": ["critic", "tables"], "cnn": {"groups": "tables"}},
+    )
+    hotlap.train(make_env, **TINY | {"model": model}, steps=32, out="run")
+    resumed = hotlap.resume("run", make_env, steps=64, quiet=True)
+    assert resumed._policy.actor_groups == ("critic", "tables") and len(resumed._policy.encoders) == 1

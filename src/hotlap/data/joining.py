@@ -1,7 +1,7 @@
 """Several collectors' batches as one."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,20 @@ from hotlap.data.offload import uploaded
 BY_TIME_AND_SLOT = ("action", "reward", "terminated", "truncated", "valid", "extras", "action_mask")
 BY_ROW = ("valid_after", "final_obs", "final_action_mask")
 COUNTS = ("deadlocks", "decisions", "restarts")
+# The names that collectors and the loop log. An algorithm's are known only once it has updated.
+OWN_METRICS = frozenset(
+    (
+        *COUNTS,
+        "return_mean",
+        "length_mean",
+        "episodes",
+        "policy_lag",
+        "step",
+        "seconds",
+        "steps_per_second",
+        "compile_seconds",
+    )
+)
 
 
 def side_by_side(batches: Sequence[Batch], device: torch.device, offload: bool = False) -> Batch:
@@ -45,6 +59,17 @@ def side_by_side(batches: Sequence[Batch], device: torch.device, offload: bool =
         steps=sum(batch.steps for batch in batches),
         metrics=mean_metrics([(batch.metrics, batch.steps) for batch in batches]),
     )
+
+
+def apart_from(taken: Collection[str], metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an environment's metrics, with `env/` before each name that is taken."""
+    kept = {}
+    for given, value in metrics.items():
+        name = given
+        while name in taken or (name != given and name in metrics):
+            name = f"env/{name}"
+        kept[name] = value
+    return kept
 
 
 def mean_metrics(reports: Sequence[tuple[dict[str, float | None], int]]) -> dict[str, float | None]:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from hotlap.data.batch import Memories
 from hotlap.data.offload import host_zeros, uploaded
+from hotlap.envs.masks import LATE_MASK
 from hotlap.envs.protocol import Observations, Step
 from hotlap.envs.spec import MASK, Spec
-from hotlap.errors import RunError
+from hotlap.errors import ConfigError, RunError
 
 
 class Rollout:
@@ -110,6 +111,8 @@ class Rollout:
 
     def _mask_of(self, step: Step) -> list[Tensor]:
         if (step.action_mask is None) != (self.mask is None):
+            if self.mask is None:  # compiled steps and replay buffers have been laid out without one
+                raise ConfigError(" ".join(LATE_MASK))
             raise RunError("The environment must give an action_mask in every step, the first included, or in none.")
         return [] if step.action_mask is None else [step.action_mask]
 

@@ -14,6 +14,7 @@ from hotlap.envs.envpool import SeededPool, is_pool, require_lockstep
 from hotlap.envs.gym import GymEnvs, GymVectorEnv
 from hotlap.envs.pettingzoo import ParallelEnvs
 from hotlap.envs.protocol import Env
+from hotlap.envs.statistics import refuse_learned_statistics
 from hotlap.envs.subprocesses import SubprocessEnvs
 from hotlap.errors import ConfigError
 
@@ -25,6 +26,7 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) 
     made = make_env()
     opened = [made]
     try:
+        refuse_learned_statistics(made)
         single = isinstance(made, gymnasium.Env) and not isinstance(made, VectorEnv)
         if all(hasattr(made, name) for name in rsl_rl.INTERFACE):
             single = False

@@ -1,6 +1,5 @@
 """What the adapters for environments with Gymnasium spaces share: buffers, masks, saved state and pictures."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -10,15 +9,13 @@ import numpy as np
 import torch
 
 from hotlap.envs.layouts import nested, parts_of
-from hotlap.envs.masks import flat_mask
+from hotlap.envs.mask_sources import observed_mask
+from hotlap.envs.masks import LATE_MASK, flat_mask
 from hotlap.envs.protocol import Env, Observations, Step
 from hotlap.envs.spaces import spec_from_spaces
-from hotlap.envs.spec import MASK, Spec
+from hotlap.envs.spec import CLIPS, MASK, Spec, clipped_to
+from hotlap.envs.wrappers import clipping_bounds
 from hotlap.errors import ConfigError, GuardError, RunError
-
-logger = logging.getLogger(__name__)
-
-LATE_MASK = "The environment's step gives an action_mask but its reset doesn't, so masks are not applied."
 
 
 class ObservationBuffer:
@@ -35,6 +32,8 @@ class ObservationBuffer:
             name: np.zeros((spec.slots, *group.shape), group.dtype) for name, group in spec.observations.items()
         }
         self.tensors: Observations = {name: torch.from_numpy(array) for name, array in self.arrays.items()}
+        # While this is a dict, it gets the groups that came in a wider type than float32, without rounding.
+        self.unrounded: dict[str, np.ndarray] | None = {}
 
     def write(self, rows: int | slice, obs: Any) -> None:
         parts = parts_of(self._layout, obs)
@@ -50,6 +49,11 @@ class ObservationBuffer:
             if name in self._integer_ranges and not (values.dtype == array.dtype and array.itemsize == 1):
                 self._require_storable(name, values, rows)
             array[rows] = values
+            if self.unrounded is not None and array.dtype == np.float32:
+                if name not in self.unrounded and not np.can_cast(values.dtype, np.float32):
+                    self.unrounded[name] = array.astype(np.float64)
+                if name in self.unrounded:
+                    self.unrounded[name][rows] = values
 
     def _require_storable(self, name: str, values: np.ndarray, rows: int | slice) -> None:
         """Once stored as an integer, NaN would pass the guard, and pixels between 0 and 1 would all be black."""
@@ -78,10 +82,14 @@ class Adapter(Env):
         self, envs: Sequence[Any], observations: gymnasium.Space, actions: gymnasium.Space, slots: int, agents: int = 1
     ) -> None:
         self.spec = spec_from_spaces(observations, actions, slots, agents)
+        if isinstance(actions, gymnasium.spaces.Box) and (box := clipping_bounds(envs[0])) and not self.spec.mask_width:
+            action = clipped_to(box.low, box.high, np.dtype(box.dtype).name)
+            self.spec = self.spec.model_copy(update={"action": action, "deployment": {CLIPS: True}})
         self.observation_space = observations
         self.frames_per_second = getattr(envs[0], "metadata", {}).get("render_fps") or Env.frames_per_second
         self.wrapped = envs
         self._obs, self._final_obs = ObservationBuffer(self.spec), ObservationBuffer(self.spec)
+        self._final_obs.unrounded = None
         self._reward = np.zeros(slots, np.float32)
         self._terminated, self._truncated = np.zeros(slots, bool), np.zeros(slots, bool)
         self._valid = np.ones(slots, bool)
@@ -95,13 +103,19 @@ class Adapter(Env):
         self._mask = np.ones((slots, self.spec.mask_width), bool)
         self._final_mask = np.zeros_like(self._mask)
         self._takes_masks = self.spec.mask_width > 0
-        self._mask_is_observed = isinstance(observations, gymnasium.spaces.Dict) and MASK in observations.spaces
-        self._masked = self._started = self.mask_came_late = False
+        self._mask_key = observed_mask(observations, self.spec.mask_width)
+        self._masked = self._started = False
+
+    @property
+    def unrounded(self) -> Mapping[str, np.ndarray]:
+        """The latest observations [slots, ...] as float64, of the groups that storing as float32 may round."""
+        return self._obs.unrounded or {}
+
+    def stop_keeping_unrounded(self) -> None:
+        self._obs.unrounded = None
 
     def _first_step(self) -> Step:
         self._started = True
-        self._step.action_mask = torch.from_numpy(self._mask) if self._masked else None
-        self._step.final_action_mask = torch.from_numpy(self._final_mask) if self._masked else None
         return Step.first(self._step.obs, self._step.valid, self._step.action_mask)
 
     def _observe(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
@@ -117,14 +131,13 @@ class Adapter(Env):
             self._final_mask[slot] = False if mask is None else flat_mask(self.spec, mask)
 
     def _mask_in(self, obs: Any, info: Mapping[str, Any]) -> Any:
-        """Compiled steps have fixed inputs, so the first reset decides whether there are masks."""
-        mask = None if not self._takes_masks else obs[MASK] if self._mask_is_observed else (info or {}).get(MASK)
+        """Steps carry masks from the first one on. Evaluation can follow that, and training refuses a late start."""
+        mask = None if not self._takes_masks else obs[self._mask_key] if self._mask_key else (info or {}).get(MASK)
         if mask is not None and not self._masked:
-            if self._started:
-                logger.warning(LATE_MASK)
-                self._takes_masks, self.mask_came_late = False, True
-                return None
+            if self._started and self.spec.turn_based:  # its collector keeps reading the first step
+                raise ConfigError(" ".join(LATE_MASK))
             self._masked = True
+            self._step.action_mask, self._step.final_action_mask = map(torch.from_numpy, (self._mask, self._final_mask))
         return mask
 
     def state_dict(self) -> dict[str, Any] | None:

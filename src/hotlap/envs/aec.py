@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from hotlap.envs.mask_sources import MaskFinder, observed_mask
 from hotlap.envs.pettingzoo import alike_agents
+from hotlap.envs.spaces import spec_from_spaces
 from hotlap.envs.spec import MASK
 from hotlap.envs.table import Table
 from hotlap.envs.tables import Tables
@@ -18,7 +20,7 @@ MAX_TURNS = 10_000  # unless the environment's max_cycles allows more
 
 def _random_move(table: "AECTable", random: Random) -> Any:
     obs, info = table.observe()
-    space, mask = table.action_space, obs[MASK] if isinstance(obs, Mapping) and MASK in obs else info.get(MASK)
+    space, mask = table.action_space, obs[table.mask_key] if table.mask_key else info.get(MASK)
     if isinstance(space, spaces.Discrete):
         legal = range(space.n) if mask is None else np.flatnonzero(mask).tolist()
         return int(space.start) + random.choice(legal) if legal else None
@@ -34,6 +36,9 @@ class AECTable(Table):
         self.env, self.unwrapped, names = env, env.unwrapped, alike_agents(env)
         self._seat_of, self.seats = {name: seat for seat, name in enumerate(names)}, len(names)
         self.observation_space, self.action_space = env.observation_space(names[0]), env.action_space(names[0])
+        width = spec_from_spaces(self.observation_space, self.action_space, 1).mask_width
+        self.mask_key = observed_mask(self.observation_space, width)
+        self._masks = MaskFinder(env, self.observation_space, self.action_space, width)
         cycles = getattr(env.unwrapped, "max_cycles", None)
         self.max_turns = max(MAX_TURNS, (cycles + 1) * self.seats if isinstance(cycles, int) else 0)
         self.metadata, self.render_mode = getattr(env, "metadata", {}), getattr(env.unwrapped, "render_mode", None)
@@ -45,7 +50,7 @@ class AECTable(Table):
 
     def observe(self) -> tuple[Any, Mapping[str, Any]]:
         name = self.env.agent_selection
-        return self.env.observe(name), self.env.infos.get(name) or {}
+        return self.env.observe(name), self._masks.as_info(self.env.infos.get(name), name)
 
     def play(self, move: Any) -> None:
         self.env.step(move)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hotlap.envs.adapter import LATE_MASK, Adapter
 from hotlap.envs.envpool import SeededPool
 from hotlap.envs.gym import GymEnvs
 from hotlap.envs.protocol import Env
@@ -84,19 +83,6 @@ def time_limit(env: Env) -> float:
         spec = getattr(inner, "spec", None)
         limit = getattr(getattr(spec, "config", spec), "max_episode_steps", None)  # a pool's spec has a config
     return 0 if limit is None else float(torch.as_tensor(limit).max())
-
-
-def unread_masks(env: Env, masked: bool, findings: Findings) -> None:
-    if not isinstance(env, Adapter) or masked:
-        return
-    if env.mask_came_late:
-        findings.add("mask", LATE_MASK, "Return info['action_mask'] from reset too.")
-    elif isinstance(env, GymEnvs) and env.wrapped[0].has_wrapper_attr("action_masks"):
-        findings.add(
-            "mask",
-            "The environment has an action_masks method, which hotlap does not call, so masks are not applied.",
-            "Return its result as info['action_mask'], from both reset and step.",
-        )
 
 
 def unbounded_actions(env: Env, findings: Findings) -> None:

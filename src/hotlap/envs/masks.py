@@ -9,6 +9,12 @@ from hotlap.envs.layouts import Layout, flat_layout, parts_of, row_of
 from hotlap.envs.spec import Spec, mask_width
 from hotlap.errors import ConfigError
 
+# The problem, and its fix.
+LATE_MASK = (
+    "The environment's step gave an action mask, but its reset doesn't, and training needs masks from the start.",
+    "Return one from reset too: all ones, if every action is legal then.",
+)
+
 
 def flat_mask(spec: Spec, mask: Any) -> np.ndarray:
     """One slot's mask, which is flat already or nests like the action. Whatever is None allows everything."""

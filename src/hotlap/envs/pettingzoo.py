@@ -7,6 +7,7 @@ import numpy as np
 
 from hotlap.envs.adapter import Adapter, native_actions
 from hotlap.envs.layouts import row_of
+from hotlap.envs.mask_sources import MaskFinder
 from hotlap.envs.protocol import Control, Step
 from hotlap.errors import ConfigError, RunError
 
@@ -34,6 +35,7 @@ class ParallelEnvs(Adapter):
         self._index = {name: index for index, name in enumerate(names)}
         spaces = (env.observation_space(names[0]), env.action_space(names[0]))
         super().__init__(envs, *spaces, slots=len(envs) * len(names), agents=len(names))
+        self._masks = [MaskFinder(each, *spaces, self.spec.mask_width) for each in envs]
         limit = getattr(env.unwrapped, "max_cycles", None)
         self.agent_time_limit = limit if isinstance(limit, int) and limit > 0 else None
 
@@ -56,7 +58,9 @@ class ParallelEnvs(Adapter):
                 # An agent that vanishes unannounced has ended too.
                 self._terminated[slot] = terminated.get(name) or not (name in staying or self._truncated[slot])
                 if self._truncated[slot]:
-                    self._keep_final(slot, obs.get(name), (infos or {}).get(name, {}))
+                    # An agent that has left may be unknown to the environment's mask method.
+                    info = self._masks[number].as_info((infos or {}).get(name), name, ask=name in env.agents)
+                    self._keep_final(slot, obs.get(name), info)
             if staying:
                 self._seat(number, staying, obs, infos)
             else:
@@ -73,7 +77,7 @@ class ParallelEnvs(Adapter):
         for name, slot in self._slots(number, names).items():
             if name not in obs:
                 raise RunError(f"Agent '{name}' is in the environment's `agents`, but has no observation.")
-            self._observe(slot, obs[name], (infos or {}).get(name, {}))
+            self._observe(slot, obs[name], self._masks[number].as_info((infos or {}).get(name), name))
             self._valid[slot] = True
 
     def _keep_final(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:

@@ -2,26 +2,31 @@
 
 import hashlib
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
 from hotlap.envs.adapter import Adapter
 from hotlap.envs.findings import Findings, time_limit
+from hotlap.envs.first_steps import FirstSteps, bounds_of
 from hotlap.envs.guard import LIMIT
+from hotlap.envs.masks import LATE_MASK
 from hotlap.envs.protocol import Control, Env, Observations, Step
 from hotlap.envs.spaces import observation_parts
 from hotlap.envs.spec import Action, ContinuousAction, DiscreteAction, mask_width
 from hotlap.errors import RunError
 
-SLACK = 1e-6  # relative, for bounds that rounding has crossed
 NO_LIMIT = 10**6  # a time limit this far off stands for none
 
 
 class Probe:
-    def __init__(self, env: Env, seed: int, findings: Findings) -> None:
+    def __init__(
+        self, env: Env, seed: int, findings: Findings, first_steps: FirstSteps, announce: Callable[[str], None]
+    ) -> None:
+        """`announce` is told of each call into the environment, before it is made."""
+        self._first_steps, self._announce = first_steps, announce
         self._env, self._findings, self._rng = env, findings, np.random.default_rng(0)
         self._bounds = _bounds(env)
         self._seed = seed
@@ -34,9 +39,12 @@ class Probe:
         """Go on until `steps` steps or `seconds` seconds in all."""
         started = time.monotonic() - self._seconds
         while self.steps < steps and self._seconds < seconds and not (until_an_end and self.episodes):
+            self._announce("Resetting it" if self._step is None else f"Step {self.steps + 1}")
             self._step = step = self._env.reset(self._seed) if self._step is None else self._advance(self._step)
             valid = _array(step.valid)
             self._look_at(step.obs, valid, "Observation")
+            if not self._first_steps.over:
+                self._first_steps.see(step)
             if record:
                 seen = [_array(values)[valid] for values in (*step.obs.values(), step.reward)]
                 self.recorded.append(hashlib.sha256(b"".join(values.tobytes() for values in seen)).digest())
@@ -62,7 +70,9 @@ class Probe:
         for name in ("reward", "terminated", "truncated", "valid"):
             if (shape := tuple(getattr(step, name).shape)) != valid.shape:
                 raise RunError(f"The environment's '{name}' has shape {shape}, not {valid.shape}.")
-        if (step.action_mask is not None) != self.masked:
+        if step.action_mask is not None and not self.masked:
+            self._findings.add("mask", *LATE_MASK)
+        elif step.action_mask is None and self.masked:
             raise RunError("The environment must give an action_mask in every step, the first included, or in none.")
         self._require_finite("The reward", _array(step.reward), valid)
         terminated, truncated = _array(step.terminated) != 0, _array(step.truncated) != 0
@@ -144,12 +154,8 @@ def _bounds(env: Env) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The lowest and highest value of each element, for the groups that declare them."""
     bounds = {name: group.class_range() for name, group in env.spec.observations.items() if group.classes}
     for name, space in observation_parts(env.observation_space)[1].items() if isinstance(env, Adapter) else ():
-        if isinstance(space, spaces.Box):
-            low, high = space.low.astype(float), space.high.astype(float)
-            with np.errstate(over="ignore"):
-                bounds[name] = (np.asarray(low - SLACK * np.abs(low)), np.asarray(high + SLACK * np.abs(high)))
-        elif isinstance(space, spaces.MultiBinary):
-            bounds[name] = (np.zeros(space.shape), np.ones(space.shape))
+        if (declared := bounds_of(space)) is not None:
+            bounds[name] = declared
     return bounds
 
 

@@ -1,5 +1,8 @@
 """Gymnasium spaces as specs."""
 
+import re
+from typing import Any
+
 import numpy as np
 from gymnasium import spaces
 
@@ -12,6 +15,9 @@ MAX_PARTS = 256
 MAX_CLASSES = 1 << 20  # in one part, over all its elements
 MAX_CHOICES_IN_BOX = 32  # an integer Box with more is sampled as real numbers, and rounded
 MIN_IMAGE_SIDE = 5
+# Numbers in raw units are more likely a table than a picture, unless both sides are long, or fairly long and alike.
+LONG_SIDE, FAIRLY_LONG_SIDE, MAX_ASPECT = 32, 16, 2
+CAMERA_NAME = re.compile(r"camera|image|pixel|rgb|depth_?(map|$)", re.IGNORECASE)
 
 ADVICE = {
     "Text": "Encode it as a fixed number of tokens, in a MultiDiscrete",
@@ -28,7 +34,7 @@ def spec_from_spaces(observation: spaces.Space, action: spaces.Space, slots: int
     return Spec(
         slots=slots,
         agents=agents,
-        observations={name: _group(space) for name, space in observed.items()},
+        observations={name: _group(name, space) for name, space in observed.items()},
         action=actions[action_layout] if isinstance(action_layout, str) else actions,
         observation_layout=observation_layout,
         action_layout=action_layout,
@@ -46,9 +52,18 @@ def channels_come_first(shape: tuple[int, ...]) -> bool:
     return first != middle and (middle == last or first < last)
 
 
-def is_image_shape(shape: tuple[int, ...]) -> bool:
-    """Two sides and channels, or a stack of those."""
-    return len(shape) in (3, 4) and min(shape[-2:] if channels_come_first(shape) else shape[-3:-1]) >= MIN_IMAGE_SIDE
+def is_image(name: str, shape: tuple[int, ...], pixels: bool) -> bool:
+    """Return whether an array is two sides and channels, or a stack of those. `pixels`: it has the range of pixels.
+
+    A stack of tables has such a shape too. Its columns have units of their own, which an image's normaliser would mix.
+    """
+    if len(shape) not in (3, 4):
+        return False
+    channels, *sides = shape[-3:] if channels_come_first(shape) else reversed(shape[-3:])
+    short, long = sorted(sides)
+    if pixels or channels == 1 or CAMERA_NAME.search(name):
+        return short >= MIN_IMAGE_SIDE
+    return short >= LONG_SIDE or (short >= FAIRLY_LONG_SIDE and long <= MAX_ASPECT * short)
 
 
 def _split(root: spaces.Space, root_name: str, kind: str) -> tuple[Layout, dict[str, spaces.Space]]:
@@ -90,18 +105,35 @@ def _require_supported(space: spaces.Space, name: str, kind: str) -> None:
         raise ConfigError(f"{kind} '{name}' has {int(classes):,} classes, and the limit is {MAX_CLASSES:,}. Use a Box.")
 
 
-def _group(space: spaces.Space) -> Group:
+def _group(name: str, space: spaces.Space) -> Group:
     shape = space.shape or ()
     if isinstance(space, spaces.Discrete):
         return Group(dtype="int64", classes=int(space.n), start=int(space.start))
     if isinstance(space, spaces.MultiDiscrete):
         return Group(shape=shape, dtype="int64", classes=_flat(space.nvec), start=_flat(space.start))
     binary = not isinstance(space, spaces.Box) or space.dtype == bool
-    # A table of features has two dimensions too, so there only the range of pixels counts.
-    pixels = binary or space.dtype == np.uint8 or _bounds(space) in ({(0, 1)}, {(0, 255)})
-    image = is_image_shape(shape) or (len(shape) == 2 and min(shape) >= MIN_IMAGE_SIDE and pixels)
+    if len(shape) == 2:  # a table has two dimensions too, so here only the usual range of pixels counts
+        pixels = binary or space.dtype == np.uint8 or _bounds(space) in ({(0, 1)}, {(0, 255)})
+        image = pixels and min(shape) >= MIN_IMAGE_SIDE
+    else:
+        pixels = has_pixel_range(space)
+        image = is_image(name, shape, pixels) and (pixels or _bounded_by_channel(space))
     dtype = "uint8" if space.dtype == np.uint8 else "bool" if binary and image else "float32"
     return Group.model_validate({"shape": shape, "dtype": dtype, "image": image})
+
+
+def has_pixel_range(space: spaces.Space) -> bool:
+    """Bytes, numbers within ±1 and small whole numbers, such as a board's, share one scale throughout."""
+    if not isinstance(space, spaces.Box):
+        return True
+    largest = max(abs(float(space.low.min())), abs(float(space.high.max())))
+    return largest <= 1 or (largest <= 255 and space.low.dtype.kind != "f") or (largest == 255 and space.low.min() == 0)
+
+
+def _bounded_by_channel(space: Any) -> bool:
+    """An image's bounds are the same all over each channel, while a table's may differ from column to column."""
+    sides = (-2, -1) if channels_come_first(space.shape) else (-3, -2)
+    return all(np.array_equal(bound.min(sides), bound.max(sides)) for bound in (space.low, space.high))
 
 
 def _bounds(space: spaces.Space) -> set[tuple[float, float]]:

@@ -1,13 +1,14 @@
 """The sizes of an environment: all that is needed to build a policy for it."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from hotlap.errors import ConfigError
 from hotlap.settings import Count, Settings
@@ -15,6 +16,10 @@ from hotlap.settings import Count, Settings
 # Spaces write "unbounded" as infinity or as some huge number.
 UNBOUNDED = 1e12
 MASK = "action_mask"
+# In a spec's `deployment`, this says that the environment takes any action, and clips it to the spec's bounds itself.
+CLIPS = "environment_clips_actions"
+# A part of a group's path that is `critic`, `critic_obs` or `privileged...`, in any letter case, but not `critical`.
+PRIVILEGED_NAME = re.compile(r"(^|/)((?i:privileged)|[Cc]ritic(?![a-z])|CRITIC(?![A-Z]))")
 
 IntegerType = Literal["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 
@@ -30,7 +35,7 @@ class Group(Settings):
     classes: Count | tuple[Count, ...] | None = None
     start: int | tuple[int, ...] = 0
     image: bool = False  # by default a CNN reads it
-    privileged: bool = False  # by default only the critic reads it
+    privileged: bool = False  # by default only the critic reads it; if unset, the group's name decides
     unordered: bool = False  # a set [elements, features], padded with rows of zeros
     types: Count | None = None  # a set's last column is an element's type, from 0 to types - 1
 
@@ -108,6 +113,14 @@ class ContinuousAction(Settings):
         )
 
 
+def clipped_to(low: ArrayLike, high: ArrayLike, dtype: Any = "float32") -> ContinuousAction:
+    """Describe an action that is clipped but not scaled, since such a limit may lie far beyond any useful action."""
+    size = np.size(low)
+    return ContinuousAction.between(low, high, dtype).model_copy(
+        update={"offset": (0.0,) * size, "scale": (1.0,) * size}
+    )
+
+
 def _round_to_float32(bound: np.ndarray, towards: np.ndarray) -> tuple[float, ...]:
     """Round inwards, so that a clipped float32 action still belongs to a float64 space."""
     rounded = bound.astype(np.float32)
@@ -132,6 +145,13 @@ class Spec(Settings):
     recorded: bool = False
     observation_layout: JsonValue = None
     action_layout: JsonValue = None
+
+    @field_validator("observations")
+    @classmethod
+    def _privileged_by_name(cls, groups: dict[str, Group]) -> dict[str, Group]:
+        named = [name for name in groups if "privileged" not in groups[name].model_fields_set]
+        marked = filter(PRIVILEGED_NAME.search, named)
+        return groups | {name: groups[name].model_copy(update={"privileged": True}) for name in marked}
 
     @model_validator(mode="after")
     def _whole_environments(self) -> Self:
@@ -179,10 +199,18 @@ def require_same_spaces(trained: Spec, given: Spec, groups: Iterable[str]) -> No
                 f"The policy reads observation '{name}' ({trained.observations[name]}), "
                 f"but the environment has ({given.observations.get(name, 'none of that name')})."
             )
-    # The policy carries its own offset and scale, so those may differ.
+    # The policy carries its own offset and scale, so those may differ. So may bounds that it can't overstep.
+    free = {"offset", "scale", "dtype"}
+    if given.deployment.get(CLIPS) or (trained.deployment.get(CLIPS) and _within(trained.action, given.action)):
+        free |= {"low", "high"}
     ours, theirs = (
-        {name: part.model_dump(exclude={"offset", "scale", "dtype"}) for name, part in spec.action_parts.items()}
-        for spec in (trained, given)
+        {name: part.model_dump(exclude=free) for name, part in spec.action_parts.items()} for spec in (trained, given)
     )
     if ours != theirs:
         raise ConfigError(f"The policy's actions are {ours}, but the environment takes {theirs}.")
+
+
+def _within(inner: Any, outer: Any) -> bool:
+    if not (isinstance(inner, ContinuousAction) and isinstance(outer, ContinuousAction) and inner.shape == outer.shape):
+        return False
+    return bool(np.all(np.greater_equal(inner.low, outer.low) & np.less_equal(inner.high, outer.high)))

@@ -21,7 +21,7 @@ import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from hotlap.envs.adapter import saved_state
-from hotlap.envs.gym import GymEnvs, Outcome, reset_one, step_one
+from hotlap.envs.gym import GymEnvs, Outcome, SingleEnv
 from hotlap.errors import HotlapError, RunError
 
 DEADLINE_SECONDS = 600.0
@@ -37,17 +37,17 @@ class SubprocessEnvs(GymEnvs):
         atexit.register(self.close)  # or multiprocessing would wait for them at exit
         try:
             for slot in range(copies):
-                self._workers.append(_Worker(make_env, slot))
+                self._workers.append(_Worker(make_env, slot, self.spec.mask_width))
             self._answers()
         except BaseException:
             self.close()
             raise
 
     def _reset_each(self, seeds: Sequence[int]) -> Iterable[tuple[Any, Any]]:
-        return self._call(reset_one, seeds)
+        return self._call(SingleEnv.reset, seeds)
 
     def _step_each(self, actions: Sequence[Any]) -> Iterable[Outcome]:
-        return self._call(step_one, actions)
+        return self._call(SingleEnv.step, actions)
 
     def state_dict(self) -> dict[str, Any] | None:
         if any(worker.busy for worker in self._workers):
@@ -83,11 +83,11 @@ class SubprocessEnvs(GymEnvs):
 
 
 class _Worker:
-    def __init__(self, make_env: Callable[[], Any], slot: int) -> None:
+    def __init__(self, make_env: Callable[[], Any], slot: int, mask_width: int) -> None:
         self._name, self.busy = f"The environment in subprocess {slot}", True
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            arguments = (CloudpickleWrapper(make_env), slot, theirs)  # lambdas too, where processes don't fork
+            arguments = (CloudpickleWrapper(make_env), slot, mask_width, theirs)  # so that lambdas pickle too
             self._process = multiprocessing.Process(
                 target=_serve, args=arguments, name=f"hotlap-env-{slot}", daemon=True
             )
@@ -130,15 +130,16 @@ class _Worker:
         self._pipe.close()
 
 
-def _serve(make_env: Callable[[], Any], slot: int, pipe: Any) -> None:
+def _serve(make_env: Callable[[], Any], slot: int, mask_width: int, pipe: Any) -> None:
     _set_up_process(slot)
     try:
         with closing(make_env()) as env:
+            single = SingleEnv(env, mask_width)
             pipe.send_bytes(pickle.dumps((None, None)))
             while (request := pickle.loads(pipe.recv_bytes())) is not None:
                 function, argument = request
                 try:
-                    answer = pickle.dumps((None, function(env, argument)))
+                    answer = pickle.dumps((None, function(single, argument)))
                 except Exception as error:  # told before closing, which may fail or hang too
                     answer = _failure(error)
                 pipe.send_bytes(answer)
@@ -170,9 +171,9 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _save(env: Any, _: None) -> Any:
-    return saved_state(env)
+def _save(single: SingleEnv, _: None) -> Any:
+    return saved_state(single.env)
 
 
-def _load(env: Any, state: Any) -> None:
-    env.load_state_dict(state)
+def _load(single: SingleEnv, state: Any) -> None:
+    single.env.load_state_dict(state)

@@ -10,14 +10,21 @@ import torch
 from hotlap.accel.accelerator import Accelerator
 from hotlap.data.batch import Batch
 from hotlap.data.randomness import RandomStream, derive_seed
+from hotlap.envs.adapter import Adapter
+from hotlap.envs.findings import Findings, unbounded_actions
+from hotlap.envs.first_steps import FirstSteps
 from hotlap.envs.protocol import Env, Step
+from hotlap.envs.rsl_rl import RslRlEnv
 from hotlap.nn.policy import Policy
 from hotlap.runtime.actor import Actor
 from hotlap.runtime.episodes import EpisodeTracker
 
 logger = logging.getLogger(__name__)
 
-RESTARTING = "The checkpoint has no state of the environment, so its episodes restart. All else is restored."
+RESTARTING = (
+    "The checkpoint has no state of the environment, so its episodes restart, and so does anything else that it keeps, "
+    "but for an rsl_rl environment's step counters. The learner is restored whole."
+)
 
 
 class BaseCollector(ABC):
@@ -36,15 +43,17 @@ class BaseCollector(ABC):
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
         """Recurrent state is stored every `segment` steps, by default once per rollout."""
-        self.env, self._policy, self._accel, self._seed, self._after_step = env, policy, accel, seed, after_step
+        self.env, self._policy, self._accel, self._seed, self._on_step = env, policy, accel, seed, after_step
         self._horizon, self._segment, self._env_steps = horizon, segment or horizon, 0
         self.finished: list[float] = []  # the last rollout's episodes: their count, summed return and summed length
         self.actor, self._noise_stream = Actor(policy, accel), RandomStream(seed, "actions", accel.device)
         self._between_rollouts, self._continues = True, False
-        first_step = self._reset_env()
+        self._latest = first_step = self._reset_env()  # a collector keeps this up to date
         policy.spec = policy.spec.model_copy(update={"masked": first_step.action_mask is not None})
         self._allocate()
-        self._begin(first_step)
+        self._start_episodes(first_step)
+        self._first_steps: FirstSteps | None = FirstSteps(env, policy.groups, policy.config.cnn.groups or ())
+        self._first_steps.see(first_step)
 
     @abstractmethod
     def _allocate(self) -> None: ...
@@ -67,8 +76,34 @@ class BaseCollector(ABC):
     def next(self) -> Batch:
         self._between_rollouts = False
         batch = self._collect(self._noise_stream.next())
+        if self._first_steps is not None:
+            self._judge(self._first_steps)
         self._between_rollouts = self._continues = True
         return batch
+
+    def _after_step(self) -> None:
+        if self._first_steps is not None and not self._first_steps.over:
+            self._first_steps.see(self._latest)
+        self._on_step()
+
+    def _judge(self, first_steps: FirstSteps) -> None:
+        first_steps.judge()
+        if not self._continues and self._policy.design.action_bounds is None:  # after the first rollout
+            unbounded_actions(self.env, findings := Findings())
+            for finding in findings:
+                logger.warning(" ".join(finding))
+        if first_steps.over:
+            self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        self._first_steps = None
+        if isinstance(self.env, Adapter):
+            self.env.stop_keeping_unrounded()
+
+    def _start_episodes(self, first_step: Step) -> None:
+        self._begin(first_step)
+        seed = derive_seed(self._seed, "stagger", self._env_steps)
+        self._episodes.restart(self.env.stagger(seed) if isinstance(self.env, RslRlEnv) else None)
 
     def _reset_env(self) -> Step:
         return self.env.reset(derive_seed(self._seed, "environment", self._env_steps))
@@ -76,10 +111,16 @@ class BaseCollector(ABC):
     def state_dict(self) -> dict[str, Any]:
         env = self.env.state_dict() if self._between_rollouts else None
         state = {"env": env, "env_steps": self._env_steps, "noise": self._noise_stream.uses}
+        if isinstance(self.env, RslRlEnv):
+            state["counters"] = self.env.counters()
         return state | {"episodes": self._episodes.state_dict()} | ({} if env is None else self._episode_state())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._env_steps, self._noise_stream.uses = state["env_steps"], state["noise"]
+        if self._env_steps:  # the first steps are long past
+            self._stop_watching()
+        if isinstance(self.env, RslRlEnv):
+            self.env.restore_counters(state.get("counters"), self._env_steps)
         if "episodes" in state:
             self._episodes.load_state_dict(state["episodes"])
         self._continues = state["env"] is not None
@@ -88,5 +129,5 @@ class BaseCollector(ABC):
             self._continue(state)
         elif self._env_steps:
             logger.warning(RESTARTING)
-            self._begin(self._reset_env())
-            self._episodes.restart()
+            self._latest = self._reset_env()
+            self._start_episodes(self._latest)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hotlap.accel.hardware import using_threads
 from hotlap.data.batch import Batch
+from hotlap.data.joining import OWN_METRICS, apart_from
 from hotlap.data.offload import on_device
 from hotlap.data.rollout import Rollout
 from hotlap.envs import guard
@@ -49,7 +50,8 @@ class Collector(BaseCollector):
         for t, noise in enumerate(self._noise_at):
             inputs = (self._obs_at(t), rollout.valid_at[t], noise, rollout.context_at[t])
             control, action, extras = self.actor.act(*inputs, self._env_steps + t)
-            rollout.write_step(t, action, extras, guard.step_env(self.env, control, self._env_steps + t + 1))
+            self._latest = guard.step_env(self.env, control, self._env_steps + t + 1)
+            rollout.write_step(t, action, extras, self._latest)
             drop_elements(rollout.obs_at[t + 1], dropout, generator)  # in the rollout, so that learning sees the same
             self._after_step()
 
@@ -92,7 +94,7 @@ class Collector(BaseCollector):
             final_rows=final_rows,
             final_obs=final_obs,
             steps=int(steps),
-            metrics=episodes | {name: mean for name, mean in metrics.items() if name not in episodes},
+            metrics=episodes | apart_from(OWN_METRICS, metrics),
             action_mask=rollout.mask,
             final_action_mask=final_mask,
             memories=memories,

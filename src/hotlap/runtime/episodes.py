@@ -16,6 +16,7 @@ class EpisodeTracker:
         self._unfinished = torch.zeros(2, slots, dtype=torch.float64, device=device)  # return, length
         self._recent: deque[list[float]] = deque()  # per rollout: episodes, summed return, summed length
         self._episodes = 0
+        self._shortened: Tensor | None = None  # [slots]: the episode in progress doesn't count, as it is not whole
 
     def totals(self, reward: Tensor, done: Tensor, valid: Tensor) -> Tensor:
         """Advance by a rollout [T, slots]. Returns the count, summed return and summed length of what ended in it."""
@@ -23,6 +24,10 @@ class EpisodeTracker:
         terms[:, 0].add_(self._unfinished)
         finished = done.flip(0).cumsum(0).flip(0) > 0  # the rows up to a slot's last end
         self._unfinished = (terms * ~finished).sum(1)
+        if self._shortened is not None:
+            counted = ~self._shortened | (done.cumsum(0) > done)  # the rows after a shortened episode's end
+            self._shortened = self._shortened & ~finished[0]
+            done, finished = done & counted, finished & counted
         return torch.cat([done.sum()[None], (terms * finished).sum((1, 2))])
 
     def report(self, totals: list[float]) -> dict[str, float | None]:
@@ -37,14 +42,17 @@ class EpisodeTracker:
         count, returns, lengths = map(sum, zip(*self._recent, strict=True))
         return {"return_mean": returns / count, "length_mean": lengths / count, "episodes": self._episodes}
 
-    def restart(self) -> None:
-        """Forget the episodes in progress."""
+    def restart(self, shortened: Tensor | None = None) -> None:
+        """Forget the episodes in progress. `shortened` [slots] marks the new ones that will be cut short on purpose."""
         self._unfinished.zero_()
+        self._shortened = None if shortened is None else shortened.to(self._unfinished.device)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"unfinished": self._unfinished, "recent": list(self._recent), "episodes": self._episodes}
+        in_progress = {"unfinished": self._unfinished, "shortened": self._shortened}
+        return in_progress | {"recent": list(self._recent), "episodes": self._episodes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["unfinished"].shape == self._unfinished.shape:  # or num_envs has changed, and episodes restart
+            self.restart(state.get("shortened"))
             self._unfinished.copy_(state["unfinished"])
         self._recent, self._episodes = deque(state["recent"]), state["episodes"]

@@ -1,0 +1,115 @@
+"""Refusing wrappers that learn statistics, such as Gymnasium's NormalizeObservation.
+
+Their statistics would be neither saved nor exported, so the policy would later get other inputs than it trained on.
+A name doesn't prove that a wrapper learns: it may be frozen, start afresh with each episode, or only keep a log. So
+copies of it play made-up episodes, without the environment, and it learns if one episode changes what it makes of the
+next.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import ObservationWrapper, spaces
+
+from hotlap.envs.made_up import play
+from hotlap.envs.wrappers import in_each_copy, layers
+from hotlap.errors import ConfigError
+
+MEAN = {"mean", "means", "mu", "avg", "average"}
+SPREAD = {"var", "variance", "std", "sigma", "m2"}
+COUNT = {"count", "n", "samples"}
+SCALING = {"rms", "norm", "normalizer", "normaliser", "scaler", "filter"}
+HINTS = MEAN | SPREAD | SCALING | {"ema", "running", "moments", "stats", "scale", "center", "sum", "min", "max"}
+SWITCHES = ("_update_running_mean", "update_running_mean", "training", "update_stats")  # false once it is frozen
+SEARCH_DEPTH = 3
+
+
+def refuse_learned_statistics(env: Any) -> None:
+    if name := _learning_layer(env) or next(filter(None, in_each_copy(env, _learning_layer)), None):
+        raise ConfigError(
+            f"{name} learns statistics as it runs. They would not be saved or exported, so evaluation and the exported "
+            "policy would differ from training. Leave that out of the factory: hotlap normalises observations and "
+            "rewards itself (model.normalize_obs, algo.normalize_reward), and keeps the statistics with the policy. "
+            "Or load fixed statistics into it and freeze them, as with update_running_mean = False."
+        )
+
+
+def _learning_layer(env: Any) -> str | None:
+    """Name the outermost layer that learns statistics, if one does."""
+    chain = layers(env)
+    for depth, layer in enumerate(chain):
+        name, inner = type(layer).__name__, chain[depth + 1 :]
+        if type(layer).__module__.startswith("gymnasium.") and not _words(name) & {"normalize", "transform"}:
+            continue
+        held = list(_holders(layer, "", {id(each) for each in inner}))
+        normalises = re.search("normali|standardi|whiten", name, re.IGNORECASE) is not None
+        keeps_arrays = isinstance(layer, ObservationWrapper) and np.ndarray in map(type, held[0][1].values())
+        if not (normalises or keeps_arrays or any(_words(key) & HINTS for _, values in held for key in values)):
+            continue
+        # This is read first, as playing may add to statistics that the copies share with the original.
+        looks_so = any(_is_unfrozen(values, held[0][1]) for path, values in held if inner or _words(path) & SCALING)
+        if not inner:
+            return f"A normaliser in {name}" if looks_so else None
+        means = _means(layer, inner)
+        try:
+            first, again, other = (play(layer, inner, history) for history in (1, 1, 2))
+        except Exception:  # it needs more of its environment than made-up episodes have
+            learns = looks_so
+        else:  # plays that don't repeat have unseeded noise, or statistics that a copy shares, as in a closure
+            learns = first != other if first == again else normalises or means != _means(layer, inner)
+        if learns:
+            return f"The wrapper {name}"
+    return None
+
+
+def _means(layer: Any, inner: list[Any]) -> list[str]:
+    held = _holders(layer, "", {id(each) for each in inner})
+    return [repr(each) for _, values in held for key, each in values.items() if _words(key) & MEAN]
+
+
+def _words(name: Any) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z0-9]+|[A-Z]+", str(name))}
+
+
+def _holders(value: Any, path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, dict[Any, Any]]]:
+    """Yield the path and the attributes of `value`, and then those of the objects, dicts and closures in it."""
+    if id(value) in seen or depth > SEARCH_DEPTH or isinstance(value, spaces.Space | type | ModuleType):
+        return
+    seen.add(id(value))
+    values: dict[Any, Any] = {}
+    if isinstance(value, FunctionType):
+        with suppress(ValueError):  # a cell may be empty
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            values = dict(zip(value.__code__.co_freevars, cells, strict=True))
+        values |= {name: value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__}
+    elif isinstance(value, dict | list):  # a long one holds data, and its first few entries stand for the rest
+        values = dict(zip(value if isinstance(value, dict) else range(len(value)), range(16), strict=False))
+        values = {key: value[key] for key in values}
+    else:
+        owner = value.__self__ if isinstance(value, MethodType) else value
+        shared = {} if depth else vars(type(owner))  # by all the copies of an environment
+        values = {key: each for key, each in shared.items() if not (callable(each) or key.startswith("__"))}
+        values |= getattr(owner, "__dict__", {})
+        if isinstance(value, torch.nn.Module):
+            values |= values.pop("_buffers")
+    if values or not depth:
+        yield path, values
+    for key, inner in values.items():
+        yield from _holders(inner, f"{path}.{key}", seen, depth + 1)
+
+
+def _is_unfrozen(values: Mapping[Any, Any], owner: Mapping[Any, Any]) -> bool:
+    """Judge by names alone whether these are running moments that are switched on, or else have yet to see data."""
+    counts = [
+        each for key, each in values.items() if _words(key) & COUNT and isinstance(each, float | int | torch.Tensor)
+    ]
+    words = {word for key in values for word in _words(key)}
+    if not (counts and words & MEAN and words & SPREAD):
+        return False
+    switches = [each[key] for each in (values, owner) for key in SWITCHES if isinstance(each.get(key), bool)]
+    return all(switches) if switches else any(bool((torch.as_tensor(count) < 2).all()) for count in counts)
