@@ -240,7 +240,7 @@ def test_a_mask_that_cannot_be_applied_for_certain_is_refused(way, form, message
         engine(partial(Lock, way, form))[0].next()
 
 
-@pytest.mark.parametrize("algo", ["ppo"])
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
 def test_a_run_that_had_no_masks_resumes_with_them(algo):
     hotlap.train(partial(Lock, "no mask"), **tiny(algo), steps=64, out="run")
     make_env = partial(Lock, "method action_masks")

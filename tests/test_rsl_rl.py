@@ -178,6 +178,18 @@ def test_a_run_goes_on_and_evaluates_whether_or_not_it_knew_of_the_clip(trained,
     assert read_metrics("run")[-1]["step"] == 1024
 
 
+def test_a_run_from_before_the_clip_keeps_to_it_once_it_goes_on():
+    hotlap.train(Wrapped, **WRAPPED, steps=1, out="run")
+    started = hotlap.train(partial(Wrapped, 0.25), **WRAPPED, steps=1, init="run")
+    for agent in (started, hotlap.resume("run", partial(Wrapped, 0.25), steps=1024, quiet=True)):
+        assert agent.state_dict()["head.high"].tolist() == [0.25, 0.25]
+
+
+def test_sac_does_not_take_the_clip_for_the_range_of_useful_actions():
+    with pytest.raises(ConfigError, match="action_bounds"):
+        hotlap.train(partial(Wrapped, 100), algo="sac", steps=1, quiet=True)
+
+
 def test_resuming_restores_the_counters_that_curricula_follow():
     hotlap.train(Wrapped, **WRAPPED, steps=512, out="run")
     env = Wrapped()

@@ -51,7 +51,11 @@ class Ring:
     def load_state_dict(self, state: dict[str, Any], team: Team = ALONE) -> None:
         """Only the first learner reads the files, so the others needn't reach them."""
         for end, read in sorted(state["blocks"].readers.items()):
-            columns = dict(zip(self.columns, (values for _, values in sorted(team.lead(read).items())), strict=True))
+            saved = [values for _, values in sorted(team.lead(read).items())]
+            if len(saved) == len(self.columns) - 1:  # the last is the mask, and without one every action was legal
+                last = list(self.columns.values())[-1]
+                saved.append(last.new_ones(len(saved[0]), *last.shape[1:]))
+            columns = dict(zip(self.columns, saved, strict=True))
             self.written = int(end) - len(next(iter(columns.values())))
             self.append(columns)
 

@@ -46,6 +46,10 @@ class ContinuousHead(BaseHead):
         for name in ("offset", "scale", "low", "high"):
             self.register_buffer(name, torch.tensor(getattr(action, name), dtype=torch.float32))
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """The bounds stay the spec's, as the weights may be from before the environment's own clipping was known."""
+        super()._load_from_state_dict(state | {f"{prefix}low": self.low, f"{prefix}high": self.high}, prefix, *others)
+
     def empty_actions(self, *rows: int) -> Tensor:
         return self.offset.new_zeros(*rows, len(self.offset))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hotlap.envs.protocol import Observations
-from hotlap.envs.spec import UNBOUNDED, ContinuousAction
+from hotlap.envs.spec import CLIPS, UNBOUNDED, ContinuousAction
 from hotlap.errors import ConfigError
 from hotlap.nn.critics import TwinCritic
 from hotlap.nn.encoders import EncoderSource
@@ -114,8 +114,9 @@ class SoftPolicy(Policy):
     def _bounds(self) -> dict[str, np.ndarray]:
         """How many of its own raw units each dimension reaches to either side."""
         parts, given = self._continuous(), self.design.action_bounds
+        clips = self.spec.deployment.get(CLIPS)  # such a limit may lie far beyond any useful action
         for name, part in parts.items():
-            if given is None and np.abs([part.low, part.high]).max() >= UNBOUNDED:
+            if given is None and (clips or np.abs([part.low, part.high]).max() >= UNBOUNDED):
                 raise ConfigError(
                     f"SAC needs finite action bounds, and '{name}' lacks some. Give the action space its real bounds, "
                     "or say how far actions may reach with algo.action_bounds."

@@ -7,7 +7,7 @@ from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 
 TEMPERATURE = 0.1  # action values are logits times this, unless DQN's settings name one
-EXPLORATION = ("epsilon", "warming_up")
+NOT_COPIED = ("epsilon", "warming_up", ".low", ".high")  # exploration, and the bounds of the new environment
 ALGORITHMS = {"value": "ppo or bc", "q": "dqn", "soft": "sac or fastsac"}
 
 
@@ -37,7 +37,7 @@ def copy_weights(source: Policy, policy: Policy) -> None:
             f"init: that run's network differs from this one's in '{different[0]}'. Leave model.* as that run has it, "
             "or imitate it with algo=bc and algo.teacher=RUN."
         )
-    own = {name: values for name, values in policy.state_dict().items() if not name.endswith(EXPLORATION)}
+    own = {name: values for name, values in policy.state_dict().items() if not name.endswith(NOT_COPIED)}
     fitting = {name: given[name] for name in own if name in given and given[name].shape == own[name].shape}
     same_critic = source.config.shared == policy.config.shared and source.critic_groups == policy.critic_groups
     critic = {name for name in own if name.startswith(("critic.", "twins.", "value_head."))}
