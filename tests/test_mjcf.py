@@ -39,7 +39,7 @@ def test_a_published_file_gives_the_feet_of_the_built_in_robot(name, physics):
     home = {"home": tuple(own.home)} if name == "g1" else {}  # the others have it as a keyframe, or by their names
     env = WalkEnv(robot, WalkConfig(model=str(published_file(name)), physics=physics, stagger=False, **home), 2)
     assert env.walker.joints == own.joints
-    assert_allclose([env.walker.max_torque, env.walker.home], [own.max_torque, own.home])
+    assert_allclose([env.walker.servos.max_torque, env.walker.home], [own.servos.max_torque, own.home])
     assert_allclose(*(np.sort(each.feet.places, axis=0) for each in (env.walker, own)), atol=2e-4)
     assert not any(step.terminated.any() for step in stand(env, 15))
 
@@ -49,8 +49,8 @@ def test_the_manuals_robot_gets_a_floor_and_servos_and_stands(physics):
     env = WalkEnv(GO1, config_for(physics=physics), 2)
     walker = env.walker
     assert walker.joints[:3] == ["hip_fl", "thigh_fl", "knee_fl"] and walker.home.tolist() == [0, 0.7, -1.4] * 4
-    assert walker.max_torque.tolist() == [12] * 12 and walker.feet.phases.tolist() == [0.5, 0, 0, 0.5]
-    assert_allclose(walker.kp, 4 * env.simulator.model.body_mass.sum())
+    assert walker.servos.max_torque.tolist() == [12] * 12 and walker.feet.phases.tolist() == [0.5, 0, 0, 0.5]
+    assert_allclose(walker.servos.kp, 4 * env.simulator.model.body_mass.sum())
     last = stand(env)[-1].obs["privileged"]
     assert last[:, env.layout["privileged"]["contacts"]].all()
     assert_allclose(last[:, env.layout["privileged"]["height"]], walker.standing_height, atol=0.02)

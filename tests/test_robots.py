@@ -14,6 +14,7 @@ import hotlap
 from hotlap.algos.registry import CONFIGS
 from hotlap.run.config import RunConfig
 from hotlap.run.configuring import configure
+from hotlap.run.overrides import merge
 from hotlap.run.recipes import load_recipe, recipe_names
 from hotlap.tasks.locomotion import rewards
 from hotlap.tasks.locomotion.config import WalkConfig
@@ -57,7 +58,7 @@ def test_masses_limits_and_kinematics_match_the_published_model(name, physics):
     assert ours.body_mass.sum() == pytest.approx(ROBOTS[name][1], abs=1e-3)
     assert walker.joints == [theirs.joint(joint).name for joint in theirs.actuator_trnid[:, 0]]
     torques = np.maximum(theirs.actuator_forcerange, theirs.jnt_actfrcrange[theirs.actuator_trnid[:, 0]])[:, 1]
-    assert_allclose(walker.max_torque, torques)
+    assert_allclose(walker.servos.max_torque, torques)
     for _ in range(20):
         angles, attitude, found = rng.uniform(*walker.limits.T), rng.normal(size=4), []
         for model in (ours, theirs):
@@ -127,7 +128,7 @@ def test_friction_reaches_a_robot_whose_contacts_are_pairs():
 @pytest.mark.parametrize("name", [name for name in recipe_names() if "walk" in name])
 def test_every_walking_recipe_builds_steps_and_has_the_sizes_that_it_declares(name):
     config, target, *_ = configure(name, {})
-    for settings in (config.env, {**config.env, **target.evaluation}):
+    for settings in (config.env, merge(config.env, target.evaluation)):
         with target.opened(settings, 3) as env:
             steps = [env.reset(0), *(env.step(torch.tensor([env.spec.action.offset] * 3)) for _ in range(3))]
             declared = {group: (3, *each.shape) for group, each in env.spec.observations.items()}
@@ -136,9 +137,9 @@ def test_every_walking_recipe_builds_steps_and_has_the_sizes_that_it_declares(na
             assert terms.shape == (len(rewards.TERMS), 3) and np.isfinite(terms).all() and (steps[-1].reward > 0).all()
 
 
-def test_g1_has_29_joints_and_its_own_evaluation_commands():
-    _, target, *_ = configure("g1-walk", {})
-    ranges = [list(target.evaluation["commands"][axis]) for axis in ("forward", "sideways", "yaw")]
+def test_g1_has_29_joints_and_its_own_commands():
+    config, target, *_ = configure("g1-walk", {})
+    ranges = [list(merge(config.env, target.evaluation)["commands"][axis]) for axis in ("forward", "sideways", "yaw")]
     assert ranges == [[-0.6, 1], [-0.4, 0.4], [-0.8, 0.8]] and len(Walker(G1, WalkConfig()).joints) == 29
     large = configure("g1-walk-gpu", {})[0]
     assert (large.algo.name, large.num_envs, large.algo.batch_size) == ("fastsac", 2048, 8192)

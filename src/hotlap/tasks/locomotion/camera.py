@@ -93,7 +93,7 @@ def _with_scenery(spec: mujoco.MjSpec) -> mujoco.MjSpec:
     material = spec.add_material(name="hotlap tiles", texuniform=True, texrepeat=(2, 2))
     material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "hotlap tiles"
     spec.geom(FLOOR).material = "hotlap tiles"
-    spec.worldbody.first_body().add_light(
+    spec.joints[0].parent.add_light(
         mode=mujoco.mjtCamLight.mjCAMLIGHT_TRACKCOM, pos=(0, -1, 3), dir=(0, 0.3, -1), cutoff=45
     )
     spec.visual.headlight.ambient = (0.4, 0.4, 0.4)

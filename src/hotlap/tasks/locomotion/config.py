@@ -1,13 +1,15 @@
 """The `env.*` settings of a walking task."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from hotlap.settings import File, Fraction, Listed, NonNegative, OneOrTwo, Ordered, Positive, Real, Settings
+from hotlap.tasks.locomotion.robot import USUAL_FRICTIONS
 
 CONTROL_SECONDS = 0.02
+SHORTEST_TIMESTEP = 0.001  # to which a short env.latency may cut the physics step
 
 
 Speed = Annotated[Real, Field(ge=-100, le=100)]
@@ -36,8 +38,8 @@ class Randomization(Settings):
 
     enabled: bool = True
     """Give each robot its own values from these ranges, and push it."""
-    friction: PositiveRange = (0.5, 1.2)
-    """The feet's sliding friction."""
+    friction: PositiveRange | None = None
+    """The feet's sliding friction. By default 0.5 to 1.2 (Go2: from 0.3), and for a file those factors on its own."""
     base_mass: PositiveRange = (0.8, 1.3)
     """A factor on the base's mass."""
     kp: PositiveRange = (0.85, 1.15)
@@ -118,7 +120,54 @@ class WalkConfig(Settings):
     kp: Positive | None = None
     """The stiffness of every joint's servo."""
     kd: NonNegative | None = None
-    """Its damping."""
+    """Its damping, which also replaces a file's joint damping where that stands in for `kv`."""
+
+    def idle(self) -> dict[str, str]:
+        """Map each key that asks for something in vain to the reason, which completes "KEY has no effect, as ...".
+
+        A value that asks for nothing, such as no pushes where randomisation is off, is not among them.
+        """
+        commands, randomize, rewards = self.commands, self.randomize, self.rewards
+        ranges = {f"commands.{axis}": getattr(commands, axis) for axis in ("forward", "sideways", "yaw")}
+        moving = [key for key, bounds in ranges.items() if any(bounds)]
+        neutral = {"friction": None, "push_speed": 0, "enabled": False}
+        varied = [f"randomize.{key}" for key, value in randomize if value != neutral.get(key, (1, 1))]
+        one_command = commands.standing == 0 and all(low == high for low, high in ranges.values())
+        stands = commands.standing == 1 or not moving
+        rules = [
+            (commands.standing == 1, moving, "env.commands.standing=1 makes every command zero"),
+            (not moving and 0 < commands.standing < 1, ["commands.standing"], "every command is zero anyway"),
+            (commands.seconds and (stands or one_command), ["commands.seconds"], "there is only one command"),
+            (stands, ["gait_hz", "step_height"], "every command is to stand still"),
+            (
+                not (rewards.gait or rewards.stride or self.observe_errors),
+                ["step_height"],
+                "env.rewards.gait and env.rewards.stride are 0",
+            ),
+            (not randomize.push_speed, ["randomize.push_seconds"], "env.randomize.push_speed is 0"),
+            (self.kd == 0 and randomize.kd != (1, 1), ["randomize.kd"], "env.kd is 0"),
+            (not randomize.enabled, varied, "it needs env.randomize.enabled=true"),
+            (0 < self.latency[1] <= SHORTEST_TIMESTEP / 2, ["latency"], "it is shorter than any physics step"),
+            (
+                all(weight <= 0 for _, weight in rewards),
+                [f"rewards.{name}" for name, _ in rewards],
+                "the reward is floored at zero, and no weight in env.rewards is positive",
+            ),
+        ]
+        return {key: reason for applies, keys, reason in rules if applies for key in keys}
+
+    def kept_in_evaluation(self) -> dict[str, Any]:
+        """The trained settings that outrank the recipe's `evaluation`, which would otherwise test another task.
+
+        Those are any change to how commands are drawn, and randomisation that leaves out the robot as it is described.
+        """
+        randomize, friction = self.randomize, self.randomize.friction or USUAL_FRICTIONS
+        covers = all(low <= 1 <= high for low, high in (randomize.base_mass, randomize.kp, randomize.kd))
+        covers &= friction[0] <= USUAL_FRICTIONS[0] and friction[1] >= USUAL_FRICTIONS[1]
+        return {
+            "commands": self.commands.model_dump(include={"seconds", "standing"}, exclude_defaults=True),
+            "randomize": {} if covers else {"enabled": randomize.enabled},
+        }
 
     def input_files(self) -> dict[str, list[Path]]:
         """Map each key that names a file to all the files that are read through it, with the named one first."""

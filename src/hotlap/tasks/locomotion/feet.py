@@ -1,7 +1,7 @@
 """Finding a robot's feet, and how its legs move them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +14,8 @@ from hotlap.tasks.locomotion.robot import FLOOR
 DIRECTIONS = np.array([each for each in itertools.product((-1.0, 0.0, 1.0), repeat=3) if any(each)])
 FOOT_BAND, SOLE_BAND = 0.1, 0.02  # how far above the lowest point they may be, as shares of the base's height
 MAX_FEET = 8
+PAIR_BAND = 0.35  # the same for a left and a right limb that are built unlike the lowest legs
+MAX_OVERHANG = 0.35  # of the centre of mass beyond the feet, as a share of the base's height
 
 
 @dataclass(frozen=True)
@@ -36,35 +38,40 @@ class Feet:
 
 
 def find_feet(model: mujoco.MjModel, qpos: np.ndarray, names: Sequence[str] | None) -> Feet:
-    """Unless they are named, feet are the bodies that reach lowest in the pose `qpos`, whose base is at the origin."""
-    data = _posed(model, qpos)
+    """Unless they are named, feet end the limbs that it stands on in `qpos`, whose base is at the origin."""
+    data = _posed(model, mujoco.MjData(model), qpos)
     balls = {geom: _balls(model, data, geom) for geom in range(model.ngeom) if _touches_floor(model, geom)}
     lowest = {geom: (centers[:, 2] - radii).min() for geom, (centers, radii) in balls.items()}
     bottom = min(lowest.values(), default=0.0)
     if bottom >= 0:
         raise ConfigError("env.model has no shape below its base that can touch the floor. Check contype and env.home.")
-    bodies = sorted({model.geom_bodyid[geom] for geom, z in lowest.items() if z < (1 - FOOT_BAND) * bottom})
-    bodies = [body for body in bodies if body not in model.body_parentid[bodies]]  # a shin may end near its foot
+    # Bodies with no joint between them are one part, whose lowest shape stands for it.
+    part_of = {geom: model.body_weldid[model.geom_bodyid[geom]] for geom in lowest}
+    tips = {part_of[geom]: geom for geom in sorted(lowest, key=lowest.__getitem__, reverse=True)}
     if names:
-        known = {model.body(body).name: body for body in model.geom_bodyid[list(balls)]}
+        known = {model.body(body).name: body for body in range(model.nbody) if model.body_weldid[body] in tips}
         for name in set(names) - set(known):
             raise ConfigError(f"env.feet: '{name}' is no body that can touch the floor. {suggest(name, known)}")
-        bodies = [known[name] for name in dict.fromkeys(names)]
+        bodies = list({model.body_weldid[known[name]]: known[name] for name in names}.values())
+    else:
+        points = {part: sole_points(*balls[geom]) for part, geom in tips.items()}
+        bodies = sorted(model.geom_bodyid[tips[part]] for part in _standing_parts(model, data, points))
+    found = ", ".join(model.body(body).name or f"body {body}" for body in bodies)
+    hint = "Give its standing pose as env.home, or name the bodies as env.feet."
     if not 2 <= len(bodies) <= MAX_FEET:
-        found = ", ".join(model.body(body).name for body in bodies)
-        raise ConfigError(
-            f"A robot needs 2 to {MAX_FEET} feet, and this one stands on: {found}. "
-            "Give its standing pose as env.home, or name the bodies as env.feet."
-        )
+        raise ConfigError(f"A robot needs 2 to {MAX_FEET} feet, and this one stands on: {found}. {hint}")
 
     soles = []
     for body in bodies:
-        own = {geom: z for geom, z in lowest.items() if model.geom_bodyid[geom] == body}
+        own = {geom: z for geom, z in lowest.items() if part_of[geom] == model.body_weldid[body]}
         soles.append([geom for geom, z in own.items() if z < min(own.values()) - SOLE_BAND * bottom])
     joined = [[np.concatenate(each) for each in zip(*(balls[geom] for geom in sole), strict=True)] for sole in soles]
     most = max(len(radii) for _, radii in joined)
     centers = np.array([np.resize(centers, (most, 3)) for centers, _ in joined])
     radii = np.array([np.resize(radii, most) for _, radii in joined])
+    support, mass = centers[..., :2].reshape(-1, 2), data.subtree_com[model.jnt_bodyid[0], :2]
+    if not names and np.abs(mass - np.clip(mass, support.min(0), support.max(0))).max() > MAX_OVERHANG * -bottom:
+        raise ConfigError(f"This robot's centre of mass is far from the feet that were found: {found}. {hint}")
     axes = data.xmat[bodies].reshape(-1, 3, 3)
     return Feet(
         bodies=np.array(bodies),
@@ -74,6 +81,47 @@ def find_feet(model: mujoco.MjModel, qpos: np.ndarray, names: Sequence[str] | No
         upward=axes[:, 2],
         places=sole_points(centers, radii),
     )
+
+
+def _standing_parts(model: mujoco.MjModel, data: mujoco.MjData, tips: dict[int, np.ndarray]) -> list[int]:
+    """Choose among rigid parts, given with their lowest points. A leg that is bent or lifted is still a leg."""
+    height, driven = -min(tip[2] for tip in tips.values()), model.actuator_trnid[:, 0]
+    chains = {part: _chain(model, part) for part in tips}
+    # The places of the driven joints from the base to each part, and then its tip: [joints + 1, 3].
+    limbs = {
+        part: np.vstack([data.xanchor[np.sort(driven[np.isin(model.jnt_bodyid[driven], chain)])], tips[part]])
+        for part, chain in chains.items()
+    }
+
+    def ends(parts: Collection[int]) -> list[int]:
+        """Those that carry none of the others, since a shin may end near its foot."""
+        return [part for part in parts if not any(part in chains[other][1:] for other in parts)]
+
+    def length(part: int) -> float:
+        return np.linalg.norm(np.diff(limbs[part], axis=0), axis=1).sum()
+
+    def built_like(part: int, leg: int) -> bool:
+        """Arms hang from higher up than legs do, and a tail or a neck from the middle."""
+        return (
+            len(limbs[part]) == len(limbs[leg]) > 1
+            and abs(limbs[part][0, 2] - limbs[leg][0, 2]) < 0.25 * height
+            and abs(length(part) - length(leg)) < 0.3 * length(leg)
+            and abs(limbs[part][:-1, 1]).max() > 0.3 * abs(limbs[leg][:-1, 1]).max()
+        )
+
+    feet = ends([part for part, tip in tips.items() if tip[2] < -(1 - FOOT_BAND) * height])
+    others = [part for part in ends(tips) if set(feet).isdisjoint(chains[part]) and len(limbs[part]) > 1]
+    low = [part for part in others if tips[part][2] < -(1 - PAIR_BAND) * height]
+    paired = [part for part in low if any(built_like(part, other) for other in low if other != part)]
+    return feet + [part for part in others if part in paired or any(built_like(part, foot) for foot in feet)]
+
+
+def _chain(model: mujoco.MjModel, body: int) -> list[int]:
+    """A body and its ancestors, up to the base."""
+    chain = [body]
+    while parent := model.body_parentid[chain[-1]]:
+        chain.append(parent)
+    return chain
 
 
 def sole_points(centers: np.ndarray, radii: np.ndarray) -> np.ndarray:
@@ -88,14 +136,15 @@ def leg_movements(model: mujoco.MjModel, qpos: np.ndarray, feet: Feet, step_heig
     joints = model.actuator_trnid[:, 0]
     angles, speeds, movements = model.jnt_qposadr[joints], model.jnt_dofadr[joints], []
     low, high = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.inf, np.inf]).T
-    start, jacobian, turn = _posed(model, qpos), np.zeros((6, model.nv)), np.zeros(3)
+    start, data = _posed(model, mujoco.MjData(model), qpos), mujoco.MjData(model)
+    jacobian, turn = np.zeros((6, model.nv)), np.zeros(3)
     # Lifting is far from linear, so that one is solved at its real size.
     for (body, centers), (axis, size) in itertools.product(
         zip(feet.bodies, feet.centers, strict=True), ((0, 0.01), (1, 0.01), (2, step_height), (5, 0.01))
     ):
         pose = qpos.copy()
         for _ in range(20):
-            data = _posed(model, pose)
+            _posed(model, data, pose)
             before, now = (each.xpos[body] + each.xmat[body].reshape(3, 3) @ centers.mean(0) for each in (start, data))
             mujoco.mj_jac(model, data, jacobian[:3], jacobian[3:], now, body)
             mujoco.mju_subQuat(turn, data.xquat[body], start.xquat[body])
@@ -108,8 +157,7 @@ def leg_movements(model: mujoco.MjModel, qpos: np.ndarray, feet: Feet, step_heig
     return np.reshape(movements, (len(feet.bodies), 4, -1))
 
 
-def _posed(model: mujoco.MjModel, qpos: np.ndarray) -> mujoco.MjData:
-    data = mujoco.MjData(model)
+def _posed(model: mujoco.MjModel, data: mujoco.MjData, qpos: np.ndarray) -> mujoco.MjData:
     data.qpos = qpos
     mujoco.mj_kinematics(model, data)
     mujoco.mj_comPos(model, data)

@@ -87,4 +87,5 @@ GO2 = Robot(
     options={"timestep": 0.002, "cone": "elliptic", "impratio": 100},
     shapes={"condim": 1, "friction": (0.6, 0.005, 0.0001), "margin": 0.001, "conaffinity": 2},  # not with each other
     soles={"condim": 6, "friction": (0.4, 0.02, 0.01), "priority": 1},
+    frictions=(0.3, 1.2),
 )

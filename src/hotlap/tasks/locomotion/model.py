@@ -39,15 +39,21 @@ def describe(robot: Robot) -> mujoco.MjSpec:
 
 
 def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
-    return spec.worldbody.add_geom(name=FLOOR, type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 0.05))
+    return spec.worldbody.add_geom(
+        _plain_defaults(spec), name=FLOOR, type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 0.05)
+    )
 
 
 def add_servo(spec: mujoco.MjSpec, joint: str, kp: float, kd: float, torques: tuple[float, float]) -> None:
     """With equal `torques` it has no limit."""
-    servo = spec.add_actuator(name=joint, target=joint, trntype=mujoco.mjtTrn.mjTRN_JOINT)
+    servo = spec.add_actuator(_plain_defaults(spec), name=joint, target=joint, trntype=mujoco.mjtTrn.mjTRN_JOINT)
     servo.set_to_position(kp=kp, kv=kd)
-    # A file's own defaults must not reach it.
-    servo.gear[0], servo.ctrllimited, servo.forcelimited, servo.forcerange = 1, False, torques[0] < torques[1], torques
+    servo.forcelimited, servo.forcerange = torques[0] < torques[1], torques
+
+
+def _plain_defaults(spec: mujoco.MjSpec) -> mujoco.MjsDefault:
+    """MuJoCo's own defaults, for what is added to a file. The file's defaults are meant for its own elements."""
+    return mujoco.MjSpec().default
 
 
 def _add_body(parent: mujoco.MjsBody, link: Link) -> mujoco.MjsBody:

@@ -15,7 +15,7 @@ class Motion:
 
     walker: Walker
     config: WalkConfig
-    height: np.ndarray
+    height: np.ndarray  # of the base, above the ground
     velocity: np.ndarray  # [3]
     angular_velocity: np.ndarray  # [3]
     gravity: np.ndarray  # [3], unit length
@@ -25,7 +25,7 @@ class Motion:
     previous_action: np.ndarray  # [joints]
     command: np.ndarray  # [3]: forward, sideways, yaw
     clock: np.ndarray  # the share of the gait cycle that has passed
-    foot_heights: np.ndarray  # [feet], above the floor
+    foot_heights: np.ndarray  # [feet], above the ground
     foot_velocities: np.ndarray  # [feet, 3], in the world
     foot_axes: np.ndarray  # [feet, 3, 3]: each foot's axes in the world, as columns
     variation: np.ndarray  # [4]: friction, and the factors on mass, kp and kd

@@ -8,7 +8,7 @@ from hotlap.envs.protocol import Env
 from hotlap.errors import require_extra
 from hotlap.run.overrides import merge
 from hotlap.run.recipes import Recipe
-from hotlap.tasks.locomotion.config import Commands, WalkConfig
+from hotlap.tasks.locomotion.config import WalkConfig
 from hotlap.tasks.locomotion.g1 import G1
 from hotlap.tasks.locomotion.go1 import GO1
 from hotlap.tasks.locomotion.go2 import GO2
@@ -87,12 +87,11 @@ WIDE = {"steps": 400_000, "algo": {"action_bounds": 2.0}}
 QUADRUPED = {"ppo": PPO, "fastsac": merge(FASTSAC, WIDE), "sac": merge(SAC, WIDE)}
 HUMANOID = {"ppo": merge(PPO, {"steps": 6_000_000, "model": {"initial_std": 0.4}}), "fastsac": FASTSAC, "sac": SAC}
 
-G1_COMMANDS = {"forward": (-0.6, 1.0), "sideways": (-0.4, 0.4), "yaw": (-0.8, 0.8)}
 G1_TASK = {
     "action_scale": 0.5,
     "gait_hz": 2.0,
     "observe_errors": True,
-    "commands": G1_COMMANDS,
+    "commands": {"forward": (-0.6, 1.0), "sideways": (-0.4, 0.4), "yaw": (-0.8, 0.8)},
     "randomize": {"base_mass": (0.8, 1.4), "kp": (0.9, 1.1), "kd": (0.8, 1.2), "push_speed": 0.3},
     "rewards": {
         "track_velocity": 4.0,
@@ -125,21 +124,20 @@ PUBLISHED_SIZES = {
 }
 
 
-def _recipe(
-    description: str, robot: Robot, settings: Mapping[str, Any], alternatives: Mapping[str, Any], **commands: Any
-) -> Recipe:
+def _recipe(description: str, robot: Robot, settings: Mapping[str, Any], alternatives: Mapping[str, Any]) -> Recipe:
     return Recipe(
         description=description,
         make_env=partial(make_walk_env, robot),
         env_config=WalkConfig,
         settings=merge({}, settings),
         alternatives=merge({}, alternatives),
-        # The same test whatever the training was: the published robot, and one command for each whole episode.
+        # The published robot follows one of the trained commands for each whole episode. See also
+        # `WalkConfig.kept_in_evaluation`.
         evaluation={
             "physics": "reference",
             "episode_seconds": 10.0,
             "stagger": False,
-            "commands": Commands(**commands, seconds=None, standing=0).model_dump(),
+            "commands": {"seconds": None, "standing": 0.0},
             "randomize": {"enabled": False},
         },
     )
@@ -154,7 +152,7 @@ GO1_WALK = _recipe(
 GO2_WALK = _recipe(
     "A Unitree Go2 learns to trot at commanded velocities (PPO; needs the robots extra)",
     GO2,
-    merge(PPO, {"env": {"randomize": {"friction": (0.3, 1.2)}}}),
+    PPO,
     QUADRUPED,
 )
 G1_WALK = _recipe(
@@ -162,12 +160,10 @@ G1_WALK = _recipe(
     G1,
     merge(FASTSAC, {"env": G1_TASK}),
     HUMANOID,
-    **G1_COMMANDS,
 )
 G1_WALK_GPU = _recipe(
     "g1-walk at FastSAC's published sizes, for a GPU and many cores",
     G1,
     merge(FASTSAC, PUBLISHED_SIZES, {"env": G1_TASK}),
     HUMANOID | {"sac": merge(SAC, PUBLISHED_SIZES, {"algo": {"atoms": 1}})},
-    **G1_COMMANDS,
 )

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 Vector = tuple[float, float, float]
 ORIGIN: Vector = (0.0, 0.0, 0.0)
 FLOOR = "floor"
+USUAL_FRICTIONS = (0.5, 1.2)
 
 
 def _reflect(vector: Vector, x: int, y: int) -> Vector:
@@ -103,5 +104,6 @@ class Robot:
     shapes: Mapping[str, Any]
     soles: Mapping[str, Any]  # of those geoms or, with `pairs`, of their pairs with the floor
     joints: Mapping[str, Any] = field(default_factory=dict)
+    frictions: tuple[float, float] = USUAL_FRICTIONS  # the default of env.randomize.friction
     # If there are any, only these shapes touch, and soles touch the floor. A link's third shape is "link.2".
     pairs: tuple[tuple[str, str], ...] = ()

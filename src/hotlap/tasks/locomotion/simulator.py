@@ -8,7 +8,7 @@ from hotlap.accel.cores import usable_cores
 from hotlap.errors import GuardError
 from hotlap.tasks.locomotion.config import CONTROL_SECONDS
 from hotlap.tasks.locomotion.feet import sole_points
-from hotlap.tasks.locomotion.robot import FLOOR
+from hotlap.tasks.locomotion.scenery import DOWN, GROUND_GROUP, surroundings
 from hotlap.tasks.locomotion.walker import Walker
 
 DIVERGENCE_WARNINGS = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{field}")) for field in ("QPOS", "QVEL", "QACC")]
@@ -18,13 +18,16 @@ class Simulator:
     """`qpos` and `qvel` are live views, in MuJoCo's layout: the floating base, then the joints."""
 
     def __init__(self, walker: Walker, physics: str, slots: int) -> None:
-        self.model, self._feet, self._base = walker.model(physics), walker.feet, walker.base
+        self.model, self._walker, self._feet = walker.model(physics), walker, walker.feet
         self._batch = mjbatch.Batch(self.model, slots, num_threads=usable_cores())
         self._substeps = round(CONTROL_SECONDS / self.model.opt.timestep)
         self.qpos, self.qvel = self._batch.bind("qpos"), self._batch.bind("qvel")
         self.state = self._batch.bind("state")  # all that the next step depends on
         self._warnings = self._batch.bind("warning")  # [slots, kinds, (last info, count)]
         self._targets, self._positions, self._axes = map(self._batch.bind, ("ctrl", "xpos", "xmat"))
+        self._resting = walker.resting_state(self.model)
+        # The height of what each robot stands on, as `soles` last found it. It stays 0 where there is no scenery.
+        self.ground = np.zeros(slots)
 
     def step(self, targets: np.ndarray) -> None:
         """Hold the joint targets for one control period, with the PD loop running at every substep."""
@@ -50,8 +53,9 @@ class Simulator:
             )
 
     def place(self, slots: np.ndarray, qpos: np.ndarray, qvel: np.ndarray) -> np.ndarray:
-        """Start these slots afresh, with the lowest foot just touching the floor. Returns their soles."""
+        """Start these slots afresh, with the lowest foot just touching the ground. Returns their soles."""
         self._batch.reset(slots)
+        self.state[slots] = self._resting
         self.qpos[slots], self.qvel[slots] = qpos, qvel
         self._batch.forward(slots)
         soles = self.soles(slots)
@@ -61,11 +65,34 @@ class Simulator:
         return soles
 
     def soles(self, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """Each sole's middle and lowest height, in the world: [slots, feet, 3]. After a step it lags by one substep."""
+        """Each sole's middle in the world, and its least height above the ground: [slots, feet, 3].
+
+        After a step it lags by one substep.
+        """
         offsets = np.einsum("sfij,fbj->sfbi", self.foot_axes(slots), self._feet.centers)
-        return sole_points(
-            self._positions[slots].take(self._feet.bodies, axis=1)[:, :, None] + offsets, self._feet.radii
+        centers = self._positions[slots].take(self._feet.bodies, axis=1)[:, :, None] + offsets
+        points = sole_points(centers, self._feet.radii)
+        if self._walker.has_scenery:
+            heights = (self._clearances(slots, centers) - self._feet.radii).min(axis=-1)
+            self.ground[slots] = (points[..., 2] - heights).mean(axis=1)
+            points[..., 2] = heights
+        return points
+
+    def _clearances(self, slots: np.ndarray | slice, points: np.ndarray) -> np.ndarray:
+        """How far points [slots, feet, balls, 3] are from the surface below each, along its normal."""
+        lift = 0.15 * self._walker.standing_height  # a point may have sunk into that surface
+        shape = (len(self.ground), points[0].size // 3)
+        origins, distances, normals = np.zeros((*shape, 3)), np.zeros(shape), np.zeros((*shape, 3))
+        origins[slots] = points.reshape(len(points), -1, 3) - lift * DOWN
+        self._batch.rays(
+            origins,
+            np.tile(DOWN, (*shape, 1)),
+            distances,
+            normal=normals,
+            geomgroup=GROUND_GROUP,
+            ids=np.arange(len(self.ground))[slots],
         )
+        return ((distances[slots] - lift) * np.abs(normals[slots, :, 2])).reshape(points.shape[:-1])
 
     def foot_axes(self, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
         return self._axes[slots].take(self._feet.bodies, axis=1).reshape(-1, len(self._feet.bodies), 3, 3)
@@ -73,13 +100,32 @@ class Simulator:
     def vary(self, friction: np.ndarray, base_mass: np.ndarray, kp: np.ndarray, kd: np.ndarray) -> None:
         """Give each slot its own feet's friction, and its own factors on the base's mass and on the gains."""
         model, expand = self.model, self._batch.expand
-        rubbing = [*np.flatnonzero(np.isin(model.geom_bodyid, self._feet.bodies)), model.geom(FLOOR).id]
-        expand("geom_friction")[:, rubbing, 0] = friction[:, None]
-        if (pairs := np.isin(model.pair_geom1, rubbing) & np.isin(model.pair_geom2, rubbing)).any():
-            expand("pair_friction")[:, pairs, :2] = friction[:, None, None]
-        expand("body_mass")[:, self._base] = model.body_mass[self._base] * base_mass
+        self._vary_friction(friction)
+        base = model.body_weldid == self._walker.base  # a file may keep the mass in bodies that are fixed to it
+        expand("body_mass")[:, base] = model.body_mass[base] * base_mass[:, None]
         # A position actuator's force is gainprm[0] * target + biasprm[1] * angle + biasprm[2] * speed.
         expand("actuator_gainprm")[:, :, 0] = model.actuator_gainprm[:, 0] * kp[:, None]
         expand("actuator_biasprm")[:, :, 1] = model.actuator_biasprm[:, 1] * kp[:, None]
         expand("actuator_biasprm")[:, :, 2] = model.actuator_biasprm[:, 2] * kd[:, None]
+        if (passive := self._walker.servos.kd_is_passive).any():
+            dofs = self._walker.speeds[passive]
+            expand("dof_damping")[:, dofs] = model.dof_damping[dofs] * kd[:, None]
+            expand("actuator_damping")[:, passive] = model.actuator_damping[passive] * kd[:, None]
         self._batch.set_const()
+
+    def _vary_friction(self, friction: np.ndarray) -> None:
+        model, expand, config = self.model, self._batch.expand, self._walker.config
+        feet = np.isin(model.body_weldid[model.geom_bodyid], model.body_weldid[self._feet.bodies])
+        geoms = [*np.flatnonzero(feet), *surroundings(model)]
+        pairs = np.isin(model.pair_geom1, geoms) & np.isin(model.pair_geom2, geoms)
+        # Unless a range is given, a file's frictions keep their proportions, so that ice stays slippery.
+        scaled = config.model and config.randomize.friction is None
+
+        def varied(own: np.ndarray) -> np.ndarray:
+            return np.multiply.outer(friction, own / self._walker.friction if scaled else np.ones_like(own))
+
+        expand("geom_friction")[:, geoms, 0] = varied(model.geom_friction[geoms, 0])
+        if pairs.any():
+            expand("pair_friction")[:, pairs, :2] = varied(model.pair_friction[pairs, :2])
+        if model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_OVERRIDE):
+            expand("o_friction")[:, :2] = varied(model.opt.o_friction[:2])

@@ -1,4 +1,4 @@
-"""The task: walk at a commanded velocity on flat ground."""
+"""The task: walk at a commanded velocity."""
 
 import math
 from functools import cached_property
@@ -65,8 +65,9 @@ class WalkEnv(Env):
         return {
             "control_hz": 1 / CONTROL_SECONDS,
             "joints": walker.joints,
-            **{name: getattr(walker, name).tolist() for name in ("kp", "kd", "home", "reach")},
-            "max_torque": [torque if math.isfinite(torque) else None for torque in walker.max_torque.tolist()],
+            **walker.servos.deployment(),
+            "home": walker.home.tolist(),
+            "reach": walker.reach.tolist(),
             "action_scale": self.config.action_scale,
             "gait_hz": self.config.gait_hz,
             "observation_terms": {
@@ -78,7 +79,7 @@ class WalkEnv(Env):
     def reset(self, seed: int) -> Step:
         self._rng, slots, ranges = np.random.default_rng(seed), self.spec.slots, self.config.randomize
         if ranges.enabled:
-            low, high = zip(ranges.friction, ranges.base_mass, ranges.kp, ranges.kd, strict=True)
+            low, high = zip(self.walker.frictions, ranges.base_mass, ranges.kp, ranges.kd, strict=True)
             self._memory["variation"] = self._rng.uniform(low, high, (slots, 4))
             self.simulator.vary(*self._memory["variation"].T)
         self._restart(np.arange(slots))
@@ -138,10 +139,10 @@ class WalkEnv(Env):
         return Motion(
             walker=self.walker,
             config=self.config,
-            height=qpos[:, 2],
+            height=qpos[:, 2] - self.simulator.ground,
             velocity=np.einsum("sij,sj->si", axes, qvel[:, :3]),
             angular_velocity=qvel[:, 3:6],  # MuJoCo keeps this one in the base's frame already
-            gravity=-axes[:, :, 2],
+            gravity=np.einsum("sij,j->si", axes, self.walker.down),
             joint_offsets=qpos.take(self.walker.angles, axis=1) - self.walker.home,
             joint_speeds=qvel.take(self.walker.speeds, axis=1),
             action=now["action"],
@@ -157,10 +158,10 @@ class WalkEnv(Env):
     def _restart(self, slots: np.ndarray) -> None:
         """Near the home pose. All face the same way, since nothing that they observe depends on it."""
         count, rng, memory, walker = len(slots), self._rng, self._memory, self.walker
-        qpos = np.tile(walker.standing, (count, 1))
-        qpos[:, 2] = walker.standing_height
+        qpos = np.tile(walker.start, (count, 1))
         qpos[:, walker.angles] += walker.reach * rng.uniform(-0.1, 0.1, (count, len(walker.joints)))
-        qvel = rng.uniform(-0.2, 0.2, (count, self.simulator.model.nv))
+        qvel = np.zeros((count, self.simulator.model.nv))
+        qvel[:, : walker.dofs] = rng.uniform(-0.2, 0.2, (count, walker.dofs))
         memory["soles"][slots] = self.simulator.place(slots, qpos, qvel)
         memory["age"][slots], memory["action"][slots] = 0, 0
         memory["clock"][slots] = rng.random(count)

@@ -1,4 +1,4 @@
-"""What the task needs to know of a robot, whether built in or from a file, and its two kinds of physics."""
+"""What the task needs to know of a robot, whether built in or from a file."""
 
 from pathlib import Path
 
@@ -8,11 +8,13 @@ import numpy as np
 from hotlap.errors import ConfigError
 from hotlap.tasks.locomotion.config import WalkConfig
 from hotlap.tasks.locomotion.feet import find_feet, leg_movements
-from hotlap.tasks.locomotion.mjcf import read_robot
+from hotlap.tasks.locomotion.mjcf import MAX_LEAN, read_robot
 from hotlap.tasks.locomotion.model import describe
-from hotlap.tasks.locomotion.robot import FLOOR, Joint, Robot
+from hotlap.tasks.locomotion.physics import compile_physics
+from hotlap.tasks.locomotion.robot import FLOOR, USUAL_FRICTIONS, Joint, Robot
+from hotlap.tasks.locomotion.scenery import expose_ground, in_robot, starting_height, surroundings
+from hotlap.tasks.locomotion.servos import UNLIMITED, Servos
 
-FAST_TIMESTEP = 0.01
 # For a file's robot, as shares of its height in the standing pose, from which it sags a little.
 STANDING_SHARE, FALLEN_SHARE = 0.97, 0.6
 
@@ -22,6 +24,7 @@ class Walker:
 
     def __init__(self, robot: Robot, config: WalkConfig) -> None:
         """With `config.model`, `robot` only lends its standing pose and tuning, to a file that has its joints."""
+        self.config = config
         self.spec = read_robot(Path(config.model), config) if config.model else describe(robot)
         self.spec.visual.global_.bvactive = False  # a debugging aid that slows every step
         if not config.model:
@@ -30,80 +33,102 @@ class Walker:
         joints = model.actuator_trnid[:, 0]
         self.joints = [model.joint(joint).name for joint in joints]
         self.base, self.angles, self.speeds = model.jnt_bodyid[0], model.jnt_qposadr[joints], model.jnt_dofadr[joints]
-        self.limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.pi, np.pi])
-        self.kp, self.kd = 0 - model.actuator_biasprm[:, 1:3].T
-        by_motor = np.where(model.actuator_forcelimited, model.actuator_forcerange[:, 1], np.inf)
-        self.max_torque = np.minimum(
-            by_motor, np.where(model.jnt_actfrclimited, model.jnt_actfrcrange[:, 1], np.inf)[joints]
-        )
+        self.dofs = int(in_robot(model)[model.dof_bodyid].sum())  # they come before those of any scenery
+        self.servos = Servos.of(model, kd_is_given=config.kd is not None)
+        self.down = model.opt.gravity / np.linalg.norm(model.opt.gravity)
 
         own = {f"{link.name}_joint": link.joint for link in robot.links if link.joint}
         tuned = [own[name] for name in self.joints] if set(own) == set(self.joints) else []
-        self.standing = self._standing_pose(model, config, tuned)  # qpos, with the base upright at the origin
+        keys = [model.key(key).name for key in range(model.nkey)]
+        self._key = keys.index("home") if "home" in keys else 0 if keys else None
+        start = self._at_keyframe(model)
+        self.standing = self._standing_pose(start.qpos, tuned)  # qpos, with the base upright at the origin
         self.home = self.standing[self.angles]
+        self.limits = self._target_limits(model)
+        self.start = self._starting_pose(model, start.qpos)  # the same, where the file puts the robot
         self.feet = find_feet(model, self.standing, config.feet)
         self.leg_movements = leg_movements(model, self.standing, self.feet, config.step_height)
         self.in_leg = self.leg_movements.any((0, 1))
         self.reach = np.array([joint.reach for joint in tuned]) if tuned else np.where(self.in_leg, 1.0, 0.3)
         self.pose_weights = np.array([joint.pose_weight for joint in tuned]) if tuned else np.where(self.in_leg, 0.3, 1)
         self.friction = _sole_friction(model, self.feet.geoms[0])
+        usual = tuple(factor * self.friction for factor in USUAL_FRICTIONS) if config.model else robot.frictions
+        self.frictions = config.randomize.friction or usual
         self.standing_height, self.fallen_height = robot.standing_height, robot.fallen_height
+        depths = -self.feet.places[:, 2]
         if config.model or config.home:
-            height = -self.feet.places[:, 2].min()
+            height = np.median(depths)
             self.standing_height, self.fallen_height = STANDING_SHARE * height, FALLEN_SHARE * height
-
-    def _standing_pose(self, model: mujoco.MjModel, config: WalkConfig, tuned: list[Joint]) -> np.ndarray:
-        keys = [model.key(key).name for key in range(model.nkey)]
-        qpos = (model.key_qpos[keys.index("home") if "home" in keys else 0] if keys else model.qpos0).copy()
-        qpos[:7] = 0, 0, 0, 1, 0, 0, 0
-        if config.home is not None:
-            if len(config.home) != len(self.joints):
-                raise ConfigError(f"env.home needs {len(self.joints)} angles, in the order: {', '.join(self.joints)}.")
-            qpos[self.angles] = config.home
-        elif tuned and not keys:
-            qpos[self.angles] = [joint.home for joint in tuned]
-        for name, angle, (low, high) in zip(self.joints, qpos[self.angles], self.limits, strict=True):
-            if not low <= angle <= high:
-                raise ConfigError(
-                    f"The standing pose has {name} at {angle:g}, outside its range of {low:g} to {high:g}. "
-                    "Give the pose as env.home, in radians, or as a keyframe named home."
-                )
-        return qpos
+        self.start[2] = self.standing_height
+        self.has_scenery = len(surroundings(model)) > 1
+        if self.has_scenery:
+            expose_ground(model)
+            start.qpos[:2], start.qpos[3:] = self.start[:2], self.start[3:]
+            self.start[2] = starting_height(model, start, self.feet.bodies, depths.max())
 
     def model(self, physics: str) -> mujoco.MjModel:
-        """`fast` takes long steps with a cheaper solver, and has no dry friction in the joints.
+        model = compile_physics(self.spec, self.config, physics, self.standing, self.feet.geoms)
+        if self.has_scenery:
+            expose_ground(model)
+        return model
 
-        Only the soles touch only the floor, with sliding friction alone.
-        """
-        spec = self.spec.copy()
-        model = spec.compile()
-        if not self._euler_is_stable(model, model.opt.timestep):
-            model.opt.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
-        if physics == "reference":
-            return model
-        option, touching = spec.option, {*self.feet.geoms, model.geom(FLOOR).id}
-        option.timestep, option.solver, option.iterations = FAST_TIMESTEP, mujoco.mjtSolver.mjSOL_PGS, 10
-        option.cone, option.impratio, option.noslip_iterations = mujoco.mjtCone.mjCONE_PYRAMIDAL, 1, 0
-        if not (self._euler_is_stable(model, FAST_TIMESTEP) and option.integrator == mujoco.mjtIntegrator.mjINT_EULER):
-            option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
-        for joint in spec.joints:
-            joint.frictionloss = 0
-        for geom in spec.geoms:
-            collides, is_floor = geom.id in touching and bool(geom.contype or geom.conaffinity), geom.name == FLOOR
-            geom.contype, geom.conaffinity = collides and not is_floor, is_floor
-            geom.condim = min(geom.condim, 3)
-        for pair in spec.pairs:
-            pair.condim = min(pair.condim, 3)
-            names = (pair.geomname1, pair.geomname2)
-            if FLOOR not in names or not {model.geom(name).id for name in names} <= touching:
-                spec.delete(pair)
-        # Drops the shapes that touch nothing, and keeps their masses. MuJoCo can't, once it has compiled materials.
-        spec.compiler.discardvisual = not spec.materials
-        return spec.compile()
+    def resting_state(self, model: mujoco.MjModel) -> np.ndarray:
+        """MuJoCo's whole state, with mocap bodies at the keyframe, and filters and delays that have long held home."""
+        data, key = mujoco.MjData(model), self._at_keyframe(model)
+        data.mocap_pos, data.mocap_quat = key.mocap_pos, key.mocap_quat
+        data.act = self.home[model.actuator_actnum > 0]
+        for index in np.flatnonzero(samples := model.actuator_history[:, 0]):
+            mujoco.mj_initCtrlHistory(model, data, index, None, np.full((samples[index], 1), self.home[index]))
+        whole = mujoco.mjtState.mjSTATE_INTEGRATION
+        mujoco.mj_getState(model, data, state := np.zeros(mujoco.mj_stateSize(model, whole)), whole)
+        return state
 
-    def _euler_is_stable(self, model: mujoco.MjModel, timestep: float) -> bool:
-        """It takes a servo's damping explicitly, which a light joint can't bear."""
-        return bool((self.kd * timestep <= model.dof_armature[self.speeds]).all())
+    def _at_keyframe(self, model: mujoco.MjModel) -> mujoco.MjData:
+        data = mujoco.MjData(model)
+        if self._key is not None:
+            mujoco.mj_resetDataKeyframe(model, data, self._key)
+        return data
+
+    def _standing_pose(self, given: np.ndarray, tuned: list[Joint]) -> np.ndarray:
+        qpos, home = given.copy(), self.config.home
+        qpos[:7] = 0, 0, 0, 1, 0, 0, 0
+        if home is not None:
+            if len(home) != len(self.joints):
+                raise ConfigError(f"env.home needs {len(self.joints)} angles, in the order: {', '.join(self.joints)}.")
+            qpos[self.angles] = home
+        elif tuned and self._key is None:
+            qpos[self.angles] = [joint.home for joint in tuned]
+        return qpos
+
+    def _target_limits(self, model: mujoco.MjModel) -> np.ndarray:
+        """[joints, 2]: within both the joint's range and its actuator's. With neither, half a turn each way."""
+        joints, servos = model.actuator_trnid[:, 0], self.servos.targets
+        ranges = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], UNLIMITED)
+        servos = np.where(np.isclose(servos, ranges, rtol=0, atol=1e-9), ranges, servos)  # `inheritrange` rounds
+        for kind, limits in (("range", ranges), ("actuator's ctrlrange", servos)):
+            for name, angle, (low, high) in zip(self.joints, self.home, limits, strict=True):
+                if not low - 1e-9 <= angle <= high + 1e-9:
+                    raise ConfigError(
+                        f"The standing pose has {name} at {angle:g}, outside its {kind} of {low:g} to {high:g}. "
+                        "Give the pose as env.home, in radians, or as a keyframe named home."
+                    )
+        limits = np.clip(servos, ranges[:, :1], ranges[:, 1:])
+        middle = np.where(np.abs(self.home) > np.pi, self.home, 0)
+        return np.where(np.isfinite(limits), limits, middle[:, None] + [-np.pi, np.pi])
+
+    def _starting_pose(self, model: mujoco.MjModel, given: np.ndarray) -> np.ndarray:
+        """The standing pose, with the place and the heading of `given`."""
+        # With env.home the keyframe may well be a pose on the robot's side.
+        for pose in (given, model.qpos0) if self.config.home else (given,):
+            w, x, y, z = pose[3:7] / np.linalg.norm(pose[3:7])
+            if 1 - 2 * (x * x + y * y) > np.cos(MAX_LEAN):
+                qpos = self.standing.copy()
+                qpos[:2], qpos[3:7] = pose[:2], np.array([w, 0, 0, z]) / np.hypot(w, z)
+                return qpos
+        raise ConfigError(
+            "env.model's base must have +z up, but its quat or euler, or that of its keyframe, leans it by over 45°. "
+            "Put the free joint on an upright body around it, or give a standing keyframe named home."
+        )
 
 
 def _set_gains(spec: mujoco.MjSpec, config: WalkConfig) -> None:
@@ -115,8 +140,14 @@ def _set_gains(spec: mujoco.MjSpec, config: WalkConfig) -> None:
 
 def _sole_friction(model: mujoco.MjModel, sole: int) -> float:
     """With the floor, by MuJoCo's rules."""
-    both = (sole, model.geom(FLOOR).id)
+    both = [sole, model.geom(FLOOR).id]
+    deciding = [geom for geom in both if model.geom_priority[geom] == model.geom_priority[both].max()]
+    friction, dimensions = model.geom_friction[deciding, 0].max(), model.geom_condim[deciding].max()
     for pair in range(model.npair):
         if {model.pair_geom1[pair], model.pair_geom2[pair]} == set(both):
-            return float(model.pair_friction[pair, 0])
-    return float(max((model.geom_priority[geom], model.geom_friction[geom, 0]) for geom in both)[1])
+            friction, dimensions = model.pair_friction[pair, 0], model.pair_dim[pair]
+    if model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_OVERRIDE):
+        friction = model.opt.o_friction[0]
+    if dimensions == 1 or friction <= 0:
+        raise ConfigError("env.model's feet have no friction with the floor, as their condim is 1 or their friction 0.")
+    return float(friction)
