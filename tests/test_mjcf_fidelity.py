@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 import pytest
 import torch
+from helpers import slow
 from numpy.testing import assert_allclose
 
 import hotlap
@@ -137,7 +138,7 @@ def assert_moves_like_plain_mujoco(drive, physics, **parts):
     return data.qpos[:15].copy()
 
 
-@pytest.mark.parametrize("physics", ["fast", "reference"])
+@pytest.mark.parametrize("physics", ["fast", slow("reference")])
 def test_each_feature_changes_the_motion_as_in_plain_mujoco(physics):
     plain = assert_moves_like_plain_mujoco(SERVO, physics)
     for feature in FEATURES:
@@ -186,7 +187,7 @@ def test_actuators_that_the_file_turns_off_are_left_out():
     assert env_for(dog(more=spare)).spec.deployment["kp"] == [40] * 8
 
 
-@pytest.mark.parametrize("physics", ["fast", "reference"])
+@pytest.mark.parametrize("physics", ["fast", slow("reference")])
 @pytest.mark.parametrize(
     ("drive", "joint", "option"),
     [
@@ -265,7 +266,7 @@ CUBE = " ".join(f"{x} {y} {z}" for x in (-1, 1) for y in (-1, 1) for z in (0, 0.
 BALL = '<body pos="1 1 0.1"><freejoint/><geom size="0.1"/></body>'
 
 
-@pytest.mark.parametrize("physics", ["fast", "reference"])
+@pytest.mark.parametrize("physics", ["fast", slow("reference")])
 @pytest.mark.parametrize(
     ("parts", "ground"),
     [

@@ -142,13 +142,14 @@ def leg_movements(model: mujoco.MjModel, qpos: np.ndarray, feet: Feet, step_heig
     for (body, centers), (axis, size) in itertools.product(
         zip(feet.bodies, feet.centers, strict=True), ((0, 0.01), (1, 0.01), (2, step_height), (5, 0.01))
     ):
-        pose = qpos.copy()
+        pose, middle, wanted = qpos.copy(), centers.mean(0), size * np.eye(6)[axis]
+        before = start.xpos[body] + start.xmat[body].reshape(3, 3) @ middle
         for _ in range(20):
             _posed(model, data, pose)
-            before, now = (each.xpos[body] + each.xmat[body].reshape(3, 3) @ centers.mean(0) for each in (start, data))
+            now = data.xpos[body] + data.xmat[body].reshape(3, 3) @ middle
             mujoco.mj_jac(model, data, jacobian[:3], jacobian[3:], now, body)
             mujoco.mju_subQuat(turn, data.xquat[body], start.xquat[body])
-            error = size * np.eye(6)[axis] - np.concatenate([now - before, start.xmat[body].reshape(3, 3) @ turn])
+            error = wanted - np.concatenate([now - before, start.xmat[body].reshape(3, 3) @ turn])
             rows = 6 if jacobian[:, speeds].any(0).sum() >= 5 else 3  # a short leg can't also hold its foot level
             leg = jacobian[:rows, speeds]
             change = leg.T @ np.linalg.solve(leg @ leg.T + 1e-3 * np.eye(rows), error[:rows])
