@@ -69,6 +69,31 @@ def test_what_the_spaces_show_is_refused_before_any_weight_is_made(seen, setting
         hotlap.train(partial(Noise, seen, box(1)), num_envs=2, **settings, precision="fp32", device="cpu")
 
 
+def test_copies_stop_being_made_once_their_spaces_or_their_size_show_that_they_cannot_fit(monkeypatch):
+    made = []
+
+    def make_env(seen):
+        made.append(Noise(seen, box(1)))
+        return made[-1]
+
+    with pytest.raises(ConfigError, match="A rollout needs"):
+        hotlap.train(partial(make_env, box(10_000)), num_envs=1000)
+    assert len(made) == 2
+    made.clear()
+    monkeypatch.setattr(memory, "resident_bytes", lambda: 200_000_000 * len(made))
+    with pytest.raises(ConfigError, match=r"16 copies of the environment need about 3\.2 GB.*Lower num_envs"):
+        hotlap.train(partial(make_env, box(1)))
+    assert len(made) == 2
+
+
+@pytest.mark.parametrize("loaded_by", [1, 2, 3])
+def test_what_is_loaded_once_is_not_counted_for_every_copy(loaded_by, monkeypatch):
+    made = []
+    monkeypatch.setattr(memory, "resident_bytes", lambda: 500_000_000 * (len(made) >= loaded_by))
+    hotlap.train(lambda: made.append(Aim()) or made[-1], **TINY | {"num_envs": 16}, steps=1)
+    assert len(made) == 16
+
+
 def test_a_users_encoder_counts(monkeypatch):
     monkeypatch.setattr(hardware, "memory_bytes", lambda device: 1e7)
     with pytest.raises(ConfigError, match=r"Lower the size of model\.encoder"):

@@ -10,6 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from hotlap.envs import rsl_rl
 from hotlap.envs.aec import AECTables
+from hotlap.envs.copies import describe_copy, further_copies
 from hotlap.envs.envpool import SeededPool, is_pool, require_lockstep
 from hotlap.envs.gym import GymEnvs, GymVectorEnv
 from hotlap.envs.pettingzoo import ParallelEnvs
@@ -40,19 +41,18 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) 
         if subprocesses:
             if not single:
                 raise ConfigError(ONLY_GYMNASIUM)
+            describe_copy(lambda: GymEnvs([made]).spec)
             opened.pop().close()  # first, as it may hold a port or a device
             return SubprocessEnvs(make_env, made, copies)
         if not (single or _is_pettingzoo(made)):
             return _batched(made)
-        for _ in range(copies - 1):
+        for _ in further_copies(copies, lambda: _together([made], make_env).spec):
             if _core(another := make_env()) is _core(made):
                 if not single:
                     break  # its agents are a batch already
                 raise ConfigError("The factory returned the same environment twice. It must make a new one each time.")
             opened.append(another)
-        if single:
-            return GymEnvs(opened)
-        return AECTables(opened, make_env) if _is_pettingzoo(made, ("AECEnv",)) else ParallelEnvs(opened)
+        return _together(opened, make_env)
     except BaseException:
         for env in opened:
             with suppress(Exception):  # it would hide the cause
@@ -62,6 +62,12 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) 
 
 def share_an_environment(first: Env, second: Env) -> bool:
     return _core(getattr(first, "wrapped", [first])[0]) is _core(getattr(second, "wrapped", [second])[0])
+
+
+def _together(copies: list[Any], make_env: Callable[[], Any]) -> Env:
+    if isinstance(copies[0], gymnasium.Env):
+        return GymEnvs(copies)
+    return AECTables(copies, make_env) if _is_pettingzoo(copies[0], ("AECEnv",)) else ParallelEnvs(copies)
 
 
 def _batched(made: Any) -> Env:
