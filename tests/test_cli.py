@@ -153,9 +153,8 @@ def test_values_mean_what_they_look_like():
         "g=off",
         "h=[1e3, .5]",
         "i.j=None",
-        "b=1e-3",
     ]
-    expected = {"a": 10**6, "b": 1e-3, "c": 10, "d": "1:30", "e": "2026-01-01", "f": 1000, "g": False, "h": [1000, 0.5]}
+    expected = {"a": 10**6, "b": 3e-4, "c": 10, "d": "1:30", "e": "2026-01-01", "f": 1000, "g": False, "h": [1000, 0.5]}
     assert repr(parse_overrides(typed)) == repr(expected | {"i": {"j": None}})
 
 

@@ -182,12 +182,11 @@ def test_under_torchrun_runs_with_their_own_folders_stay_apart():
     assert [read_metrics(f"run{rank}")[-1]["step"] for rank in range(2)] == [64, 64]
 
 
-@pytest.mark.parametrize("cluster_learners", [False, True])
-def test_more_learners_than_gpus_is_refused(monkeypatch, cluster_learners):
+def test_more_learners_than_gpus_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(hotlap.ConfigError, match="Each of 2 learners needs a GPU, and this machine has 1"):
-        hotlap.train(Aim, learners=2, cluster_learners=cluster_learners)
+        hotlap.train(Aim, learners=2)
 
 
 @pytest.mark.parametrize(

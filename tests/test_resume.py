@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, TINY_ARGUMENTS, assert_same_state, finish, read_metrics, slow, start, wait_for_iterations
+from helpers import TINY, TINY_ARGUMENTS, assert_same_state, finish, read_metrics, slow, start, tiny, wait_for_iterations
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Aim, Constant, Echo
 
@@ -26,7 +26,7 @@ def checkpoints(run):
 
 
 def test_four_iterations_equal_two_and_then_two_in_a_new_process():
-    settings = {**TINY, "algo.schedule": "adaptive", "algo.target_kl": 1e-4}
+    settings = tiny("ppo", schedule="adaptive", target_kl=1e-4)
     whole = hotlap.train(Aim, **settings, steps=128, out="whole")
     hotlap.train(Aim, **settings, steps=64, out="halves")
     result = finish(start("resume", "halves", "steps=128"))
@@ -39,7 +39,8 @@ def test_four_iterations_equal_two_and_then_two_in_a_new_process():
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), slow(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_stopped_run_resumes_bit_for_bit(number, status):
     seconds = 0.05 if number == signal.SIGKILL else 1000
-    arguments = [*TINY_ARGUMENTS, "algo.schedule=cosine", "steps=6400", f"checkpoint_seconds={seconds}"]
+    arguments = [each.replace("constant", "cosine") for each in TINY_ARGUMENTS]
+    arguments += ["steps=6400", f"checkpoint_seconds={seconds}"]
     process = start("train", "toys:Aim", *arguments, "out=cut")
     wait_for_iterations(process, "cut", 20)
     process.send_signal(number)
@@ -49,7 +50,7 @@ def test_a_stopped_run_resumes_bit_for_bit(number, status):
         assert int(checkpoints("cut")[0].name) == read_metrics("cut")[-1]["step"] < 6400
         assert "hotlap resume cut" in result.stdout
 
-    whole = hotlap.train(Aim, **TINY, **{"algo.schedule": "cosine"}, steps=6400, out="whole")
+    whole = hotlap.train(Aim, **tiny("ppo", schedule="cosine"), steps=6400, out="whole")
     assert_same_state(hotlap.resume("cut", quiet=True), whole)
     assert learning_curve("cut") == learning_curve("whole")
 

@@ -97,7 +97,7 @@ def assert_alike(first, second):
 )
 def test_random_spaces(format, observations, actions, memory, shared):
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        model = {"hidden": [8], "memory": memory, "memory_size": 4, "shared": shared, "cnn": {"features": 4}}
+        model = {"hidden": [8], "memory": memory, "shared": shared} | ({} if memory == "none" else {"memory_size": 4})
         options = {**TINY, "model": model, "algo.lr": 0.02, "out": Path(folder, "run")}
         trained = hotlap.train(lambda: Noise(observations, actions), **options, steps=64)
         loaded = hotlap.load(trained.folder)

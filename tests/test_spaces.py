@@ -63,7 +63,9 @@ class Sampler(gym.Env):
 @pytest.mark.filterwarnings("ignore:.*Casting input x")
 @pytest.mark.parametrize("space", [*KINDS.values(), NESTED], ids=[*KINDS, "nested"])
 def test_every_kind_of_space_trains_and_every_action_belongs_to_it(space):
-    settings = TINY | {"model": {"hidden": [8], "initial_std": 3.0}}  # wide enough to reach the bounds
+    continuous = any(hasattr(part, "low") for part in spec_from_spaces(space, space, 1).action_parts.values())
+    spread = {"initial_std": 3.0} if continuous else {}  # wide enough to reach the bounds
+    settings = TINY | {"model": {"hidden": [8], **spread}}
     agent = hotlap.train(partial(Sampler, space, space), **settings, steps=32)
     batch = batch_space(space, 5)
     batch.seed(0)
