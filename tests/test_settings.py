@@ -156,6 +156,13 @@ def test_a_saved_config_with_idle_values_repeats_and_takes_overrides():
         hotlap.train("run/config.yaml", **{"algo.target_kl": 0.25})
 
 
+def test_resuming_refuses_an_idle_change_and_takes_saved_idle_values():
+    hotlap.train(Echo, **TINY, steps=32, eval_every=32, eval_episodes=2, out="run")
+    hotlap.resume("run", steps=64, eval_every=None, quiet=True)
+    with pytest.raises(ConfigError, match="eval_episodes has no effect"):
+        hotlap.resume("run", steps=96, eval_episodes=3)
+
+
 def test_a_copy_of_a_saved_config_repeats_the_run_and_an_idle_edit_of_it_is_refused():
     settings = tiny("dqn", epsilon_steps="auto", epsilon_end=1.0)
     first = hotlap.train(Echo, **settings, steps=64, out="run")

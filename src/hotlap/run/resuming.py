@@ -9,6 +9,7 @@ from hotlap.errors import ConfigError, suggest
 from hotlap.run import record
 from hotlap.run.checkpoints import Checkpoint
 from hotlap.run.config import RunConfig
+from hotlap.run.configuring import with_checked_changes
 from hotlap.run.folder import RunFolder
 from hotlap.run.imports import importable_name
 from hotlap.run.modules import SETTINGS, Modules, by_role, take_modules
@@ -108,4 +109,5 @@ def _changed(saved: RunConfig, changes: dict[str, Any]) -> RunConfig:
             raise ConfigError(f"A resumed run can't change '{key}'. {suggest(key, RESUME_KEYS)}")
     if regrouped or changes.get("workers", saved.workers) != saved.workers:
         changes = {"threads": "auto"} | changes  # the cores are divided anew
-    return validate(RunConfig, saved.model_dump(warnings=False) | changes)
+    values = saved.model_dump(warnings=False)
+    return with_checked_changes(validate(RunConfig, values | changes), changes, values)
