@@ -12,7 +12,7 @@ from toys import Aim, Constant, Scripted
 
 import hotlap
 from hotlap import ConfigError
-from hotlap.run import evaluation
+from hotlap.run import tally
 from hotlap.run.display import Display
 from hotlap.run.overrides import dump_yaml, parse_overrides, read_yaml
 
@@ -212,7 +212,7 @@ def test_an_agent_takes_a_bare_array_only_where_that_is_clear():
 
 
 def test_evaluation_gives_up_on_endless_episodes(monkeypatch):
-    monkeypatch.setattr(evaluation, "MAX_EPISODE_STEPS", 50)
+    monkeypatch.setattr(tally, "MAX_EPISODE_STEPS", 50)
     agent = hotlap.train(Constant, **TINY, env={"ending": "never"}, steps=1)
     assert read_metrics(agent.folder)[0]["return_mean"] is None
     with pytest.raises(hotlap.RunError, match="time limit"):

@@ -74,6 +74,7 @@ def shortened(words):
     if words[0] == "train" and ("imitate." in line or ("mahjong" in line and not re.search("=off|=bc", line))):
         extra.append("imitate.steps=1")
     replaced = {word.partition("=")[0] for word in extra if "=" in word}
+    words = [str(path) for word in words for path in (sorted(Path().glob(word)) if "*" in word else [word])]
     return [word for word in words if word.partition("=")[0] not in replaced] + extra
 
 
@@ -85,6 +86,8 @@ def provide(page):
     Path("my_robots.py").write_text("from test_rsl_rl import Robots as make_env")
     if page == "imitation.md":
         hotlap.train("go1-walk", **TINY, steps=1, compile="off", out="runs/go1")
+    if page == "reports.md":
+        hotlap.train("gym:CartPole-v1", **TINY, steps=1, out="runs/cartpole")
     if page == "driving.md":
         from roads import scene, vehicle
 
@@ -125,7 +128,7 @@ def follow(page, command, shorten=shortened):
 
 
 QUICK = ("README.md", "usage.md", "environments.md", "migrating.md", "networks.md", "ppo.md", "off-policy.md")
-QUICK += ("classic.md", "imitation.md")
+QUICK += ("classic.md", "imitation.md", "reports.md")
 SLOW = ("adapters.md", "driving.md", "games.md", "locomotion.md", "mahjong.md", "own-robot.md", "profiling.md")
 SLOW += ("workers.md",)
 ELSEWHERE = ("quickstart.md", "scaling.md", "extending.md", "exports.md")

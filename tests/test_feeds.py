@@ -156,8 +156,10 @@ def test_resuming_is_exact(settings):
     assert logged[0] == logged[1] and ("priority" in settings or len(set(logged[0])) == 5)
 
 
-@every_mode
-@pytest.mark.parametrize("model", [{}, {"memory": "lstm"}])
+@pytest.mark.parametrize(
+    ("mode", "model"),
+    [(mode, {}) for mode in MODES] + [(mode, {"memory": "lstm"}) for mode in MODES if mode != "filtered"],
+)
 def test_offloading_changes_no_result(mode, model):
     runs = [
         hotlap.train(Aim, **tiny("ppo", **MODES[mode], cpu_offload=offload) | {"model": model}, steps=96)

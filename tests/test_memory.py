@@ -111,7 +111,8 @@ def test_learning_replays_the_states_that_acted(kind, settings):
 
 @pytest.mark.parametrize(("kind", "low", "high"), [("lstm", 1, 1), slow("gru", 1, 1), ("none", 0.3, 0.7)])
 def test_only_memory_recalls_a_sign(kind, low, high):
-    settings = {"algo": {"horizon": 8, "lr": 0.01}, "model": {"memory": kind, "memory_size": 16}}
+    settings = {"algo": {"horizon": 8, "lr": 0.01}, "model": {"memory": kind}}
+    settings["model"] |= {} if kind == "none" else {"memory_size": 16}
     agent = hotlap.train(Recall, **settings, steps=2500, quiet=True)
     assert low <= hotlap.evaluate(agent, episodes=200)["return_mean"] <= high
 

@@ -7,7 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, TINY_ARGUMENTS, assert_same_state, finish, read_metrics, slow, start, tiny, wait_for_iterations
+from helpers import (
+    TINY,
+    TINY_ARGUMENTS,
+    assert_same_state,
+    finish,
+    read_metrics,
+    slow,
+    start,
+    tiny,
+    wait_for_iterations,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Aim, Constant, Echo
 

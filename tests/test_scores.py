@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -126,3 +127,44 @@ def test_training_starts_by_saying_who_reads_which_group(command):
     )
     assert "Neither reads secret." in started("toys:Scripted", "model.actor_groups=seen", "model.critic_groups=seen")
     assert "actor reads" not in started("toys:Aim")
+
+
+class Days(gym.Env):
+    """Day d pays d. A seed rewinds it, and it shows nothing of the day, so no trial would tell that it keeps a list."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, noise=0.0):
+        self.noise = noise
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.day = 0 if seed is not None else (self.day + 1) % 100
+        return np.float32([self.noise * self.np_random.random()]), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), float(self.day), True, False, {}
+
+
+@pytest.mark.parametrize(
+    "make_env",
+    [
+        Days,
+        partial(Days, 1.0),
+        lambda: gym.wrappers.TimeLimit(Days(1.0), 5),
+        lambda: gym.vector.SyncVectorEnv([Days] * 4),
+    ],
+)
+def test_a_list_of_scenarios_is_played_whole(make_env):
+    agent = hotlap.train(make_env, **tiny("ppo"), steps=32, eval_every=32, eval_episodes=100)
+    result = hotlap.evaluate(agent, make_env, episodes=100)
+    # The numbers 0 to 99 have a sample variance of 100 * 101 / 12.
+    assert (result["return_mean"], result["return_sem"]) == pytest.approx((49.5, (101 / 12) ** 0.5))
+    assert read_metrics(agent.folder)[-1]["eval_return_mean"] == 49.5
+
+
+def test_gymnasiums_own_environments_are_scored_side_by_side():
+    made = []
+    agent = hotlap.train("gym:CartPole-v1", **tiny("ppo"), steps=32)
+    hotlap.evaluate(agent, lambda: made.append(None) or gym.make("CartPole-v1"), episodes=7)
+    assert len(made) == 7

@@ -6,6 +6,7 @@ For each released format, run this once with that release on PYTHONPATH: python 
 import json
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -55,7 +56,8 @@ def observations(kind):
 
 def behaviour(agent, kind):
     obs = observations(kind)
-    score = hotlap.evaluate(agent, lambda: Panel(kind), episodes=4)["return_mean"]
+    copies = partial(gym.vector.SyncVectorEnv, [partial(Panel, kind)] * 4)  # every release seeds these alike
+    score = hotlap.evaluate(agent, copies, episodes=4)["return_mean"]
     return {"actions": agent.act(obs).tolist(), "values": agent.value(obs).tolist(), "return_mean": score}
 
 

@@ -17,13 +17,21 @@ from hotlap.envs.pettingzoo import ParallelEnvs
 from hotlap.envs.protocol import Env
 from hotlap.envs.statistics import refuse_learned_statistics
 from hotlap.envs.subprocesses import SubprocessEnvs
+from hotlap.envs.wrappers import layers
 from hotlap.errors import ConfigError
 
 ONLY_GYMNASIUM = "subprocesses=true is for a target that makes one Gymnasium Env, which this one does not."
 
+# Libraries whose environments and wrappers draw each episode from the seed, so that their copies are independent.
+DRAW_EACH_EPISODE = ("gymnasium.", "pettingzoo.", "mpe2.", "ale_py.")
 
-def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) -> Env:
-    """A single Gymnasium or PettingZoo environment is made `copies` times; a batched one keeps its own size."""
+
+def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False, scoring: bool = False) -> Env:
+    """A single Gymnasium or PettingZoo environment is made `copies` times; a batched one keeps its own size.
+
+    For `scoring`, a user's own environment is made once. It may go through a list of scenarios, of which every copy
+    would play the same first few, and no trial can rule that out.
+    """
     made = make_env()
     opened = [made]
     try:
@@ -38,6 +46,8 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False) 
                 "The factory returned a Gymnasium Env that is a batch itself. For Isaac Lab or mjlab, wrap it in their "
                 "RslRlVecEnvWrapper; otherwise make it a gymnasium.vector.VectorEnv."
             )
+        if scoring and not all(type(layer).__module__.startswith(DRAW_EACH_EPISODE) for layer in layers(made)):
+            copies = 1
         if subprocesses:
             if not single:
                 raise ConfigError(ONLY_GYMNASIUM)

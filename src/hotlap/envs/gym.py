@@ -7,9 +7,10 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from hotlap.envs.adapter import Adapter, native_actions
+from hotlap.envs.global_generators import seed_generators
 from hotlap.envs.layouts import parts_of, row_of
 from hotlap.envs.mask_sources import INFO_NAMES, NO_INFO, MaskFinder
 from hotlap.envs.masks import flat_masks
@@ -126,6 +127,9 @@ class GymVectorEnv(Adapter):
         return super().render()[0]
 
     def _reset_all(self, seed: int) -> tuple[Any, Any]:
+        if isinstance(core := self.wrapped[0].unwrapped, AsyncVectorEnv):  # each process has generators of its own
+            core.set_attr("hotlap_seed", [partial(seed_generators, seed + slot) for slot in range(core.num_envs)])
+            core.call("hotlap_seed")
         return self.wrapped[0].reset(seed=seed)
 
     def _observe_all(self, obs: Any, info: Mapping[str, Any], rows: np.ndarray | slice = slice(None)) -> None:

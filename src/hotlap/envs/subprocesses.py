@@ -21,6 +21,7 @@ import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from hotlap.envs.adapter import saved_state
+from hotlap.envs.global_generators import generator_states, restore_generators, seed_generators
 from hotlap.envs.gym import GymEnvs, Outcome, SingleEnv
 from hotlap.errors import HotlapError, RunError
 
@@ -44,7 +45,7 @@ class SubprocessEnvs(GymEnvs):
             raise
 
     def _reset_each(self, seeds: Sequence[int]) -> Iterable[tuple[Any, Any]]:
-        return self._call(SingleEnv.reset, seeds)
+        return self._call(_reset, seeds)
 
     def _step_each(self, actions: Sequence[Any]) -> Iterable[Outcome]:
         return self._call(SingleEnv.step, actions)
@@ -53,10 +54,14 @@ class SubprocessEnvs(GymEnvs):
         if any(worker.busy for worker in self._workers):
             return None
         states = self._call(_save, [None] * self.spec.slots)
-        return None if any(state is None for state in states) else {"envs": states}
+        if any(state is None for state in states):
+            return None
+        return {"envs": states, "generators": self._call(_save_generators, [None] * self.spec.slots)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._call(_load, state["envs"])
+        if "generators" in state:
+            self._call(_load_generators, state["generators"])
 
     def _call(self, function: Callable[[Any, Any], Any], arguments: Iterable[Any]) -> list[Any]:
         for worker, argument in zip(self._workers, arguments, strict=True):
@@ -87,7 +92,8 @@ class _Worker:
         self._name, self.busy = f"The environment in subprocess {slot}", True
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            arguments = (CloudpickleWrapper(make_env), slot, mask_width, theirs)  # so that lambdas pickle too
+            seed = np.random.randint(2**31)
+            arguments = (CloudpickleWrapper(make_env), seed, mask_width, theirs)  # so that lambdas pickle too
             self._process = multiprocessing.Process(
                 target=_serve, args=arguments, name=f"hotlap-env-{slot}", daemon=True
             )
@@ -130,8 +136,8 @@ class _Worker:
         self._pipe.close()
 
 
-def _serve(make_env: Callable[[], Any], slot: int, mask_width: int, pipe: Any) -> None:
-    _set_up_process(slot)
+def _serve(make_env: Callable[[], Any], seed: int, mask_width: int, pipe: Any) -> None:
+    _set_up_process(seed)
     try:
         with closing(make_env()) as env:
             single = SingleEnv(env, mask_width)
@@ -153,22 +159,33 @@ def _failure(error: Exception) -> bytes:
     return pickle.dumps((str(error) if isinstance(error, HotlapError) else traceback.format_exc().rstrip(), None))
 
 
-def _set_up_process(slot: int) -> None:
+def _set_up_process(seed: int) -> None:
     # Signals often reach the whole process group. The run decides when to stop, and saves these environments first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     multiprocessing.current_process().daemon = False  # so that the environment may start processes too
     torch.set_num_threads(1)  # a forked thread pool would hang
-    # Forked copies would all draw the same numbers from the global generators.
-    np.random.seed([np.random.randint(2**31), slot])
-    torch.default_generator.manual_seed(np.random.randint(2**31))
+    seed_generators(seed)  # or forked copies would all draw the same numbers
 
 
 def _exit_with_parent() -> None:
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()
         os._exit(1)
+
+
+def _reset(single: SingleEnv, seed: int) -> tuple[Any, Any]:
+    seed_generators(seed)
+    return single.reset(seed)
+
+
+def _save_generators(*_: Any) -> dict[str, Any]:
+    return generator_states()
+
+
+def _load_generators(_: SingleEnv, states: dict[str, Any]) -> None:
+    restore_generators(states)
 
 
 def _save(single: SingleEnv, _: None) -> Any:

@@ -15,6 +15,7 @@ from hotlap.algos.ppo import PPO
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.algos.registry import CONFIGS
 from hotlap.data.randomness import derive_seed
+from hotlap.envs.global_generators import seeded_generators
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError
@@ -59,7 +60,7 @@ def assemble(
     team.connect(device)
     stop, opponent = StopRequest(), Opponent(config.opponent, modules.encoder)
     opened = opened_environments(config, algo, target, opponent, team, cluster, budget, lambda: stop.signal is not None)
-    with opened as envs:
+    with seeded_generators(derive_seed(config.seed, "globals", team.rank)), opened as envs:
         budget.require(envs.whole, envs.whole.num_envs)
         algo = _suited(algo, config, envs).knowing(config.changes)
         with hardware.using_threads(1):  # orthogonal initialisation rounds differently at each thread count

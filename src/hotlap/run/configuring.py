@@ -65,7 +65,7 @@ def _recorded(file: Path, written: dict[str, Any]) -> dict[str, Any]:
         return {}
     # A copy of a config.yaml may have been edited. These are the values that the run itself filled in.
     algo, model = _section(written, "algo"), _section(written, "model")
-    filled = {key: {"groups": _section(model, key).get("groups")} for key in ("cnn", "sets")}
+    filled: dict[str, Any] = {key: {"groups": _section(model, key).get("groups")} for key in ("cnn", "sets")}
     filled |= {"shared": model.get("shared")}
     filled["sets"]["types"] = _section(model, "sets").get("types")
     return {"algo": {"epsilon_steps": algo.get("epsilon_steps")}, "model": filled}

@@ -1,15 +1,10 @@
 """Evaluation while a run trains."""
 
 import copy
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import numpy as np
-import torch
 
 from hotlap.accel.hardware import using_threads
 from hotlap.envs.adapt import share_an_environment
+from hotlap.envs.global_generators import seeded_generators
 from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
@@ -29,26 +24,14 @@ class Evaluator:
         self._num_envs = min(config.eval_episodes, policy.spec.num_envs if config.subprocesses else MAX_ENVS)
         self._policy, self._frozen = policy, copy.deepcopy(policy).cpu().eval()
         # Now, so that a mistake doesn't wait for the first evaluation.
-        with _global_generators_kept(), target.opened(self._settings, 1) as env:
+        with seeded_generators(self._trial.seed), target.opened(self._settings, 1) as env:
             if training_env is not None and share_an_environment(env, training_env):
                 raise ConfigError("eval_every needs a second environment, but the factory returned the same one again.")
 
     def __call__(self) -> dict[str, float]:
         self._frozen.load_state_dict(self._policy.state_dict())
         opponent = Opponent(None, evaluated=self._frozen)
-        opened = self._target.opened(self._settings, self._num_envs, self._subprocesses, opponent)
-        with _global_generators_kept(), opened as env, using_threads(1):
+        opened = self._target.opened(self._settings, self._num_envs, self._subprocesses, opponent, scoring=True)
+        with seeded_generators(self._trial.seed), opened as env, using_threads(1):
             results = score(self._frozen, env, self._trial)
         return {f"eval_{name}": value for name, value in results.items() if name != "episodes"}
-
-
-@contextmanager
-def _global_generators_kept() -> Iterator[None]:
-    """Many environments seed these and draw from them, so evaluating would change what training sees next."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -17,10 +17,11 @@ from hotlap.envs.table import NarratedTable
 from hotlap.envs.tables import Tables
 from hotlap.errors import ConfigError, require_extra
 from hotlap.run.agent import Agent
-from hotlap.run.evaluation import Trial, episode_ends, first_step, transitions, trial_env
+from hotlap.run.evaluation import Trial, first_step, transitions, trial_env
 from hotlap.run.files import prepare_output, written_atomically
 from hotlap.run.folder import RunFolder
 from hotlap.run.quota import Quota
+from hotlap.run.tally import episode_ends
 
 MAX_VIDEO_SECONDS = 300
 

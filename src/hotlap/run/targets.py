@@ -45,14 +45,19 @@ class Target(ABC):
     inputs: Inputs = Inputs()  # of the run that it serves
 
     @abstractmethod
-    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
-        """`num_envs` is a wish: an environment that is already batched keeps its own size."""
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool, scoring: bool) -> Env:
+        """`num_envs` is a wish: an environment that is already batched keeps its own size. See `adapt`."""
 
     @contextmanager
     def opened(
-        self, env: Mapping[str, Any], num_envs: int, subprocesses: bool = False, opponent: Opponent | None = None
+        self,
+        env: Mapping[str, Any],
+        num_envs: int,
+        subprocesses: bool = False,
+        opponent: Opponent | None = None,
+        scoring: bool = False,
     ) -> Iterator[Env]:
-        made = self.make(self.located(env), num_envs, subprocesses)
+        made = self.make(self.located(env), num_envs, subprocesses, scoring)
         try:
             if opponent is not None:
                 opponent.seat(made, self.inputs)
@@ -114,7 +119,7 @@ class RecipeTarget(Target):
         self.alternatives, self.teachers = self._recipe.alternatives, self._recipe.teachers
         self.envs_per_worker = self._recipe.envs_per_worker
 
-    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool, scoring: bool) -> Env:
         if subprocesses:
             raise ConfigError(ONLY_GYMNASIUM)
         return self._recipe.make_env(validate(self._recipe.env_config, env, "env."), num_envs)
@@ -133,12 +138,12 @@ class GymTarget(Target):
     def __init__(self, name: str) -> None:
         self.name, self._id = name, name.removeprefix("gym:")
 
-    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool, scoring: bool) -> Env:
         if self._id.count(":") > 1 or self._id.startswith(":"):
             raise ConfigError(f"'{self.name}' is not of the form gym:ID or gym:module:ID.")
         if set(env) - {"render_mode"}:
             self._try_settings({key: value for key, value in env.items() if key != "render_mode"})
-        return adapt(partial(self._make_one, env), num_envs, subprocesses)
+        return adapt(partial(self._make_one, env), num_envs, subprocesses, scoring)
 
     def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
         path = _model_file(env)
@@ -220,7 +225,7 @@ class EnvPoolTarget(Target):
             hint = hint if hint.startswith("Did you mean") else "envpool.list_all_envs() has them all."
             raise ConfigError(f"Unknown EnvPool id '{self._id}'. {hint}")
 
-    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool, scoring: bool) -> Env:
         if subprocesses:
             raise ConfigError(ONLY_GYMNASIUM)
         known = {*self._library.make_spec(self._id).config._fields, "render_mode"} - {"seed", "num_envs"}
@@ -247,13 +252,13 @@ class FactoryTarget(Target):
     def __init__(self, factory: Callable[..., object], name: str | None) -> None:
         self.name, self._factory = name, factory
 
-    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool) -> Env:
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool, scoring: bool) -> Env:
         try:
             _signature(self._factory).bind(**env)
         except TypeError as error:
             _check_keywords(env, self.name or "the factory", self._factory)
             raise ConfigError(f"Can't call {self.name or 'the factory'}: {error}. Give it as env.KEY=VALUE.") from None
-        return adapt(partial(self._factory, **env), num_envs, subprocesses)
+        return adapt(partial(self._factory, **env), num_envs, subprocesses, scoring)
 
     def inherited(self, saved: RunConfig, trained_defaults: Mapping[str, str] | None) -> Mapping[str, Any]:
         """A function gets the saved settings that it accepts, except where the caller has chosen a value.

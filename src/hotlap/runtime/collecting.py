@@ -13,6 +13,7 @@ from hotlap.data.randomness import RandomStream, derive_seed
 from hotlap.envs.adapter import Adapter
 from hotlap.envs.findings import Findings, unbounded_actions
 from hotlap.envs.first_steps import FirstSteps
+from hotlap.envs.global_generators import generator_states, restore_generators, seed_generators
 from hotlap.envs.protocol import Env, Step
 from hotlap.envs.rsl_rl import RslRlEnv
 from hotlap.nn.policy import Policy
@@ -106,14 +107,18 @@ class BaseCollector(ABC):
         self._episodes.restart(self.env.stagger(seed) if isinstance(self.env, RslRlEnv) else None)
 
     def _reset_env(self) -> Step:
-        return self.env.reset(derive_seed(self._seed, "environment", self._env_steps))
+        seed = derive_seed(self._seed, "environment", self._env_steps)
+        seed_generators(seed)  # again, as the factory may have seeded them with a constant
+        return self.env.reset(seed)
 
     def state_dict(self) -> dict[str, Any]:
         env = self.env.state_dict() if self._between_rollouts else None
         state = {"env": env, "env_steps": self._env_steps, "noise": self._noise_stream.uses}
         if isinstance(self.env, RslRlEnv):
             state["counters"] = self.env.counters()
-        return state | {"episodes": self._episodes.state_dict()} | ({} if env is None else self._episode_state())
+        if env is not None:
+            state |= self._episode_state() | {"generators": generator_states()}
+        return state | {"episodes": self._episodes.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._env_steps, self._noise_stream.uses = state["env_steps"], state["noise"]
@@ -127,6 +132,8 @@ class BaseCollector(ABC):
         if self._continues:
             self.env.load_state_dict(state["env"])
             self._continue(state)
+            if "generators" in state:
+                restore_generators(state["generators"])
         elif self._env_steps:
             logger.warning(RESTARTING)
             self._latest = self._reset_env()

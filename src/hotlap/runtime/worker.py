@@ -2,7 +2,6 @@
 
 import faulthandler
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -16,7 +15,6 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import gymnasium
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +23,7 @@ from hotlap.accel.hardware import keep_freed_memory
 from hotlap.accel.messages import decode, encode
 from hotlap.data.batch import Batch
 from hotlap.envs import heartbeat
+from hotlap.envs.global_generators import seed_generators
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec
 from hotlap.errors import HotlapError
@@ -50,8 +49,7 @@ class Worker:
         for name, entry in registry.items():
             with suppress(Exception):  # one that can't be imported matters only if it is made
                 gymnasium.registry[name] = decode(entry)
-        for seed_global in (random.seed, np.random.seed, torch.manual_seed):  # the user's script can't seed these
-            seed_global(seed)
+        seed_generators(seed)
 
     def call(self, function: Callable[[], None]) -> None:
         """All that a learner is asked."""

@@ -62,7 +62,7 @@ class Replay:
         engine, moves, done = self.engine, self._hand.moves, 0
         while not engine.done():
             claiming = engine.phase == Phase.WaitResponse
-            made = {}  # by seat, where its move begins in `moves`
+            made: dict[int, int] = {}  # by seat, where its move begins in `moves`
             while done < len(moves) and bool(moves[done + 2] & CLAIM) == claiming and (claiming or not made):
                 made[moves[done]], done = done, done + 3
             if not made and not claiming:
