@@ -1,3 +1,4 @@
+from collections import Counter, deque
 from contextlib import closing
 from functools import partial
 
@@ -66,6 +67,69 @@ class Terse(gym.ObservationWrapper):
         self.k += 1
         self.m += (obs - self.m) / self.k
         return obs - self.m
+
+
+class Peak(gym.ObservationWrapper):
+    top = 1e-3
+
+    def observation(self, obs):
+        self.top = max(self.top, float(abs(obs).max()))
+        return obs / self.top
+
+
+class Window(gym.ObservationWrapper):
+    def __init__(self, env, length):
+        super().__init__(env)
+        self.seen = deque(maxlen=length)
+
+    def observation(self, obs):
+        self.seen.append(obs)
+        return obs - np.mean(self.seen, 0)
+
+
+class Range(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.hi = np.full(2, 1e-3)
+
+    def step(self, action):
+        obs, *rest = self.env.step(action)
+        self.hi = np.maximum(self.hi, obs)
+        return obs / self.hi, *rest
+
+
+class Renewed(gym.Wrapper):
+    """Renews its mean at the end of an episode, once it has gathered enough observations."""
+
+    def __init__(self, env, enough):
+        super().__init__(env)
+        self.mean, self.seen, self.enough = 0.0, [], enough
+
+    def step(self, action):
+        obs, reward, terminated, *rest = self.env.step(action)
+        self.seen.append(obs)
+        if terminated and len(self.seen) >= self.enough:
+            self.mean, self.seen = np.mean(self.seen, 0), []
+        return obs - self.mean, reward, terminated, *rest
+
+
+class Smoothed(gym.ObservationWrapper):
+    average = 0.0
+
+    def observation(self, obs):
+        self.average = (self.average + obs) / 2
+        return self.average
+
+
+class Curious(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.visits, self.scale = Counter(), 0.1
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        self.visits[place := tuple(obs > 0)] += 1
+        return obs, reward + self.scale / self.visits[place], *rest
 
 
 class Scaled(wrappers.NormalizeObservation):
@@ -137,6 +201,11 @@ def frozen_afterwards(vector):
         (lambda: Centred(Aim()), "Centred"),
         (lambda: Extremes(Aim()), "Extremes"),
         (lambda: Terse(Aim()), "Terse"),
+        (lambda: Peak(Aim()), "Peak"),
+        (lambda: Window(Aim(), 1000), "Window"),
+        (lambda: Range(Aim()), "Range"),
+        (lambda: Renewed(Aim(), 1), "Renewed"),
+        (lambda: Renewed(Aim(), 1000), "Renewed"),
         (in_a_closure, "TransformObservation"),
         (in_the_environment, "Aim"),
         (VecNormalize, "VecNormalize"),
@@ -166,6 +235,9 @@ def test_it_is_refused_before_there_is_a_folder_and_in_evaluation(tmp_path):
         partial(frozen_afterwards, AsyncVectorEnv),
         lambda: Centred(Aim(), afresh=True),
         lambda: Centred(Aim(), applied=False),
+        lambda: Window(Aim(), 20),
+        lambda: Smoothed(Aim()),
+        lambda: Curious(Aim()),
         lambda: Noisy(Aim(), np.random.default_rng(0).random),
         lambda: Noisy(Aim(), lambda: np.random.random()),
         lambda: Noisy(Aim(), lambda: np.random.default_rng().random()),

@@ -7,14 +7,17 @@ next.
 """
 
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import ObservationWrapper, spaces
+from gymnasium import ObservationWrapper, RewardWrapper, spaces
+from gymnasium.vector import VectorObservationWrapper, VectorRewardWrapper
 
 from hotlap.envs.made_up import play
 from hotlap.envs.wrappers import in_each_copy, layers
@@ -24,23 +27,30 @@ MEAN = {"mean", "means", "mu", "avg", "average"}
 SPREAD = {"var", "variance", "std", "sigma", "m2"}
 COUNT = {"count", "n", "samples"}
 SCALING = {"rms", "norm", "normalizer", "normaliser", "scaler", "filter"}
-HINTS = MEAN | SPREAD | SCALING | {"ema", "running", "moments", "stats", "scale", "center", "sum", "min", "max"}
+EXTREMES = {"min", "max", "mins", "maxs", "minimum", "maximum", "peak", "largest"}
+HINTS = MEAN | SPREAD | SCALING | EXTREMES | {"ema", "running", "moments", "stats", "scale", "center", "sum"}
 SWITCHES = ("_update_running_mean", "update_running_mean", "training", "update_stats")  # false once it is frozen
 SEARCH_DEPTH = 3
+TRANSFORMS = (ObservationWrapper, RewardWrapper, VectorObservationWrapper, VectorRewardWrapper)
+HISTORIES = ((1, 1), (1, 1), (2, 2), (1, 2))  # the numbers of the episodes whose observations and rewards each has
+LONG_HISTORY, MAX_CHEAP_SIZE = 16, 4096  # in episodes, and in numbers of an observation
+FORGOTTEN = 1e-4
 
 
 def refuse_learned_statistics(env: Any) -> None:
-    if name := _learning_layer(env) or next(filter(None, in_each_copy(env, _learning_layer)), None):
+    find = partial(_learning_layer, set())
+    if name := find(env) or next(filter(None, in_each_copy(env, find)), None):
         raise ConfigError(
             f"{name} learns statistics as it runs. They would not be saved or exported, so evaluation and the exported "
             "policy would differ from training. Leave that out of the factory: hotlap normalises observations and "
             "rewards itself (model.normalize_obs, algo.normalize_reward), and keeps the statistics with the policy. "
-            "Or load fixed statistics into it and freeze them, as with update_running_mean = False."
+            "Or load fixed statistics into it and freeze them, as with update_running_mean = False. If it is a filter, "
+            "clear it in reset."
         )
 
 
-def _learning_layer(env: Any) -> str | None:
-    """Name the outermost layer that learns statistics, if one does."""
+def _learning_layer(tried: set[type], env: Any) -> str | None:
+    """Name the outermost layer that learns statistics, if one does. Classes in `tried` get only a short history."""
     chain = layers(env)
     for depth, layer in enumerate(chain):
         name, inner = type(layer).__name__, chain[depth + 1 :]
@@ -48,8 +58,8 @@ def _learning_layer(env: Any) -> str | None:
             continue
         held = list(_holders(layer, "", {id(each) for each in inner}))
         normalises = re.search("normali|standardi|whiten", name, re.IGNORECASE) is not None
-        keeps_arrays = isinstance(layer, ObservationWrapper) and np.ndarray in map(type, held[0][1].values())
-        if not (normalises or keeps_arrays or any(_words(key) & HINTS for _, values in held for key in values)):
+        words = {word for _, values in held for key in values for word in _words(key)}
+        if not (normalises or words & HINTS or _may_keep_statistics(layer, held)):
             continue
         # This is read first, as playing may add to statistics that the copies share with the original.
         looks_so = any(_is_unfrozen(values, held[0][1]) for path, values in held if inner or _words(path) & SCALING)
@@ -57,14 +67,41 @@ def _learning_layer(env: Any) -> str | None:
             return f"A normaliser in {name}" if looks_so else None
         means = _means(layer, inner)
         try:
-            first, again, other = (play(layer, inner, history) for history in (1, 1, 2))
+            # Some start to apply their statistics only after a while, or renew them only now and then.
+            long = (normalises or words & (MEAN | SPREAD | SCALING)) and type(layer) not in tried
+            episodes = LONG_HISTORY if long and _is_cheap(layer, held) else 1
+            tried.add(type(layer))
+            first, again, other, paid_more = (play(layer, inner, *history, episodes) for history in HISTORIES)
+            if all(map(np.array_equal, first, again)):
+                # Rewards that depend only on the observations before them are a bonus, as for exploring.
+                learns = _lasts(first.observations - other.observations) or _lasts(first.rewards - paid_more.rewards)
+            else:  # it has unseeded noise, or statistics that a copy shares, as in a closure
+                learns = normalises or means != _means(layer, inner)
         except Exception:  # it needs more of its environment than made-up episodes have
             learns = looks_so
-        else:  # plays that don't repeat have unseeded noise, or statistics that a copy shares, as in a closure
-            learns = first != other if first == again else normalises or means != _means(layer, inner)
         if learns:
             return f"The wrapper {name}"
     return None
+
+
+def _may_keep_statistics(layer: Any, held: list[tuple[str, dict[Any, Any]]]) -> bool:
+    """Under any name. Other wrappers are not played without a hint, since they may write logs or drive hardware."""
+    if isinstance(layer, TRANSFORMS):
+        kinds = float | np.floating | np.ndarray | torch.Tensor | list | deque | dict
+        return any(isinstance(each, kinds) for _, values in held for each in values.values())
+    shape = getattr(getattr(layer, "observation_space", None), "shape", None)
+    return any(isinstance(each, np.ndarray) and each.shape == shape for each in held[0][1].values())
+
+
+def _is_cheap(layer: Any, held: list[tuple[str, dict[Any, Any]]]) -> bool:
+    runs_a_network = any(isinstance(each, torch.nn.Module) for _, values in held for each in values.values())
+    return not runs_a_network and np.prod(getattr(layer.observation_space, "shape", None) or 1) <= MAX_CHEAP_SIZE
+
+
+def _lasts(difference: np.ndarray) -> bool:
+    """Return whether a difference [2, numbers] outlasts an episode. A frame stack, a delay or a filter forgets it."""
+    early, late = np.abs(difference).max(1)
+    return bool(late > FORGOTTEN * early)
 
 
 def _means(layer: Any, inner: list[Any]) -> list[str]:
