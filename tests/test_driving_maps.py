@@ -194,7 +194,7 @@ def test_what_has_no_height_lies_on_the_nearest_lane(height):
     car, roads = vehicle((10, 0, 77), (50, 0, 77)), [line("LANE", (0, 0, 40), (100, 0, 50)), line("road_edge", (20, 4))]
     flat = [each | {"geometry": without_height(each["geometry"])} for each in roads]
     assert not read(scene(car, roads=flat), ".json").tracks[0].log[:, 2].any()
-    car |= {"position": without_height(car["position"]), "type": "TYPE_VEHICLE"}
+    car |= {"position": without_height(car["position"]), "type": " TYPE_VEHICLE "}
     found = read(scene(car, roads=[roads[0], flat[1]]), ".json")
     assert found.tracks[0].log[:, 2] == pytest.approx(41) and found.lines["road_edge"][0][0, 2] == pytest.approx(42)
     assert found.tracks[0].goal[:2] == (50, 0)

@@ -104,6 +104,7 @@ DIALECTS = {
     "one array": lambda log: arrays(log, len(log)),
     "one indented array": lambda log: json.dumps(log, indent=2).encode("utf-8-sig"),
     "gzip in two parts": lambda log: b"".join(gzip.compress(as_lines(each).encode()) for each in (log[:9], log[9:])),
+    "whole numbers with a point": lambda log: json.loads(json.dumps(log), parse_int=float),
     "Windows": lambda log: as_lines(log).replace("\n", "\r\n").encode("utf-8-sig"),
     "blank lines": lambda log: as_lines(log).replace("\n", "\n\n ").strip().encode(),
 }  # fmt: skip

@@ -21,7 +21,7 @@ PARKED = 2.0  # m from start to goal
 X, Y, Z, HEADING, VX, VY, VALID = range(7)  # the columns of a track's log
 
 Size = Annotated[float, Field(le=100)]
-TypeName = Annotated[str, AfterValidator(lambda name: name.lower().removeprefix("type_"))]
+TypeName = Annotated[str, AfterValidator(lambda name: name.strip().lower().removeprefix("type_"))]
 
 
 class Part(BaseModel):

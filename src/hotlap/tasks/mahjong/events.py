@@ -21,10 +21,10 @@ GZIP_MAGIC, OPEN_BRACE = b"\x1f\x8b", ord("{")
 
 Place = int | str  # what follows "line" in a message: a number, or for one event of an array "3, event 17"
 
-Seat = Annotated[int, Field(ge=0, le=3, strict=True)]
+Seat = Annotated[int, Field(ge=0, le=3)]
 Tile = Annotated[str, Field(pattern=f"^({'|'.join(TILES)})$")]
-Points = Annotated[list[Annotated[int, Field(ge=-(10**7), le=10**7, strict=True)]], Field(min_length=4, max_length=4)]
-Small = Annotated[int, Field(ge=0, le=255, strict=True)]
+Points = Annotated[list[Annotated[int, Field(ge=-(10**7), le=10**7)]], Field(min_length=4, max_length=4)]
+Small = Annotated[int, Field(ge=0, le=255)]
 
 
 class LogError(ConfigError):
@@ -54,7 +54,7 @@ class Deal(BaseModel):
     dora_marker: Tile
     oya: Seat
     bakaze: Literal["E", "S", "W", "N"] | None = None
-    kyoku: Annotated[int, Field(ge=1, le=4, strict=True)] | None = None
+    kyoku: Annotated[int, Field(ge=1, le=4)] | None = None
     honba: Small | None = None
     kyotaku: Small | None = Field(None, validation_alias=AliasChoices("kyotaku", "kyoutaku"))
     scores: Points | None = None
