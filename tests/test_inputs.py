@@ -1,5 +1,6 @@
 """A run keeps the files that it reads, or their hashes."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -79,6 +80,14 @@ def test_a_moved_run_uses_its_copy_of_files_that_were_edited_and_then_removed(wo
     again = hotlap.train("moved/config.yaml", quiet=True)
     shutil.rmtree("moved")
     assert read_metrics(again.folder)[-1]["eval_return_mean"] == pay(again) == 1111
+
+
+def test_runs_on_other_contents_of_one_path_are_not_reported_as_seeds(command):
+    for seed, wage in enumerate(["10", "10", "20"]):
+        write("data/parts/more.txt", wage)
+        train(seed=seed, out=f"run{seed}")
+    assert command("report", "run0", "run1", "run2").returncode == 0
+    assert re.findall(r"<small>(\d+) run", Path("report.html").read_text(encoding="utf-8")) == ["2", "1"]
 
 
 def test_an_edit_during_training_reaches_no_evaluation():

@@ -1,5 +1,6 @@
 """What two runs must have in common, besides their settings, to count as seeds of one experiment."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.run.checkpoints import MANIFEST
 from hotlap.run.folder import CONFIG, MARKER, RunFolder
+from hotlap.run.inputs import Inputs
 from hotlap.run.redaction import ENVIRONMENT, INPUT_FILES, SPACES, dotted
 
 EVIDENCE = (SPACES, INPUT_FILES)  # these are worth showing only where they differ
@@ -20,7 +22,7 @@ def comparable_settings(folders: Sequence[RunFolder]) -> list[dict[str, Any]]:
 
     Only the folders' YAML and JSON are read, so nothing that a run names is imported.
     """
-    runs = [_settings(folder) | _environment(folder) for folder in folders]
+    runs = [_settings(folder) | _environment(folder) | _input_files(folder) for folder in folders]
     for number, run in enumerate(runs):
         if run["target"] is None:  # an older run says nothing of its function, so it can't be shown to be like another
             run.setdefault(ENVIRONMENT, f"function {number:012x}")
@@ -50,6 +52,12 @@ def _settings(folder: RunFolder) -> dict[str, Any]:
 def _environment(folder: RunFolder) -> dict[str, Any]:
     label = json.loads((folder.path / MARKER).read_bytes()).get("environment")
     return {ENVIRONMENT: label} if isinstance(label, str) else {}
+
+
+def _input_files(folder: RunFolder) -> dict[str, Any]:
+    """A robot, a map or an opponent may have been edited between two runs that give the same path."""
+    contents = sorted({(entry.key, *sorted(entry.files.values())) for entry in Inputs.of(folder).entries})
+    return {INPUT_FILES: hashlib.sha256(json.dumps(contents).encode()).hexdigest()} if contents else {}
 
 
 def _spaces(folder: RunFolder) -> str | None:
