@@ -48,6 +48,17 @@ def test_a_function_in_the_call_keeps_the_values_that_it_chose(trained_on):
     assert read_metrics("run")[-1]["return_mean"] == 9
 
 
+def test_a_renamed_function_resumes_with_the_runs_settings():
+    hotlap.train(lambda split="test": market(split), **TINY, env={"split": "train"}, steps=32, out="run")
+    hotlap.resume("run", held_out, steps=320, quiet=True)
+    assert read_metrics("run")[-1]["return_mean"] == 1
+
+
+def test_an_id_keeps_its_settings_when_its_module_is_named():
+    agent = hotlap.train("gym:Pendulum-v1", **TINY, env={"max_episode_steps": 3}, steps=32)
+    assert hotlap.evaluate(agent, "gym:gymnasium:Pendulum-v1", episodes=1)["length_mean"] == 3
+
+
 def test_the_partial_that_was_trained_on_gets_the_settings_that_it_got_then():
     hotlap.train(partial(market, split="test"), **TINY, env={"split": "train"}, steps=32, out="run")
     hotlap.resume("run", partial(market, split="test"), steps=320, quiet=True)

@@ -123,6 +123,26 @@ def test_the_printed_call_opens_a_copied_run_and_resuming_records_it(command, be
     assert read_metrics(run)[-1]["step"] == 96
 
 
+def test_naming_a_finished_run_to_resume_records_it(command, become_another_user):
+    hotlap.train("toys:Constant", **TINY, env={"ending": "terminated"}, steps=32, out="run")
+    Path("run/run.json").write_text('{"format": 3}')
+    for partly in ([], ["target=toys:Constant", "env.ending=truncated"]):
+        assert command("resume", "run", *partly).returncode == 0
+        assert "no record" in command("report", "run", "--episodes", "1").stderr
+    assert "has finished" in command(*printed_call(command("resume", "run", "target=toys:Constant"))).stdout
+    assert command("report", "run", "--episodes", "1").returncode == 0
+    become_another_user()
+    assert "no record" in command("eval", "run").stderr
+
+
+def test_a_function_gets_the_settings_of_ones_own_run_on_a_plain_id():
+    def make_env(max_episode_steps):
+        return gym.make("CartPole-v1", max_episode_steps)
+
+    agent = hotlap.train(CARTPOLE, **TINY, env={"max_episode_steps": 3}, steps=32)
+    assert hotlap.evaluate(agent, make_env, episodes=1)["length_mean"] == 3
+
+
 def test_a_function_in_the_call_gets_no_arguments_from_a_strangers_folder(become_another_user, trap):
     hotlap.train(Constant, **TINY, env={"reward": 7}, steps=32, out="run")
     become_another_user()

@@ -19,7 +19,8 @@ Entry = tuple[Any, ...]  # JSON values, such as ("encoder", "my_nets:Encoder")
 _unwritten: set[str] = set()  # entries that hold for this process alone, because they could not be saved
 
 
-def remember(run_id: str, entries: Iterable[Entry]) -> None:
+def remember(run_id: str, entries: Iterable[Entry], needed: bool = True) -> None:
+    """Entries are `needed` if the run would not open by itself without them."""
     if not (names := [_name(run_id, entry) for entry in entries]):
         return
     try:
@@ -28,7 +29,8 @@ def remember(run_id: str, entries: Iterable[Entry]) -> None:
             (folder / name).touch()
     except (OSError, RuntimeError) as error:  # the second is for a user who has no home
         _unwritten.update(names)
-        logger.warning(
+        logger.log(
+            logging.WARNING if needed else logging.DEBUG,
             "This run can't be recorded as yours (%s), so eval, play and resume will ask you to name its code. "
             "XDG_STATE_HOME chooses another folder for the record.",
             error,

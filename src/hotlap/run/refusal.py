@@ -41,7 +41,9 @@ def refusal(command: str, run: Path, unnamed: Mapping[str, Any]) -> UntrustedRun
         calls.insert(0, shlex.join(["hotlap", command, str(run), *words]))
     error = UntrustedRun(
         f"There is no record that you trained {run} with the code, arguments or address that its config.yaml names, "
-        "and opening it would use them. " + _CALLS + "\n  ".join(calls)
+        "and opening it would use them. What you name to `resume` is recorded, even for a finished run. "
+        + _CALLS
+        + "\n  ".join(calls)
     )
     error.words = words
     return error

@@ -52,7 +52,7 @@ class Reopening:
         target = self._target = resolve_target(saved.target if given is None else given)
         if target.name == saved.target:
             target.inputs = Inputs.of(self._folder)
-        self.inherited = target.inherited(saved, self._marker.defaults)
+        self.inherited = target.inherited(saved, self._marker.defaults, resuming=self._command == "resume")
         if not known and (unnamed := _beyond(target.needing_trust(self.inherited), env)):
             self._unnamed |= ({} if given is None else {"target": target.name}) | {"env": unnamed}
 

@@ -12,7 +12,7 @@ from hotlap.run.config import RunConfig
 from hotlap.run.configuring import with_checked_changes
 from hotlap.run.folder import RunFolder
 from hotlap.run.imports import importable_name
-from hotlap.run.modules import SETTINGS, Modules, by_role, take_modules
+from hotlap.run.modules import SETTINGS, Modules, by_role, importable_names, take_modules
 from hotlap.run.overrides import merge
 from hotlap.run.pinning import follow_moves
 from hotlap.run.reopening import Reopening, entries_of
@@ -33,6 +33,7 @@ class Finished:
     """A run that has no steps left to take, and so needs only its encoder, to be loaded."""
 
     modules: Modules
+    vouched: list[record.Entry]  # as in `Resumption`
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,12 @@ def plan_resumption(
         raise ConfigError(f"steps={config.steps} is the run's total, and it has already taken {step:,}.")
     # After the imitation stage, nothing calls its teacher.
     roles = [role for role in SETTINGS if make_env is None and not (role == "teacher" and saved.imitate and step)]
+    # Naming a finished run's target is the way to record it without training any further.
+    naming = saved.target is not None and saved.target in (name, make_env)
     if config.steps <= step:
         roles = [role for role in roles if role == "encoder"]
+        if naming:
+            reopening.ask_target(saved.target, env)
     else:
         reopening.ask_target(name if make_env is None else make_env, env)
         if step == 0:
@@ -73,8 +78,14 @@ def plan_resumption(
     reopening.ask_modules(modules, roles)
     reopening.require_trust()
     modules = modules.or_named_in(saved, *roles)
+    names = {role: code if isinstance(code, str) else importable_name(code) for role, code in named.items()}
     if config.steps <= step:
-        return Finished(modules)
+        vouched: list[record.Entry] = [
+            each for each in importable_names(saved, SETTINGS).items() if each in names.items()
+        ]
+        if naming and merge(saved.env, env) == saved.env:
+            vouched.append(("target", saved.target, saved.env))
+        return Finished(modules, vouched)
 
     checkpoint.require_encoder(modules.encoder)
     model = checkpoint.model.resolved(checkpoint.spec)  # by the spec of its day, which may have had no images
@@ -85,7 +96,6 @@ def plan_resumption(
     used = merge(reopening.inherited, {key: stored.env[key] for key in env if key in stored.env})
     config = stored.model_copy(update={"env": used, "model": model})
 
-    names = {role: code if isinstance(code, str) else importable_name(code) for role, code in named.items()}
     same_call = target.name == saved.target and used == stored.env
     vouched = [entry for entry in entries_of(stored, target) if entry[0] == "cluster" or entry in names.items()]
     if same_call:

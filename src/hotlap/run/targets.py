@@ -83,7 +83,9 @@ class Target(ABC):
     def _replaces(self, algorithm: Any) -> bool:
         return algorithm is not None and _built_in(algorithm) != _built_in(self._usual_algorithm)
 
-    def inherited(self, saved: RunConfig, trained_defaults: Mapping[str, str] | None) -> Mapping[str, Any]:
+    def inherited(
+        self, saved: RunConfig, trained_defaults: Mapping[str, str] | None, resuming: bool
+    ) -> Mapping[str, Any]:
         """The `env.*` settings for resuming or evaluating a run on this target. See `own_defaults` for the second."""
         return saved.env if self.name == saved.target else self.settings.get("env", {})
 
@@ -144,6 +146,15 @@ class GymTarget(Target):
         if set(env) - {"render_mode"}:
             self._try_settings({key: value for key, value in env.items() if key != "render_mode"})
         return adapt(partial(self._make_one, env), num_envs, subprocesses, scoring)
+
+    def inherited(
+        self, saved: RunConfig, trained_defaults: Mapping[str, str] | None, resuming: bool
+    ) -> Mapping[str, Any]:
+        """An id is the same environment whether or not it names the module that registers it."""
+        names = (str(self.name), str(saved.target))
+        if all(name.startswith("gym:") for name in names) and len({name.rpartition(":")[2] for name in names}) == 1:
+            return saved.env
+        return super().inherited(saved, trained_defaults, resuming)
 
     def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
         path = _model_file(env)
@@ -260,18 +271,23 @@ class FactoryTarget(Target):
             raise ConfigError(f"Can't call {self.name or 'the factory'}: {error}. Give it as env.KEY=VALUE.") from None
         return adapt(partial(self._factory, **env), num_envs, subprocesses, scoring)
 
-    def inherited(self, saved: RunConfig, trained_defaults: Mapping[str, str] | None) -> Mapping[str, Any]:
+    def inherited(
+        self, saved: RunConfig, trained_defaults: Mapping[str, str] | None, resuming: bool
+    ) -> Mapping[str, Any]:
         """A function gets the saved settings that it accepts, except where the caller has chosen a value.
 
         A bound argument or a default is such a choice, unless the run was trained on that same function with that same
-        value, and its settings replaced the value then too.
+        value, and its settings replaced the value then too. When resuming, a default is no choice, since a function
+        that was only renamed or edited must not change the environment in the middle of a run.
         """
         if self.name is not None and self.name == saved.target:
             return saved.env
         parameters, own = _signature(self._factory).parameters, self.own_defaults(saved.env)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        bound = _unwrapped(self._factory)[1]
+        if resuming:
+            own = {key: own[key] for key in own if key in bound}
         if trained_defaults is None:  # an older run, whose function is not known if it had no name
-            bound = _unwrapped(self._factory)[1]
             trained_defaults = {key: own[key] for key in own if key not in bound} if saved.target is None else {}
         return {
             key: value

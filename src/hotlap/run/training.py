@@ -119,6 +119,8 @@ def continue_run(
             if not team.rank:
                 with writing_to(folder.path):
                     mend_log(folder.path / METRICS, step)
+                    if plan.vouched:
+                        folder.upgrade(_recorded(folder, plan.vouched))
             display.say(f"{folder.path} has finished its {step:,} steps. Give a larger total as steps=N to go on.")
             return result
 
@@ -141,11 +143,16 @@ def continue_run(
     return result
 
 
-def _reopen(folder: RunFolder, checkpoint: Checkpoint, config: RunConfig, plan: Resumption) -> None:
-    """Record what the user has now named, so that later commands need not name it again."""
+def _recorded(folder: RunFolder, vouched: list[record.Entry]) -> Marker:
+    """Record what the user has now named, so that later commands need not. Returns the marker to write."""
     marker = folder.read_marker()
     marker = replace(marker, id=marker.id or secrets.token_hex(16))
-    record.remember(str(marker.id), plan.vouched)
+    record.remember(str(marker.id), vouched)
+    return marker
+
+
+def _reopen(folder: RunFolder, checkpoint: Checkpoint, config: RunConfig, plan: Resumption) -> None:
+    marker = _recorded(folder, plan.vouched)
     with writing_to(folder.path):
         plan.target.inputs.write_list(folder)
     _rewind(
@@ -202,7 +209,10 @@ def _create_folder(site: Site, loop: Loop, out: str | None, marker: Marker) -> R
         target.inputs.write_copies(draft)
         target.inputs.write_list(draft)
         _write_start(loop, draft)
-        record.remember(str(marker.id), entries_of(draft.read_config(), target))  # as later commands will read it
+        saved = draft.read_config()  # as later commands will read it
+        record.remember(str(marker.id), entries_of(saved, target))
+        if saved.env:  # even where they are harmless, as the user may later give a function that takes them
+            record.remember(str(marker.id), [("target", saved.target, saved.env)], needed=False)
 
     marker = replace(marker, defaults=target.own_defaults(loop.config.env))
     if out is None:

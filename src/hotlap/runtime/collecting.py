@@ -23,8 +23,8 @@ from hotlap.runtime.episodes import EpisodeTracker
 logger = logging.getLogger(__name__)
 
 RESTARTING = (
-    "The checkpoint has no state of the environment, so its episodes restart, and so does anything else that it keeps, "
-    "but for an rsl_rl environment's step counters. The learner is restored whole."
+    "The checkpoint has no state of the environment, so its episodes restart, and so does anything else that it "
+    "keeps{}. The learner is restored whole."
 )
 
 
@@ -135,6 +135,6 @@ class BaseCollector(ABC):
             if "generators" in state:
                 restore_generators(state["generators"])
         elif self._env_steps:
-            logger.warning(RESTARTING)
+            logger.warning(RESTARTING.format(", except its step counters" if isinstance(self.env, RslRlEnv) else ""))
             self._latest = self._reset_env()
             self._start_episodes(self._latest)
