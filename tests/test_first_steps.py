@@ -148,3 +148,65 @@ def test_what_is_odd_but_harmless_gives_one_warning_each(caplog):
     hotlap.train(make_env, **TINY, steps=96)
     assert caplog.text.count("element 1, is outside its space: it is 7, not within -1 to 1") == 1
     assert caplog.text.count("is unbounded") == 1
+
+
+class Shown(gym.Env):
+    """Shows samples of a space, or uniform numbers times `units`."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, space, units=None):
+        self.observation_space, self.units = space, units
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        space = self.observation_space
+        return space.sample() if self.units is None else self.units * self.np_random.random(space.shape), {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, True, False, {}
+
+
+SPEED, LEGAL = spaces.Box(-1, 1, (2,)), spaces.MultiBinary(3)
+
+
+def flattened(**parts):
+    return gym.wrappers.FlattenObservation(Shown(spaces.Dict(parts)))
+
+
+def raw(shape, units):
+    return Shown(spaces.Box(-np.inf, np.inf, shape, np.float64), np.array(units))
+
+
+@pytest.mark.parametrize(
+    ("make_env", "message"),
+    [
+        (partial(flattened, speed=SPEED, critic=SPEED), "merges 'critic'"),
+        (
+            partial(SyncVectorEnv, [partial(flattened, speed=SPEED, privileged_obs=SPEED)] * 2),
+            "merges 'privileged_obs'",
+        ),
+        (partial(flattened, speed=SPEED, action_mask=LEGAL), "'action_mask' looks like"),
+        (partial(Shown, spaces.Dict(own=spaces.Dict(speed=SPEED, action_mask=LEGAL))), "'own/action_mask' looks like"),
+        (partial(raw, (1, 5, 12), [[1], [1], [1e6], [1], [1]]), "rows 1 and 2"),
+        (partial(raw, (1, 12, 5), [1, 30, 1e3, 3e4, 1e6]), "columns 0 and 2"),
+        (partial(Shown, spaces.Box(np.zeros(2), np.array([1, 1e-19]), dtype=np.float64)), "element 1.*smaller unit"),
+    ],
+)
+def test_what_the_networks_would_misread_is_refused(make_env, message):
+    with pytest.raises(ConfigError, match=message):
+        watch(make_env)
+
+
+@pytest.mark.parametrize(
+    "make_env",
+    [
+        partial(flattened, speed=SPEED, critical_speed=SPEED),
+        partial(raw, (1, 8, 8), [[1e3]] * 4 + [[1]] * 4),
+        partial(raw, (2,), [1, 1e-17]),
+        partial(Shown, spaces.Box(0, 1e-19, (2,), np.float64)),
+    ],
+)
+def test_their_harmless_likenesses_are_accepted(make_env):
+    assert watch(make_env).state_dict()["env_steps"] > 0

@@ -369,3 +369,10 @@ def test_what_cannot_be_simulated_is_refused_by_name(parts, message):
 def test_a_base_that_is_not_upright_is_refused():
     with pytest.raises(hotlap.ConfigError, match="must have \\+z up"):
         Walker(GO1, config_for(dog().replace("0.3 1 0 0 0", "0.3 1 1 0 0")))
+
+
+@pytest.mark.parametrize("name", ["Home", "home_pose", "standing"])
+def test_the_standing_keyframe_need_not_be_the_first(name):
+    lying = f'<key name="lying" qpos="0 0 0.1 1 0 0 0 {"1.4 -2.8 " * 4}"/>'
+    text = dog().replace('<key name="home"', f'{lying}<key name="{name}"')
+    assert_allclose(Walker(GO1, config_for(text)).home, HOME)

@@ -9,11 +9,12 @@ from gymnasium import spaces
 
 from hotlap.envs.adapter import Adapter
 from hotlap.envs.findings import Finding
-from hotlap.envs.mask_sources import UNCLEAR_NAMES, fits_a_mask
+from hotlap.envs.mask_sources import MASK_NAMES, UNCLEAR_NAMES, fits_a_mask
 from hotlap.envs.protocol import Env, Step
 from hotlap.envs.rsl_rl import RslRlEnv
-from hotlap.envs.spaces import channels_come_first, has_pixel_range, observation_parts
-from hotlap.envs.spec import MASK
+from hotlap.envs.spaces import FAIRLY_LONG_SIDE, MAX_ASPECT, channels_come_first, has_pixel_range, observation_parts
+from hotlap.envs.spec import MASK, PRIVILEGED_NAME, RESIDUE
+from hotlap.envs.wrappers import flattened_spaces
 from hotlap.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -65,6 +66,16 @@ class Ranges:
         """The far tail of a Gaussian feature is as small, but it means zero, and ranges over many magnitudes."""
         return (self.spread > 0) & (self.size < SMALLEST) & (8 * self.total_size > self.rows * self.size)
 
+    def unlike_units(self, axis: int, neighbours: bool) -> tuple[int, int] | None:
+        """Return two places along an axis, perhaps only neighbouring ones, that differ as no two of a picture do."""
+        others = tuple(each for each in range(self.low.ndim) if each != axis)
+        size, spread = (np.log(each.max(others)) for each in (self.size, self.spread))
+        for gap in range(1, 2 if neighbours else len(size)):
+            jumps = np.minimum(*(np.abs(each[gap:] - each[:-gap]) for each in (size, spread)))
+            if (apart := np.isfinite(jumps) & (jumps > np.log(UNIT_RATIO))).any():
+                return int(apart.argmax()), int(apart.argmax()) + gap
+        return None
+
 
 class FirstSteps:
     """Gathers the ranges of the groups that a policy reads, and says what they show."""
@@ -75,6 +86,8 @@ class FirstSteps:
         self._spaces = observation_parts(env.observation_space)[1] if isinstance(env, Adapter) else {}
         guessed = env.spec.observations if isinstance(env, Adapter | RslRlEnv) else {}
         self._images = {name for name, each in guessed.items() if each.image and each.dtype == "float32"} & set(images)
+        merged = flattened_spaces(env.wrapped[0]) if isinstance(env, Adapter) else []
+        self._flattened = {name: part for space in merged for name, part in _keyed_parts(space).items()}
         self._ranges: dict[str, Ranges] = {}
         self._steps = self._rows = 0
         self._masked = self._saw_an_end = False
@@ -133,6 +146,12 @@ class FirstSteps:
     def faults(self) -> Iterator[Finding]:
         """Yield what would certainly give a wrong result."""
         yield from self._unapplied_masks()
+        hidden = [name for name in self._flattened if PRIVILEGED_NAME.search(name)]
+        if 0 < len(hidden) < len(self._flattened):
+            yield Finding(
+                f"FlattenObservation merges '{hidden[0]}' with the other keys, so the actor would depend on it.",
+                "Leave the wrapper out, as hotlap takes a Dict; or rename the key, if the actor is meant to read it.",
+            )
         for name, value in self._unstorable.items():
             yield Finding(
                 f"Observation '{name}' holds {value:g}, which doesn't fit the spec's {self._groups[name].dtype}.",
@@ -167,6 +186,12 @@ class FirstSteps:
                         f"Observation '{name}' looks like an action mask, but its name doesn't say that 1 is legal.",
                         "Call it 'action_mask', with 1 for each legal action; if it is something else, rename it.",
                     )
+            for name, space in (self._spaces | self._flattened).items():
+                if name.rpartition("/")[2] in MASK_NAMES and fits_a_mask(space, width):
+                    yield Finding(
+                        f"Observation '{name}' looks like an action mask, but it is nested or flattened, so unused.",
+                        "Make it a top-level key of a Dict observation, or give it as info['action_mask'] too.",
+                    )
             return
         for name in (MASK, "action_masks"):
             if name in env.spec.observations or getattr(env, name, None) is not None:
@@ -181,8 +206,12 @@ class FirstSteps:
             ((each.spread > FLOAT64_NOISE * each.size) & ~each.rounded_away).any() for each in self._ranges.values()
         )
         for name, ranges in self._ranges.items():
+            # Beside ordinary numbers these pass for what rounding has left of a zero, unless the space expects them.
+            bounds, residue = bounds_of(self._spaces.get(name)), RESIDUE * min(ranges.size.max(), 1)
+            expected = bounds is not None and np.abs(bounds).max(0) < 1e3 * RESIDUE
+            too_small = ranges.too_small | (expected & (ranges.spread > 0) & (ranges.spread < 4 * residue))
             on_offset = ranges.rounded_away & (ranges.size >= (LARGE_OFFSET if varies else SMALLEST))
-            if (lost := on_offset | ranges.too_small).any() and not self._groups[name].image:
+            if (lost := on_offset | too_small).any() and not self._groups[name].image:
                 index = np.argmax(lost)
                 low, high = float(ranges.low.flat[index]), float(ranges.high.flat[index])
                 why, fix = (
@@ -202,15 +231,22 @@ class FirstSteps:
             if name not in self._images or len(shape) < 3 or (space is not None and has_pixel_range(space)):
                 continue
             columns = len(shape) - (1 if channels_come_first(shape) else 2)
-            others = tuple(axis for axis in range(len(shape)) if axis != columns)
-            size, spread = (np.log(each.max(others)) for each in (ranges.size, ranges.spread))
-            jumps = np.minimum(np.abs(np.diff(size)), np.abs(np.diff(spread)))
-            if (apart := np.isfinite(jumps) & (jumps > np.log(UNIT_RATIO))).any():
-                yield Finding(
-                    f"Observation '{name}' has an image's shape, but its columns {apart.argmax()} and "
-                    f"{apart.argmax() + 1} differ in scale as a table's do, so the larger would drown the smaller.",
-                    "Leave it out of model.cnn.groups, as with model.cnn.groups=[], or bring its columns to one scale.",
-                )
+            for kind, axis, other in (("columns", columns, columns - 1), ("rows", columns - 1, columns)):
+                # A picture's rows may differ that much, as at a depth camera's horizon, but it is seldom so narrow.
+                narrow = shape[axis] < FAIRLY_LONG_SIDE and MAX_ASPECT * shape[axis] < shape[other]
+                if (narrow or kind == "columns") and (pair := ranges.unlike_units(axis, neighbours=not narrow)):
+                    yield Finding(
+                        f"Observation '{name}' has an image's shape, but its {kind} {pair[0]} and {pair[1]} differ in "
+                        "scale as a table's do, so the larger would drown the smaller.",
+                        f"Leave it out of model.cnn.groups, as with model.cnn.groups=[], or give its {kind} one scale.",
+                    )
+
+
+def _keyed_parts(space: spaces.Space, prefix: str = "") -> dict[str, spaces.Space]:
+    """Name the parts of a Dict by their paths, even those of kinds that only a wrapper makes fit for hotlap."""
+    if not isinstance(space, spaces.Dict):
+        return {prefix[:-1]: space}
+    return {name: part for key, inner in space.items() for name, part in _keyed_parts(inner, f"{prefix}{key}/").items()}
 
 
 def bounds_of(space: spaces.Space | None) -> tuple[np.ndarray, np.ndarray] | None:

@@ -21,7 +21,7 @@ LIST_NAMES = ("legal_actions", "valid_actions", "legal_moves", "valid_moves")  #
 UNCLEAR_NAMES = ("mask", "masks", "invalid_action_mask", "illegal_action_mask")  # 1 may mean legal or illegal
 INFO_NAMES = frozenset((*MASK_NAMES, *LIST_NAMES, *UNCLEAR_NAMES))
 # MaskablePPO calls the first.
-ATTRIBUTES = ("action_masks", MASK, "valid_action_mask", "get_action_mask", "get_action_masks", "legal_action_mask")
+ATTRIBUTES = ("action_masks", *(prefix + name for prefix in ("", "get_") for name in MASK_NAMES if "mask" in name))
 NO_INFO: Mapping[str, Any] = {}
 ADVICE = f"Give the mask as info['{MASK}'], with 1 for each legal action and 0 for the rest"
 

@@ -15,6 +15,7 @@ from hotlap.settings import Count, Settings
 
 # Spaces write "unbounded" as infinity or as some huge number.
 UNBOUNDED = 1e12
+RESIDUE = 1e-14  # what float64 arithmetic on numbers near 1 may leave where it should have given zero
 MASK = "action_mask"
 # In a spec's `deployment`, this says that the environment takes any action, and clips it to the spec's bounds itself.
 CLIPS = "environment_clips_actions"

@@ -6,6 +6,7 @@ copies of it play made-up episodes, without the environment, and it learns if on
 next.
 """
 
+import math
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -95,7 +96,7 @@ def _may_keep_statistics(layer: Any, held: list[tuple[str, dict[Any, Any]]]) -> 
 
 def _is_cheap(layer: Any, held: list[tuple[str, dict[Any, Any]]]) -> bool:
     runs_a_network = any(isinstance(each, torch.nn.Module) for _, values in held for each in values.values())
-    return not runs_a_network and np.prod(getattr(layer.observation_space, "shape", None) or 1) <= MAX_CHEAP_SIZE
+    return not runs_a_network and math.prod(getattr(layer.observation_space, "shape", None) or ()) <= MAX_CHEAP_SIZE
 
 
 def _lasts(difference: np.ndarray) -> bool:

@@ -40,6 +40,17 @@ def _visit(function: Callable[[gymnasium.Env], Result]) -> Result:
     return function(next(each for each in sys._getframe(1).f_locals.values() if isinstance(each, gymnasium.Env)))
 
 
+def flattened_spaces(env: Any) -> list[spaces.Space]:
+    """Return the observation spaces that Gymnasium's FlattenObservation merges into one array."""
+    found = next(iter(in_each_copy(env, flattened_spaces)), [])
+    for layer in layers(env):
+        if isinstance(layer, gymnasium.wrappers.FlattenObservation):
+            found.append(layer.env.observation_space)
+        elif isinstance(layer, gymnasium.wrappers.vector.FlattenObservation):
+            found.append(layer.env.single_observation_space)
+    return found
+
+
 def clipping_bounds(env: Any) -> spaces.Box | None:
     """Return the bounds that Gymnasium's ClipAction clips to, which it hides behind an unbounded action space.
 

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from hotlap.accel.team import ALONE, Team
 from hotlap.envs.guard import blank_invalid
+from hotlap.envs.spec import RESIDUE
 
 CLIP = 10.0
 OUTLIER = 100.0  # in spreads: a value counts in the statistics as no farther out than this
-# Rounding leaves noise on what is constant in principle: in the last bits of a float32 such as 9.81, and of this
-# size where float64 arithmetic should have given zero. Only in a number that large can last bits be a signal.
-LAST_BITS, LARGEST_NOISE, RESIDUE = 2.0**-21, 1e-5, 1e-14
+# Rounding leaves noise on what is constant in principle: a RESIDUE on a zero, and the last bits of a float32 such as
+# 9.81. Only in a number so large that they exceed LARGEST_NOISE can last bits be a signal.
+LAST_BITS, LARGEST_NOISE = 2.0**-21, 1e-5
 FEWEST_ROWS = 8  # to take a range from
 MAX_GAIN = 1e38  # float32's
 

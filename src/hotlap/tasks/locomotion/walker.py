@@ -39,8 +39,7 @@ class Walker:
 
         own = {f"{link.name}_joint": link.joint for link in robot.links if link.joint}
         tuned = [own[name] for name in self.joints] if set(own) == set(self.joints) else []
-        keys = [model.key(key).name for key in range(model.nkey)]
-        self._key = keys.index("home") if "home" in keys else 0 if keys else None
+        self._key = _standing_keyframe(model)
         start = self._at_keyframe(model)
         self.standing = self._standing_pose(start.qpos, tuned)  # qpos, with the base upright at the origin
         self.home = self.standing[self.angles]
@@ -129,6 +128,13 @@ class Walker:
             "env.model's base must have +z up, but its quat or euler, or that of its keyframe, leans it by over 45°. "
             "Put the free joint on an upright body around it, or give a standing keyframe named home."
         )
+
+
+def _standing_keyframe(model: mujoco.MjModel) -> int | None:
+    """Choose by name where that is possible, since the first may well be a pose such as lying or sitting."""
+    names = [model.key(key).name.lower() for key in range(model.nkey)]
+    ranks = [(name != "home", "home" not in name, not name.startswith("stand")) for name in names]
+    return ranks.index(min(ranks)) if ranks else None
 
 
 def _set_gains(spec: mujoco.MjSpec, config: WalkConfig) -> None:
