@@ -180,3 +180,11 @@ def test_a_config_of_an_earlier_format_has_no_changes(folder):
     shutil.copytree(folder, "run")
     Path("run/config.yaml").write_text(dump_yaml(read_yaml(folder / "config.yaml") | {"target": "toys:Aim"}))
     assert list(configure("run/config.yaml", {"seed": 5})[0].changes) == ["seed"]
+
+
+def test_a_copy_of_an_earlier_sac_config_has_not_chosen_its_value_range():
+    saved = read_yaml(Path(__file__).parent / "runs/format-3-sac/config.yaml") | {"target": "toys:Aim"}
+    assert saved["algo"]["value_range"] == 20
+    Path("copy.yaml").write_text(dump_yaml(saved))
+    assert "algo.value_range" not in configure("copy.yaml", {})[0].changes
+    assert "algo.value_range" in configure("copy.yaml", {"algo.value_range": 30})[0].changes

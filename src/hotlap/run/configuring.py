@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hotlap.algos.off_policy_config import UNSTRETCHED_RANGE
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.errors import ConfigError
 from hotlap.run.changes import changed_keys
@@ -68,7 +69,8 @@ def _recorded(file: Path, written: dict[str, Any]) -> dict[str, Any]:
     filled: dict[str, Any] = {key: {"groups": _section(model, key).get("groups")} for key in ("cnn", "sets")}
     filled |= {"shared": model.get("shared")}
     filled["sets"]["types"] = _section(model, "sets").get("types")
-    return {"algo": {"epsilon_steps": algo.get("epsilon_steps")}, "model": filled}
+    # Runs from before the atoms followed the values saved their default range, even where they had no atoms.
+    return {"algo": {"epsilon_steps": algo.get("epsilon_steps"), "value_range": UNSTRETCHED_RANGE}, "model": filled}
 
 
 def _own_defaults(algorithm: Any) -> dict[str, Any]:
