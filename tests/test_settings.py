@@ -188,3 +188,17 @@ def test_a_copy_of_an_earlier_sac_config_has_not_chosen_its_value_range():
     Path("copy.yaml").write_text(dump_yaml(saved))
     assert "algo.value_range" not in configure("copy.yaml", {})[0].changes
     assert "algo.value_range" in configure("copy.yaml", {"algo.value_range": 30})[0].changes
+
+
+@pytest.mark.parametrize(
+    ("recipe", "context", "key", "value"),
+    [
+        ("go1-walk", {"env.randomize.enabled": False}, "env.randomize.kp", [1, 2]),
+        ("g1-walk", {"env.commands.standing": 1}, "env.gait_hz", 3),
+        ("drive", {"env.road_types": []}, "env.segments", 7),
+    ],
+)
+def test_a_recipes_idle_env_setting_is_refused(recipe, context, key, value):
+    assert configure(recipe, context)[0].env and configure(recipe, {key: value})[0].env
+    with pytest.raises(ConfigError, match=f"{key} has no effect"):
+        configure(recipe, context | {key: value})

@@ -11,10 +11,10 @@ from hotlap.errors import ConfigError
 from hotlap.run.changes import changed_keys
 from hotlap.run.config import RunConfig
 from hotlap.run.folder import CONFIG, MARKER, RunFolder
-from hotlap.run.idle import require_run_settings_used
+from hotlap.run.idle import require_run_settings_used, require_task_settings_used
 from hotlap.run.modules import Modules, named_settings, take_modules
 from hotlap.run.overrides import as_tree, merge, own_fields, read_yaml
-from hotlap.run.targets import Target, resolve_target
+from hotlap.run.targets import RecipeTarget, Target, resolve_target
 from hotlap.settings import validate
 
 # Every config.yaml has these keys, and a file that was written by hand has hardly ever all of them.
@@ -45,7 +45,10 @@ def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, T
     chosen = {"algo": {key: value for key, value in chosen.items() if key not in _section(given, "algo")}}
     names = named_settings(own) | ({"imitate": named_settings(staged)} if staged else {})
     config = validate(RunConfig, merge(values, chosen if chosen["algo"] else {}, names))
-    config = with_checked_changes(config, merge(chosen, given), merge(defaults, recorded))
+    beneath = merge(defaults, recorded)
+    config = with_checked_changes(config, merge(chosen, given), beneath)
+    if isinstance(source, RecipeTarget):
+        require_task_settings_used(source._recipe.env_config, config, _section(given, "env"), _section(beneath, "env"))
     if config.algo.anchored and config.init is None and config.imitate is None:  # it was a recipe's or a saved run's
         config = config.model_copy(update={"algo": config.algo.model_copy(update={"anchor": 0.0})})
     return config, source, modules, out
@@ -69,8 +72,9 @@ def _recorded(file: Path, written: dict[str, Any]) -> dict[str, Any]:
     filled: dict[str, Any] = {key: {"groups": _section(model, key).get("groups")} for key in ("cnn", "sets")}
     filled |= {"shared": model.get("shared")}
     filled["sets"]["types"] = _section(model, "sets").get("types")
-    # Runs from before the atoms followed the values saved their default range, even where they had no atoms.
-    return {"algo": {"epsilon_steps": algo.get("epsilon_steps"), "value_range": UNSTRETCHED_RANGE}, "model": filled}
+    # Earlier runs saved defaults that are now null, even where they had no atoms or no randomisation.
+    earlier = {"algo": {"value_range": UNSTRETCHED_RANGE}, "env": {"randomize": {"friction": [0.5, 1.2]}}}
+    return merge(earlier, {"algo": {"epsilon_steps": algo.get("epsilon_steps")}, "model": filled})
 
 
 def _own_defaults(algorithm: Any) -> dict[str, Any]:

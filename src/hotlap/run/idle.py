@@ -1,6 +1,10 @@
 """Refuses a setting that the user changed and that would have no effect. Each algorithm lists its own such settings."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
 
 from hotlap.algos.config import AlgoConfig
 from hotlap.envs.spec import ContinuousAction
@@ -11,9 +15,10 @@ from hotlap.nn.policy import Policy
 from hotlap.nn.resnet import ResNet
 from hotlap.nn.sets import SetEncoder
 from hotlap.nn.soft_policy import FIRST_LOG_STD_RANGE
+from hotlap.run.changes import changed_keys
 from hotlap.run.config import RunConfig
 from hotlap.runtime.learners import torchrun_size
-from hotlap.settings import Idle, idle_unless
+from hotlap.settings import Idle, idle_unless, validate
 
 
 def require_run_settings_used(config: RunConfig) -> None:
@@ -30,6 +35,20 @@ def require_run_settings_used(config: RunConfig) -> None:
         | idle_unless(config.cluster, "cluster_learners cluster_timeout max_restarts", "it needs cluster")
         | idle_unless(config.init or config.imitate, "algo.anchor", "it needs the first weights of init or imitate"),
     )
+
+
+def require_task_settings_used(
+    kind: type[BaseModel], config: RunConfig, given: Mapping[str, Any], beneath: Mapping[str, Any]
+) -> None:
+    """For the `env.*` settings of a recipe whose config class, `kind`, has an `idle` method.
+
+    given: those that the user named. beneath: the recipe's and a saved run's.
+    """
+    if not hasattr(kind, "idle"):
+        return
+    task: Any = validate(kind, config.env, "env.")
+    if changes := {key: f"env.{key}" for key in changed_keys(task, given, beneath)}:
+        _refuse(config.with_changes(changes), task.idle())
 
 
 def require_learning_settings_used(config: RunConfig, algo: AlgoConfig, policy: Policy, start: Policy | None) -> None:
