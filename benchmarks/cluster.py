@@ -8,11 +8,11 @@ import time
 from common import describe_machine, in_fresh_process, print_header, print_row, require_loopback_only, spread
 
 import hotlap
-from hotlap.accel.messages import decode, encode
-from hotlap.accel.team import ALONE
-from hotlap.run.assembly import assemble
-from hotlap.run.configuring import configure
-from hotlap.run.launching import launched
+from hotlap.config.configuring import configure
+from hotlap.distributed.group import SINGLE_LEARNER
+from hotlap.distributed.messages import decode, encode
+from hotlap.training.assembly import assemble
+from hotlap.training.launching import launched
 
 SECONDS = 6.0
 TASKS = {"gym:Acrobot-v1": {}, "go1-walk": {}, "mahjong": {"imitate": None, "algo": {"horizon": 64}}}
@@ -20,7 +20,7 @@ TASKS = {"gym:Acrobot-v1": {}, "go1-walk": {}, "mahjong": {"imitate": None, "alg
 
 def collection_rate(target: str, **settings) -> float:
     config, *rest, _ = configure(target, TASKS[target] | {"workers": 2, "compile": "off"} | settings)
-    with launched(config, *rest, ALONE) as site, site.assembled(config) as loop:
+    with launched(config, *rest, SINGLE_LEARNER) as site, site.assembled(config) as loop:
         loop.source.next()
         started, steps = time.perf_counter(), 0
         while time.perf_counter() < started + SECONDS:

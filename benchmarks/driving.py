@@ -12,7 +12,7 @@ import torch
 from common import describe_machine, in_fresh_process, print_header, print_row
 
 import hotlap
-from hotlap.run.quota import Quota
+from hotlap.evaluation.quota import Quota
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.drive import METRICS, DriveEnv
 from hotlap.tasks.driving.recipes import EVALUATION

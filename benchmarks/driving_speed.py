@@ -11,8 +11,8 @@ from hotlap import ModelConfig, PPOConfig
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import has_fast_bf16, keep_freed_memory, using_threads
 from hotlap.algos.ppo import PPO
+from hotlap.collect.collector import Collector
 from hotlap.nn.policy import Policy
-from hotlap.runtime.collector import Collector
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.drive import DriveEnv
 from hotlap.tasks.driving.recipes import PUBLISHED, SMALL

@@ -34,7 +34,7 @@ class Entrant:
 
     def hotlap(self) -> dict:
         import hotlap
-        from hotlap.run.periodic import Evaluator
+        from hotlap.evaluation.periodic import Evaluator
 
         tuned, last = ZOO[self.recipe], {}
         Evaluator.__call__ = self.off_the_clock(Evaluator.__call__)

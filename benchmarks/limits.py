@@ -11,8 +11,8 @@ from common import describe_machine, in_fresh_process, print_header, print_row
 from free_env import SHAPES, FreeEnv, Shape
 from shapes import hotlap_settings
 
-from hotlap.run.assembly import assemble
-from hotlap.run.configuring import configure
+from hotlap.config.configuring import configure
+from hotlap.training.assembly import assemble
 
 
 def operations(shape: Shape) -> int:

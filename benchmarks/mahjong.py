@@ -9,7 +9,7 @@ import psutil
 from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics, require_loopback_only
 
 import hotlap
-from hotlap.run.overrides import parse_overrides
+from hotlap.config.overrides import parse_overrides
 
 HANDS = 4000
 

@@ -11,8 +11,8 @@ from riichienv import RiichiEnv
 
 import hotlap
 from hotlap.accel.hardware import using_threads
-from hotlap.run.assembly import assemble
-from hotlap.run.configuring import configure
+from hotlap.config.configuring import configure
+from hotlap.training.assembly import assemble
 
 ROUNDS, SECONDS = 5, 3.0
 SELF_PLAY = {"workers": 0, "opponent": "self", "model": {"resnet": {"blocks": 8, "channels": 128, "features": 256}}}

@@ -19,9 +19,9 @@ from common import describe_machine, in_fresh_process, print_header, print_row, 
 from zoo import ZOO, make_model
 
 import hotlap
-from hotlap.data.randomness import derive_seed
-from hotlap.run.recipes import load_recipe
-from hotlap.run.reporting import Entry, write_page
+from hotlap.analysis.reports.reporting import Entry, write_page
+from hotlap.config.recipes import load_recipe
+from hotlap.ops.randomness import derive_seed
 
 NAMES = {"hotlap": "hotlap", "peer": "Stable-Baselines3"}
 

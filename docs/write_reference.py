@@ -9,8 +9,8 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 
 from hotlap.algos.registry import CONFIGS
-from hotlap.run.config import Imitation, RunConfig
-from hotlap.run.recipes import load_recipe
+from hotlap.config.recipes import load_recipe
+from hotlap.config.run_config import Imitation, RunConfig
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """\

@@ -17,7 +17,7 @@ EXTRAS = "classic,robots,driving,mahjong"
 START = """
 import pathlib, sys
 import hotlap
-from hotlap.run.recipes import load_recipe, recipe_names
+from hotlap.config.recipes import load_recipe, recipe_names
 
 package = pathlib.Path(hotlap.__file__).parent
 assert package.is_relative_to(sys.prefix) and (package / "py.typed").exists(), package

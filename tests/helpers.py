@@ -12,10 +12,13 @@ from hotlap import ModelConfig, PPOConfig
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.ppo import PPO
 from hotlap.algos.registry import ALGORITHMS, CONFIGS
-from hotlap.envs.adapt import adapt
+from hotlap.collect.collector import Collector
+from hotlap.envs.adapters.adapt import adapt
 from hotlap.nn.policies import build_policy
 from hotlap.nn.policy import Policy
-from hotlap.runtime.collector import Collector
+
+# Where other processes find the environments and classes that tests define.
+TEST_PATH = os.pathsep.join(sorted({str(path.parent) for path in Path(__file__).parent.rglob("test_*.py")}))
 
 # One iteration is 32 steps.
 TINY = {
@@ -92,7 +95,7 @@ def start(*arguments, **environment):
     """The real command, in its own process."""
     return subprocess.Popen(
         [sys.executable, "-m", "hotlap", *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment},
+        env={**os.environ, "PYTHONPATH": TEST_PATH, **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hotlap.accel.group import LOOPBACK, open_store
+from hotlap.distributed.collectives import LOOPBACK, open_store
 
 
 def children(pid):

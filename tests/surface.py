@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 import hotlap
 from hotlap import cli
-from hotlap.run.config import Imitation, RunConfig
-from hotlap.run.recipes import load_recipe, recipe_names
+from hotlap.config.recipes import load_recipe, recipe_names
+from hotlap.config.run_config import Imitation, RunConfig
 
 RELEASED = Path(__file__).with_name("surface.txt")
 

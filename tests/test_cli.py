@@ -12,9 +12,9 @@ from toys import Aim, Constant, Scripted
 
 import hotlap
 from hotlap import ConfigError
-from hotlap.run import tally
-from hotlap.run.display import Display
-from hotlap.run.overrides import dump_yaml, parse_overrides, read_yaml
+from hotlap.config.overrides import dump_yaml, parse_overrides, read_yaml
+from hotlap.evaluation import tally
+from hotlap.training.display import Display
 
 CARTPOLE = "gym:CartPole-v1"
 

@@ -10,8 +10,8 @@ import pytest
 from helpers import TINY, finish, slow, start
 
 import hotlap
-from hotlap.run.configuring import configure
-from hotlap.run.overrides import parse_overrides
+from hotlap.config.configuring import configure
+from hotlap.config.overrides import parse_overrides
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

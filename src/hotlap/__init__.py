@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from hotlap.algos.off_policy_config import DQNConfig, FastSACConfig, SACConfig
     from hotlap.algos.ppo import PPO, Minibatch
     from hotlap.algos.ppo_config import PPOConfig
+    from hotlap.config.recipes import Recipe
+    from hotlap.deploy.agent import Agent, load
+    from hotlap.deploy.exporting import export
     from hotlap.envs.protocol import Env, Step
     from hotlap.envs.spec import ContinuousAction, DiscreteAction, Group, MultiDiscreteAction, Spec
+    from hotlap.evaluation.scoring import evaluate
     from hotlap.nn.config import ModelConfig
-    from hotlap.run.agent import Agent, load
-    from hotlap.run.evaluation import evaluate
-    from hotlap.run.exporting import export
-    from hotlap.run.recipes import Recipe
-    from hotlap.run.training import resume, train
+    from hotlap.training.running import resume, train
 
 # Imported on first use, so that `hotlap --help` doesn't wait for PyTorch.
 _LAZY = {
@@ -31,11 +31,11 @@ _LAZY = {
     "envs.protocol": ("Env", "Step"),
     "envs.spec": ("ContinuousAction", "DiscreteAction", "Group", "MultiDiscreteAction", "Spec"),
     "nn.config": ("ModelConfig",),
-    "run.agent": ("Agent", "load"),
-    "run.evaluation": ("evaluate",),
-    "run.exporting": ("export",),
-    "run.recipes": ("Recipe",),
-    "run.training": ("resume", "train"),
+    "deploy.agent": ("Agent", "load"),
+    "evaluation.scoring": ("evaluate",),
+    "deploy.exporting": ("export",),
+    "config.recipes": ("Recipe",),
+    "training.running": ("resume", "train"),
 }
 
 __all__ = [

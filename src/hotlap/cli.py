@@ -18,8 +18,8 @@ import typer
 from hotlap.errors import ConfigError, HotlapError, RunError
 
 if TYPE_CHECKING:
-    from hotlap.run.agent import Agent
-    from hotlap.run.evaluation import Trial
+    from hotlap.deploy.agent import Agent
+    from hotlap.evaluation.scoring import Trial
 
 UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
@@ -43,7 +43,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 @app.command("list")
 def list_recipes() -> None:
     """List the recipes."""
-    from hotlap.run.recipes import load_recipe, recipe_names
+    from hotlap.config.recipes import load_recipe, recipe_names
 
     for name in recipe_names():
         print(f"{name:<18}{load_recipe(name).description}")
@@ -52,9 +52,9 @@ def list_recipes() -> None:
 @app.command()
 def train(target: Target, overrides: Overrides = None) -> None:
     """Train a policy, for example: hotlap train gym:CartPole-v1 steps=1e5 algo.lr=3e-4 out=runs/cartpole"""
-    from hotlap.run.display import Display
-    from hotlap.run.overrides import parse_overrides
-    from hotlap.run.training import start_run
+    from hotlap.config.overrides import parse_overrides
+    from hotlap.training.display import Display
+    from hotlap.training.running import start_run
 
     start_run(target, parse_overrides(overrides or ()), Display(sys.stdout))
 
@@ -62,9 +62,9 @@ def train(target: Target, overrides: Overrides = None) -> None:
 @app.command()
 def resume(run: Run, overrides: Overrides = None) -> None:
     """Continue a run from its last checkpoint. steps=N sets a new total."""
-    from hotlap.run.display import Display
-    from hotlap.run.overrides import parse_overrides
-    from hotlap.run.training import continue_run
+    from hotlap.config.overrides import parse_overrides
+    from hotlap.training.display import Display
+    from hotlap.training.running import continue_run
 
     with _repeating_the_command():
         continue_run(run, None, parse_overrides(overrides or ()), Display(sys.stdout))
@@ -79,7 +79,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run's deterministic policy. It takes seed=N, opponent=X, target=X and env.KEY=VALUE."""
-    from hotlap.run.evaluation import run_trial
+    from hotlap.evaluation.scoring import run_trial
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever an environment prints stays out of the result
         agent, trial = _agent_and_trial(run, checkpoint, episodes, overrides)
@@ -99,7 +99,7 @@ def play(
     """Watch a run's policy in a window, or mahjong in the terminal. It takes the settings that eval does."""
     from gymnasium.error import DependencyNotInstalled
 
-    from hotlap.run.playback import is_narrated, narrate, record, watch
+    from hotlap.evaluation.playback import is_narrated, narrate, record, watch
 
     agent, trial = _agent_and_trial(run, checkpoint, sys.maxsize if episodes is None else episodes, overrides)
     narrated = is_narrated(agent, trial)
@@ -128,9 +128,9 @@ def export(
     checkpoint: Checkpoint = "last",
 ) -> None:
     """Write the policy as a file that runs without hotlap, after checking it."""
-    from hotlap.run import exporting
-    from hotlap.run.modules import take_modules
-    from hotlap.run.overrides import parse_overrides
+    from hotlap.config.modules import take_modules
+    from hotlap.config.overrides import parse_overrides
+    from hotlap.deploy import exporting
 
     values = parse_overrides([encoder] if encoder else [])
     modules = take_modules(values)
@@ -148,8 +148,8 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Train for a few seconds, saving nothing, and say where the time goes and what would help."""
-    from hotlap.run import profiling
-    from hotlap.run.overrides import parse_overrides
+    from hotlap.analysis import profiling
+    from hotlap.config.overrides import parse_overrides
 
     with contextlib.redirect_stdout(sys.stderr):
         report = profiling.profile(target, parse_overrides(overrides or ()), seconds, trace and trace.expanduser())
@@ -159,8 +159,8 @@ def profile(
 @app.command()
 def check(target: Target, overrides: Overrides = None) -> None:
     """Try an environment with random actions, and say what would spoil training. Exits with 1 if anything would."""
-    from hotlap.run.checking import check_target
-    from hotlap.run.overrides import parse_overrides
+    from hotlap.analysis.checking import check_target
+    from hotlap.config.overrides import parse_overrides
 
     report = check_target(target, parse_overrides(overrides or ()))
     print(report)
@@ -174,7 +174,7 @@ def report(
     episodes: Annotated[int | None, typer.Option(help="Evaluate each run first, as `eval` does.")] = None,
 ) -> None:
     """Compare runs on one HTML page: curves over seeds, throughput, evaluations and the settings that differ."""
-    from hotlap.run import reporting
+    from hotlap.analysis.reports import reporting
 
     with contextlib.redirect_stdout(sys.stderr):
         written = reporting.report(runs, output.expanduser(), episodes)
@@ -182,9 +182,9 @@ def report(
 
 
 def _agent_and_trial(run: str, checkpoint: str, episodes: int, overrides: list[str] | None) -> tuple["Agent", "Trial"]:
-    from hotlap.run.evaluation import Trial, load_for_trial
-    from hotlap.run.modules import take_modules
-    from hotlap.run.overrides import parse_overrides
+    from hotlap.config.modules import take_modules
+    from hotlap.config.overrides import parse_overrides
+    from hotlap.evaluation.scoring import Trial, load_for_trial
     from hotlap.settings import validate
 
     values = parse_overrides(overrides or ())
@@ -197,7 +197,7 @@ def _agent_and_trial(run: str, checkpoint: str, episodes: int, overrides: list[s
 @contextlib.contextmanager
 def _repeating_the_command() -> Iterator[None]:
     """When a run is not known to be the user's, show their own command with what it must also name."""
-    from hotlap.run.refusal import UntrustedRun
+    from hotlap.config.trust.refusal import UntrustedRun
 
     try:
         yield

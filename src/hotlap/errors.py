@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import shlex
 from collections.abc import Iterable
 
 
@@ -39,3 +40,13 @@ def require_extra(extra: str, *modules: str) -> None:
                 f"This needs {module}, from the '{extra}' extra (hotlap[{extra}]). "
                 f'In a clone of hotlap, run: pip install ".[{extra}]"'
             )
+
+
+def pass_again(what: str, name: str, key: str) -> str:
+    """Return the message for a run that needs its own encoder, algorithm or teacher to be given again."""
+    given, kind = ("{'teacher': ...}", "function") if what == "teacher" else ("...", "Class")
+    argument = shlex.quote(f"{key}={f'package.module:{kind}' if name.startswith('<') else name}")
+    return (
+        f"This run has its own {what}, {name}, and a run folder holds no code. Pass it again: modules={given} in "
+        f"Python, or {argument} on the command line."
+    )

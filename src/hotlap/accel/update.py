@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotlap.accel.compiler import Argument, Compiler, flatten, nesting, unflatten
-from hotlap.accel.team import Team
+from hotlap.distributed.group import LearnerGroup
 
 Step = Callable[..., tuple[Any, ...]]
 
@@ -15,16 +15,16 @@ Step = Callable[..., tuple[Any, ...]]
 class Update:
     """For one learner the parts are fused. For several, one flat collective runs between two compiled steps."""
 
-    def __init__(self, gradients: Step, apply: Step, compiler: Compiler, team: Team) -> None:
+    def __init__(self, gradients: Step, apply: Step, compiler: Compiler, group: LearnerGroup) -> None:
         """`gradients` returns float32 sums over its rows, which become the arguments of `apply`."""
-        self._gradients, self._apply, self._team = gradients, apply, team
+        self._gradients, self._apply, self._group = gradients, apply, group
         self._nesting: list[Any] = []
         self._shapes: list[torch.Size] = []
         self._fused_step = compiler(self._fused)
         self._packed_step, self._apply_step = compiler(self._packed), compiler(self._unpack)
 
     def __call__(self, *arguments: Argument) -> tuple[Any, ...]:
-        return self._fused_step(*arguments) if self._team.size == 1 else self.in_pieces([arguments])
+        return self._fused_step(*arguments) if self._group.world_size == 1 else self.in_pieces([arguments])
 
     def in_pieces(self, pieces: Iterable[tuple[Argument, ...]]) -> tuple[Any, ...]:
         """One step from the rows of several calls."""
@@ -32,7 +32,7 @@ class Update:
         total = next(sums)
         for each in sums:
             total += each
-        return self._apply_step(self._team.total(total))
+        return self._apply_step(self._group.all_reduce(total))
 
     def _fused(self, *arguments: Argument) -> tuple[Any, ...]:
         return self._apply(*self._gradients(*arguments))

@@ -47,10 +47,10 @@ class Follower:
         return (parameters,)
 
     def state_dict(self) -> dict[str, Any]:
-        state = None if self._state is None else self._accel.team.joined(self._state)
+        state = None if self._state is None else self._accel.group.joined(self._state)
         return {"weights": self.policy.state_dict(), "state": state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.policy.load_state_dict(state["weights"])
         if self._state is not None:
-            self._accel.team.restore(self._state, state["state"])
+            self._accel.group.restore(self._state, state["state"])

@@ -13,9 +13,9 @@ from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.algos.optimizer import FlatAdam
 from hotlap.algos.outliers import Outliers
 from hotlap.data.batch import Batch
-from hotlap.data.randomness import RandomStream
 from hotlap.data.replay import Replay, Transitions
 from hotlap.nn.policy import Policy
+from hotlap.ops.randomness import RandomStream
 from hotlap.ops.returns import episode_sums
 from hotlap.ops.schedules import DECAYS
 
@@ -39,7 +39,7 @@ class OffPolicy(ABC):
         example = policy.head.empty_actions(1)
         rows, steps = int(config.buffer_size), config.summed_steps
         self.replay = Replay(policy.spec, policy.groups, example, rows, config.gamma, steps)
-        self._own_rows = accel.team.part(config.batch_size)
+        self._own_rows = accel.group.part(config.batch_size)
         self._outliers = Outliers()
         self._draws = RandomStream(seed, "replay", accel.device)
         self._running_return = torch.zeros(policy.spec.slots, device=accel.device)
@@ -155,7 +155,7 @@ class OffPolicy(ABC):
             optimizer.load_state_dict(state["optimizers"][name])
         for name, tensor in self._tensors().items():
             tensor.copy_(state["tensors"][name])
-        self.replay.load_state_dict(state["replay"], self._accel.team)
+        self.replay.load_state_dict(state["replay"], self._accel.group)
         self._draws.uses, self._steps, self._attempts = state["counters"]
         self._outliers.largest = state.get("largest_rewards", [])
 

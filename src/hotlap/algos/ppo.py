@@ -64,7 +64,7 @@ class PPO:
 
     def __init__(self, policy: Policy, config: PPOConfig, accel: Accelerator, seed: int) -> None:
         self.policy, self._accel = policy, accel
-        self.config = config.resolved(sum(accel.team.gather(policy.spec.slots)), bool(policy.memories))
+        self.config = config.resolved(sum(accel.group.all_gather(policy.spec.slots)), bool(policy.memories))
         self._anchor = Follower(copy.deepcopy(policy), policy.spec.slots, accel) if config.anchor else None
         self._optimizer = _optimizer(policy, config)
         self._feed = make_feed(self.config, policy.spec.slots, accel, seed)
@@ -91,7 +91,7 @@ class PPO:
         with self._accel.autocast():
             known_values = bootstrap_values(self.policy, batch)
             if self._accel.offload:
-                with pooled(self.policy, self._accel.team):
+                with pooled(self.policy, self._accel.group):
                     limit = self._accel.max_inputs
                     known_values |= visit_offloaded(self.policy, batch, limit, "every" not in known_values)
         columns, self._explained_variance = self._estimate_step(
@@ -149,25 +149,25 @@ class PPO:
         valid_after: Tensor,
     ) -> tuple[Named, Tensor]:  # fmt: skip
         """Values, targets, advantages and the rows to use, each [T, slots]; and the variance that values explain."""
-        config, scale, team = self.config, self.policy.return_scale, self._accel.team
+        config, scale, group = self.config, self.policy.return_scale, self._accel.group
         reward = torch.where(valid, reward, 0.0)
         # An agent that vanishes in mid-episode leaves nothing to bootstrap from.
         terminated = terminated | ~(truncated | torch.cat([valid[1:], valid_after[None]]))
         if obs:
-            with pooled(self.policy, team):
+            with pooled(self.policy, group):
                 self.policy.observe({name: values[:-1] for name, values in obs.items()}, valid)
         if config.normalize_reward:
-            reward = self._spikes.limited(reward, torch.where(scale.moments.count > 0, scale.unit, 0.0), team)
+            reward = self._spikes.limited(reward, torch.where(scale.moments.count > 0, scale.unit, 0.0), group)
             returns, carry = episode_sums(reward, terminated | truncated, self._running_return, config.gamma)
             self._running_return.copy_(carry)
-            scale.update(returns, valid, team)
+            scale.update(returns, valid, group)
         if (value := known.get("every")) is None:
             with self._accel.autocast():
                 value = self.policy.value({name: values.flatten(0, 1) for name, values in obs.items()})
             value = value.view(len(reward) + 1, -1)
         outcomes = {"reward": reward / scale.unit, "value": value, "final_value": known["final"]}
         columns = self._feed.columns(outcomes | {"terminated": terminated, "truncated": truncated, "valid": valid})
-        explained = explained_variance(value[:-1], columns["target"], valid, team.total)
+        explained = explained_variance(value[:-1], columns["target"], valid, group.all_reduce)
         return columns | {"value": value[:-1].clone()}, explained
 
     def _pieces(self) -> int:
@@ -247,7 +247,7 @@ class PPO:
         return {
             "optimizer": self._optimizer.state_dict(),
             **self._feed.state_dict(),
-            "running_return": self._accel.team.joined(self._running_return),
+            "running_return": self._accel.group.joined(self._running_return),
             "reward_peaks": self._spikes.peaks,
             "updates": self._updates,
             "anchor": self._anchor and self._anchor.state_dict(),
@@ -256,7 +256,7 @@ class PPO:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
         self._feed.load_state_dict(state)
-        self._accel.team.restore(self._running_return, state["running_return"])
+        self._accel.group.restore(self._running_return, state["running_return"])
         self._spikes.peaks[:] = state.get("reward_peaks", 0.0)
         self._updates.copy_(state["updates"])
         if self._anchor is not None and state.get("anchor"):

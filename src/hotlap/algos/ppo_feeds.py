@@ -10,9 +10,9 @@ from torch import Tensor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.data.minibatches import dealt, shuffled_minibatches
-from hotlap.data.randomness import RandomStream
 from hotlap.ops.masked import masked_mean, standardize
 from hotlap.ops.priorities import importance_weights, priority_shares, sample_distinct
+from hotlap.ops.randomness import RandomStream
 from hotlap.ops.returns import generalized_advantages
 
 FILTER_RATE = 0.25  # of the moving average, as in GIGAFLOW (Cusumano-Towner et al., 2025)
@@ -24,11 +24,11 @@ class Feed:
     """Every segment once per epoch. A transition is a segment of one step."""
 
     def __init__(self, config: PPOConfig, slots: int, accel: Accelerator, seed: int) -> None:
-        self._config, self._team = config, accel.team
+        self._config, self._group = config, accel.group
         self._shuffles = RandomStream(seed, "minibatches", accel.device)
         self.segments = config.horizon // config.segment_length * slots
         self.size = math.ceil(self.segments / config.minibatches)
-        self._dealt_before = sum(accel.team.gather(self.segments)[: accel.team.rank])  # by learners of lower rank
+        self._dealt_before = sum(accel.group.all_gather(self.segments)[: accel.group.rank])  # by learners of lower rank
         self.metrics: Named = {}
 
     def columns(self, outcomes: Named) -> Named:
@@ -57,7 +57,7 @@ class Feed:
         return valid.clone()
 
     def _scaled(self, advantage: Tensor, used: Tensor) -> Tensor:
-        return standardize(advantage, used, self._team.total) if self._config.normalize_advantage else advantage
+        return standardize(advantage, used, self._group.all_reduce) if self._config.normalize_advantage else advantage
 
 
 class FilteredFeed(Feed):
@@ -70,7 +70,7 @@ class FilteredFeed(Feed):
 
     def minibatches(self, rows: Named, progress: float) -> Iterator[Tensor]:
         generator, kept = self._shuffles.next(), rows["used"].nonzero().flatten()  # the rollout's only host read
-        count = max(1, *self._team.gather(math.ceil(len(kept) / self.size)))
+        count = max(1, *self._group.all_gather(math.ceil(len(kept) / self.size)))
         for _ in range(self._config.epochs):
             order = kept[torch.randperm(len(kept), generator=generator, device=kept.device)]
             yield from dealt(order, count, self.size, self.segments)
@@ -83,12 +83,12 @@ class FilteredFeed(Feed):
         self._average_maximum.fill_(state.get("average_maximum", 0.0))
 
     def _used(self, advantage: Tensor, valid: Tensor) -> Tensor:
-        average, maximum = self._average_maximum, self._team.largest(advantage.abs().amax())
+        average, maximum = self._average_maximum, self._group.all_reduce_max(advantage.abs().amax())
         moved = torch.where(average > 0, average + FILTER_RATE * (maximum - average), maximum)
-        average.copy_(torch.where((self._team.total(valid.sum()) > 0) & moved.isfinite(), moved, average))
+        average.copy_(torch.where((self._group.all_reduce(valid.sum()) > 0) & moved.isfinite(), moved, average))
         threshold = self.metrics["filter_threshold"].copy_(self._config.advantage_filter * average)
         used = valid & ~(advantage.abs() < threshold)  # so that NaN is kept, and reported as a skipped update
-        self.metrics["kept_share"].copy_(masked_mean(used.float(), valid, self._team.total))
+        self.metrics["kept_share"].copy_(masked_mean(used.float(), valid, self._group.all_reduce))
         return used
 
 

@@ -48,7 +48,7 @@ class SAC(OffPolicy):
         if self._attempts % self.config.actor_every == 0:
             yield from self._actor_step(rows.obs, self._normal.normal_(generator=generator)[self._own_rows])
         if self._range is not None and self._attempts % CHECK_EVERY == 0:
-            self._range.check(self._accel.team)
+            self._range.check(self._accel.group)
 
     def _measure_rewards(self, batch: Batch, reward: Tensor, afresh: bool) -> None:
         super()._measure_rewards(batch, reward, afresh)

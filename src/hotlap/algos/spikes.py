@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hotlap.accel.team import ALONE, Team
+from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 
 RECURRENCES = 8  # a size of reward that this many steps have reached belongs to the task
 HEADROOM = 10.0
@@ -19,9 +19,9 @@ class SpikeLimit:
     def __init__(self, device: torch.device) -> None:
         self.peaks = torch.zeros(RECURRENCES, device=device)  # the largest sizes so far, one for each step of all slots
 
-    def limited(self, reward: Tensor, usual_return: Tensor, team: Team = ALONE) -> Tensor:
+    def limited(self, reward: Tensor, usual_return: Tensor, group: LearnerGroup = SINGLE_LEARNER) -> Tensor:
         """reward: [T, slots], and zero in invalid rows."""
-        sizes = torch.cat([self.peaks, team.largest(reward.abs().amax(1))])
+        sizes = torch.cat([self.peaks, group.all_reduce_max(reward.abs().amax(1))])
         self.peaks.copy_(sizes.topk(RECURRENCES).values)
         # While rewards are still sparse, the smallest one so far stands in for the size that has recurred.
         recurring = torch.where(self.peaks > 0, self.peaks, torch.inf).amin()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotlap.accel.team import Team
 from hotlap.algos.off_policy_config import SACConfig
+from hotlap.distributed.group import LearnerGroup
 from hotlap.errors import RunError
 from hotlap.nn.critics import TwinCritic
 
@@ -62,9 +62,9 @@ class ValueRange:
         lost = (probabilities * beyond).sum() / len(probabilities)
         self._clipping.add_(torch.stack([lost, (1 - discount).sum()]))
 
-    def check(self, team: Team) -> None:
+    def check(self, group: LearnerGroup) -> None:
         """What each target loses is lost again at every step of the horizon, so the error is loss / (1 - discount)."""
-        lost, decay = team.total(self._clipping.clone()).tolist()
+        lost, decay = group.all_reduce(self._clipping.clone()).tolist()
         self._clipping.zero_()
         if not lost > TOLERATED_ERROR * self._twins.limit * max(decay, 1):
             return

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotlap.accel.team import ALONE, Team
 from hotlap.data.batch import Batch
 from hotlap.data.ring import Columns, Ring
+from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.ops.returns import n_step_returns, whole_returns
@@ -143,15 +143,15 @@ class Replay:
             "settings": self._settings,
         }
 
-    def load_state_dict(self, state: dict[str, Any], team: Team = ALONE) -> None:
+    def load_state_dict(self, state: dict[str, Any], group: LearnerGroup = SINGLE_LEARNER) -> None:
         """Without its blocks, it stays empty."""
         for key, saved in state["settings"].items():
             if self._settings[key] != saved:
                 raise ConfigError(f"The saved replay buffer has algo.{key}={saved}. Change config.yaml back.")
         if state["observations"]["blocks"] is None:
             return
-        self._observations.load_state_dict(state["observations"], team)
-        self._transitions.load_state_dict(state["transitions"], team)
+        self._observations.load_state_dict(state["observations"], group)
+        self._transitions.load_state_dict(state["transitions"], group)
         device = self._transitions.columns["rows"].device
         self._first, self._latest = state["first"], None if state["latest"] is None else state["latest"].to(device)
         self._waiting = {name: column.to(device) for name, column in state["waiting"].items()}

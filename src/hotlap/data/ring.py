@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotlap.accel.team import ALONE, Team
 from hotlap.data.blocks import Blocks
+from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 
 BLOCK_BYTES = 16 << 20
 
@@ -48,10 +48,10 @@ class Ring:
         spans = [(max(start, self.oldest), min(start + size, self.written)) for start in starts]
         return {"blocks": Blocks({f"{end:015d}": partial(self._span, start, end) for start, end in spans})}
 
-    def load_state_dict(self, state: dict[str, Any], team: Team = ALONE) -> None:
+    def load_state_dict(self, state: dict[str, Any], group: LearnerGroup = SINGLE_LEARNER) -> None:
         """Only the first learner reads the files, so the others needn't reach them."""
         for end, read in sorted(state["blocks"].readers.items()):
-            saved = [values for _, values in sorted(team.lead(read).items())]
+            saved = [values for _, values in sorted(group.broadcast(read).items())]
             if len(saved) == len(self.columns) - 1:  # the last is the mask, and without one every action was legal
                 last = list(self.columns.values())[-1]
                 saved.append(last.new_ones(len(saved[0]), *last.shape[1:]))

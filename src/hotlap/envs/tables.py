@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from hotlap.envs.adapter import Adapter, native_actions
-from hotlap.envs.heartbeat import beat
+from hotlap.distributed.heartbeat import beat
+from hotlap.envs.adapters.base import Adapter, native_actions
 from hotlap.envs.layouts import row_of
 from hotlap.envs.protocol import Control, Step
 from hotlap.envs.table import Table

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from hotlap.accel.team import ALONE, Team
+from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 from hotlap.envs.guard import blank_invalid
 from hotlap.envs.spec import RESIDUE
 
@@ -44,9 +44,9 @@ class Moments(nn.Module):
 
 
 @contextmanager
-def pooled(module: nn.Module, team: Team) -> Iterator[None]:
+def pooled(module: nn.Module, group: LearnerGroup) -> Iterator[None]:
     """What each learner adds to the module's moments within this counts for all. They must agree beforehand."""
-    if team.size == 1:
+    if group.world_size == 1:
         yield
         return
     every = [each for each in module.modules() if isinstance(each, Moments)]
@@ -56,10 +56,10 @@ def pooled(module: nn.Module, team: Team) -> Iterator[None]:
     def over_all(term: Callable[[int, Tensor, Tensor, Tensor], Tensor]) -> tuple[Tensor, ...]:
         """Sums a term [..., width] of each's count, mean and variance. The old rows are in every learner's."""
         terms = [
-            term(index, each.count, each.mean, each.variance) - (team.rank > 0) * term(index, *before[index])
+            term(index, each.count, each.mean, each.variance) - (group.rank > 0) * term(index, *before[index])
             for index, each in enumerate(every)
         ]
-        return team.total(torch.cat(terms, -1)).split([len(each.mean) for each in every], -1)
+        return group.all_reduce(torch.cat(terms, -1)).split([len(each.mean) for each in every], -1)
 
     # The means come first, as squares about anything else would drown a small variance.
     sums = over_all(lambda _, count, mean, __: torch.stack([count.expand_as(mean), count * mean]))
@@ -136,8 +136,8 @@ class ReturnScale(nn.Module):
         self.moments = Moments(1)
         self.register_buffer("unit", torch.ones(()))
 
-    def update(self, returns: Tensor, valid: Tensor, team: Team = ALONE) -> None:
-        with pooled(self, team):
+    def update(self, returns: Tensor, valid: Tensor, group: LearnerGroup = SINGLE_LEARNER) -> None:
+        with pooled(self, group):
             self.moments.update(returns.reshape(-1, 1), valid.flatten())
         size = (self.moments.variance + self.moments.mean.square()).sqrt().squeeze()
         self.unit.copy_(torch.where(size > 1 / MAX_GAIN, size, 1.0))

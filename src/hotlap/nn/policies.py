@@ -3,7 +3,7 @@
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.config import Design, ModelConfig
-from hotlap.nn.encoders import EncoderSource
+from hotlap.nn.encoders.base import EncoderSource
 from hotlap.nn.policy import Policy
 from hotlap.nn.q_policy import QPolicy
 from hotlap.nn.soft_policy import SoftPolicy

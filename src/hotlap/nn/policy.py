@@ -11,16 +11,16 @@ from hotlap.envs import guard
 from hotlap.envs.protocol import Observations
 from hotlap.envs.spaces import channels_come_first
 from hotlap.envs.spec import Spec
-from hotlap.nn.cnn import CNN
 from hotlap.nn.config import Design, ModelConfig
-from hotlap.nn.encoders import EncoderSource, Flat, UserEncoder
+from hotlap.nn.encoders.base import EncoderSource, Flat, UserEncoder
+from hotlap.nn.encoders.cnn import CNN
+from hotlap.nn.encoders.resnet import ResNet
+from hotlap.nn.encoders.sets import SetEncoder, SetInput, present_rows
 from hotlap.nn.heads import make_head
 from hotlap.nn.inputs import ClassInput, GroupInput, ImageInput
 from hotlap.nn.layers import linear, mlp
 from hotlap.nn.memory import Memory
 from hotlap.nn.normalizer import ReturnScale
-from hotlap.nn.resnet import ResNet
-from hotlap.nn.sets import SetEncoder, SetInput, present_rows
 
 ACTOR, CRITIC = 0, 1
 

@@ -7,7 +7,7 @@ from hotlap.envs.protocol import Observations
 from hotlap.envs.spec import DiscreteAction
 from hotlap.errors import ConfigError
 from hotlap.nn.config import Design
-from hotlap.nn.encoders import EncoderSource
+from hotlap.nn.encoders.base import EncoderSource
 from hotlap.nn.heads import ILLEGAL_LOGIT, CategoricalHead
 from hotlap.nn.layers import linear
 from hotlap.nn.policy import Policy

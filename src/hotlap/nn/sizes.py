@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from hotlap.envs.spaces import channels_come_first
 from hotlap.envs.spec import Action, ContinuousAction, Spec, mask_width
-from hotlap.nn.cnn import NATURE_MIN_SIDE, default_layers
 from hotlap.nn.config import Design, ModelConfig
 from hotlap.nn.critics import TWINS
+from hotlap.nn.encoders.cnn import NATURE_MIN_SIDE, default_layers
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from hotlap.envs.protocol import Observations
 from hotlap.envs.spec import CLIPS, UNBOUNDED, ContinuousAction
 from hotlap.errors import ConfigError
 from hotlap.nn.critics import TwinCritic
-from hotlap.nn.encoders import EncoderSource
+from hotlap.nn.encoders.base import EncoderSource
 from hotlap.nn.heads import ContinuousHead, MixedHead
 from hotlap.nn.layers import linear
 from hotlap.nn.policy import ACTOR, CRITIC, Policy

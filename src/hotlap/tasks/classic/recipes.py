@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hotlap.run.recipes import GymRecipe
+from hotlap.config.recipes import GymRecipe
 
 SIMULATORS = {"LunarLander-v3": ("Box2D", "pygame"), "Hopper-v5": ("mujoco",), "HalfCheetah-v5": ("mujoco",)}
 

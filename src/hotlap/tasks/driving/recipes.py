@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hotlap.config.overrides import merge
+from hotlap.config.recipes import Recipe
 from hotlap.envs.protocol import Env
 from hotlap.errors import require_extra
-from hotlap.run.overrides import merge
-from hotlap.run.recipes import Recipe
 from hotlap.tasks.driving.config import UNSEEN_TOWNS, DriveConfig
 
 

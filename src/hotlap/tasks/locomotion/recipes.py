@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from hotlap.config.overrides import merge
+from hotlap.config.recipes import Recipe
 from hotlap.envs.protocol import Env
 from hotlap.errors import require_extra
-from hotlap.run.overrides import merge
-from hotlap.run.recipes import Recipe
 from hotlap.tasks.locomotion.config import WalkConfig
 from hotlap.tasks.locomotion.g1 import G1
 from hotlap.tasks.locomotion.go1 import GO1

@@ -4,7 +4,7 @@ import mjbatch
 import mujoco
 import numpy as np
 
-from hotlap.accel.cores import usable_cores
+from hotlap.distributed.cores import usable_cores
 from hotlap.errors import GuardError
 from hotlap.tasks.locomotion.config import CONTROL_SECONDS
 from hotlap.tasks.locomotion.feet import sole_points

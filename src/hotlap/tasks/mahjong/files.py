@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hotlap.envs.heartbeat import beat
+from hotlap.distributed.heartbeat import beat
 from hotlap.errors import ConfigError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".mjson", ".mjai", ".log", ".gz")  # of the files that are read from a folder

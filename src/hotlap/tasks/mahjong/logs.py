@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from hotlap.envs.heartbeat import beat
+from hotlap.distributed.heartbeat import beat
 from hotlap.errors import ConfigError
 from hotlap.tasks.mahjong.events import Deal, End, LogError, Place, read_events
 from hotlap.tasks.mahjong.features import SEATS

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from hotlap.config.overrides import merge
+from hotlap.config.recipes import Recipe
 from hotlap.envs.protocol import Env
 from hotlap.envs.table import Table
 from hotlap.envs.tables import Tables
 from hotlap.errors import require_extra
-from hotlap.run.overrides import merge
-from hotlap.run.recipes import Recipe
 from hotlap.tasks.mahjong.config import MahjongConfig
 
 

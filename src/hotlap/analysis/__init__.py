@@ -1,0 +1,1 @@
+"""Tools that examine an environment, a run's speed, or finished runs."""

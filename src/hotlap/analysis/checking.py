@@ -1,0 +1,113 @@
+"""`hotlap check`: try a target with random actions, and report what would spoil training."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from hotlap.analysis.deadline import Deadline, Overdue
+from hotlap.config.configuring import configure
+from hotlap.envs.adapters.rsl_rl import RslRlEnv
+from hotlap.envs.checks.findings import Findings, Recording, unbounded_actions
+from hotlap.envs.checks.first_steps import FirstSteps
+from hotlap.envs.checks.probe import Probe
+from hotlap.envs.spec import ContinuousAction, Spec
+from hotlap.errors import ConfigError
+from hotlap.nn.config import ModelConfig
+from hotlap.nn.policies import build_policy
+from hotlap.settings import Real, Settings, validate
+
+ENVS = 2
+COMPARED_STEPS = 50
+MIN_STEPS, MIN_SECONDS = 1000, 3.0  # whichever comes first
+MAX_STEPS, MAX_SECONDS = 30_000, 8.0  # while waiting for an episode to end
+
+
+@dataclass(frozen=True)
+class Report:
+    description: list[str]
+    findings: Findings
+
+    def __str__(self) -> str:
+        problems = [f"\n{number}. {each.problem}\n   Fix: {each.fix}" for number, each in enumerate(self.findings, 1)]
+        verdict = f"\n{len(problems)} problem{'s' * (len(problems) != 1)} found." if problems else "No problems found."
+        return "\n".join([*self.description, *problems, verdict])
+
+
+class Limits(Settings):
+    """The setting that only `check` takes."""
+
+    timeout: Real = Field(default=60, gt=0, le=1e6)
+
+
+def check_target(target: object, settings: Mapping[str, Any]) -> Report:
+    """`timeout` among the settings is the seconds that making, resetting, one step or closing may take."""
+    limits = validate(Limits, {key: value for key, value in settings.items() if key == "timeout"})
+    report, deadline = Report([], Findings()), Deadline(limits.timeout)
+    with suppress(Overdue), deadline:
+        _check(target, {key: value for key, value in settings.items() if key != "timeout"}, report, deadline)
+    if deadline.missed is not None:
+        call, place = deadline.missed
+        report.findings.add(
+            "deadline",
+            f"{call} did not finish within {deadline.seconds:g} s ({place}).",
+            "Look there for an endless loop, or a wait that nothing answers. If it is only slow, give timeout=SECONDS.",
+        )
+    return report
+
+
+def _check(target: object, settings: Mapping[str, Any], report: Report, deadline: Deadline) -> None:
+    deadline.begin("Importing it")
+    config, source, modules, _ = configure(target, settings)
+    findings = report.findings
+    recordings: list[Recording] = []
+    # New environments each time, as some take their seed only once.
+    for seed in (config.seed, config.seed, config.seed + 1000):
+        probe = None
+        try:
+            deadline.begin("Making it")
+            with source.opened(config.env, ENVS) as env, ExitStack() as at_the_end:
+                at_the_end.callback(deadline.begin, "Closing it")
+                model = config.model.resolved(env.spec)
+                if not recordings and config.algo.design.kind != "value":  # SAC and DQN refuse some spaces
+                    build_policy(env.spec, config.model, config.algo.design, 0, modules.encoder)
+                groups = (*(model.actor_groups or ()), *(model.critic_groups or ()))
+                first_steps = FirstSteps(env, groups, model.cnn.groups or ())
+                probe = Probe(env, seed, findings, first_steps, deadline.begin)
+                probe.run(COMPARED_STEPS, MIN_SECONDS, record=True)
+                if not recordings:
+                    unbounded_actions(env, findings)
+                    probe.run(MIN_STEPS, MIN_SECONDS)
+                    probe.wait_for_an_end(MAX_STEPS, MAX_SECONDS)
+                    for fault in first_steps.faults():
+                        findings.add(fault, *fault)
+                    report.description.extend([*_describe(env.spec, model, probe.masked), probe.summary()])
+                recordings.append(probe.recorded)
+        except Exception as error:
+            if probe is None and isinstance(error, ConfigError):  # a mistake in the call
+                raise
+            findings.failure(error, probe.steps if probe else 0)
+            return
+        if isinstance(env, RslRlEnv):  # its protocol has no seed, and Isaac Sim can't be started twice
+            return
+    findings.compare_seeds(env, *recordings)
+
+
+def _describe(spec: Spec, model: ModelConfig, masked: bool) -> list[str]:
+    lines = []
+    for name, group in spec.observations.items():
+        reading = "an image" if name in (model.cnn.groups or ()) else "classes" if group.classes else "numbers"
+        reading = "a set" if name in (model.sets.groups or ()) and len(group.shape) == 2 else reading
+        reading = "planes" if name in model.resnet.groups else reading
+        readers = " and ".join(each for each in ("actor", "critic") if name in getattr(model, f"{each}_groups"))
+        use = f"read as {reading} by the {readers}" if readers else "not read"
+        lines.append(f"Observation '{name}': {group.dtype} {group.shape}, {use}")
+    for name, part in spec.action_parts.items():
+        if isinstance(part, ContinuousAction):
+            lines.append(f"Action '{name}': continuous {part.shape}")
+        else:
+            lines.append(f"Action '{name}': {np.ravel(part.classes).tolist()} classes{', masked' * masked}")
+    return lines

@@ -1,0 +1,162 @@
+"""`hotlap profile`: where a run's time goes, measured on its real collector and learner."""
+
+import copy
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from hotlap.accel.accelerator import Accelerator
+from hotlap.accel.hardware import using_threads
+from hotlap.algos.off_policy_config import OffPolicyConfig
+from hotlap.analysis.profile_report import STAGES, Profile, advise
+from hotlap.analysis.stopwatch import Stopwatch
+from hotlap.collect.turns import make_collector
+from hotlap.config.configuring import configure
+from hotlap.config.modules import Modules
+from hotlap.config.pinning import repeated_inputs
+from hotlap.config.run_config import RunConfig
+from hotlap.config.targets import Target
+from hotlap.envs.protocol import Env, Step
+from hotlap.envs.tables import Tables
+from hotlap.errors import ConfigError
+from hotlap.evaluation.opponents import Opponent
+from hotlap.nn.policy import Policy
+from hotlap.store.files import prepare_output, written_atomically
+from hotlap.training.assembly import assemble, initial_policy
+from hotlap.training.loop import Loop
+
+FUSED = "forward and select"
+ONE_ENV_HORIZON = 32
+
+
+@dataclass(frozen=True)
+class Pass:
+    config: RunConfig
+    policy: Policy
+    stopwatch: Stopwatch
+    steps: int
+    seconds: float
+    collecting_seconds: float
+    compile_seconds: float
+
+
+def profile(target: object, settings: Mapping[str, Any], seconds: float, trace: Path | None = None) -> Profile:
+    """Each pass takes `seconds`, in whole iterations, after one that is not counted."""
+    if not (math.isfinite(seconds) and seconds > 0):
+        raise ConfigError(f"--seconds must be a positive number, not {seconds}.")
+    given, source, modules, _ = configure(target, settings)
+    source.inputs = repeated_inputs(target, settings)
+    if trace is not None:
+        prepare_output(trace)
+    algo = given.algo.model_copy(update={"warmup_steps": 0}) if isinstance(given.algo, OffPolicyConfig) else given.algo
+    config = given.model_copy(update={"algo": algo, "workers": 0, "eval_every": None})
+
+    configured = _measure(config, source, modules, seconds)
+    passes = {"eager" if configured.config.compile == "off" else "compiled": configured}
+    if given.compile != "off":
+        name, mode = ("compiled", "default") if "eager" in passes else ("eager", "off")
+        passes[name] = _measure(configured.config.model_copy(update={"compile": mode}), source, modules, seconds)
+    collection = {name: each.steps / each.collecting_seconds for name, each in passes.items()}
+    if (alone := _rate_of_one_env(passes["eager"], source, modules, seconds / 2)) is not None:
+        collection["one_env"] = alone
+    if trace is not None:
+        with written_atomically(trace) as draft:
+            draft.write_text(json.dumps(configured.stopwatch.chrome_trace()))
+
+    stages = _stages(configured.stopwatch.seconds, passes["eager"].stopwatch.seconds)
+    training = {name: each.steps / each.seconds for name, each in passes.items()}
+    return Profile(
+        settings=configured.config.model_dump(
+            include={"target", "num_envs", "device", "precision", "compile", "threads"}
+        ),
+        steps=configured.steps,
+        wall_seconds=configured.seconds,
+        compile_seconds=passes["compiled"].compile_seconds if "compiled" in passes else 0.0,
+        stages=stages,
+        bottleneck=max(stages, key=stages.__getitem__),
+        advice=advise(stages, training, configured.config.model_copy(update={"workers": given.workers})),
+        steps_per_second=training,
+        collected_per_second=collection,
+    )
+
+
+def _measure(config: RunConfig, target: Target, modules: Modules, seconds: float) -> Pass:
+    with assemble(config, target, modules, initial_policy(config, modules)) as loop:
+        stopwatch = _instrumented(loop)
+        loop.algorithm.observe(loop.source.next())
+        loop.algorithm.update(0.0)
+        stopwatch.clear()
+        started, steps, collecting = stopwatch.now(), 0, 0.0
+        while (before := stopwatch.now()) < started + seconds or not collecting:
+            batch = loop.source.next()
+            steps, collecting = steps + batch.steps, collecting + stopwatch.now() - before
+            loop.algorithm.observe(batch)
+            loop.algorithm.update(0.0)
+        return Pass(
+            loop.config, loop.algorithm.policy, stopwatch, steps, before - started, collecting, loop.compiler.seconds
+        )
+
+
+def _instrumented(loop: Loop) -> Stopwatch:
+    collector: Any = loop.source
+    stopwatch, eager = Stopwatch(loop.config.device, loop.compiler), loop.config.compile == "off"
+    _watch_env(stopwatch, collector.env, loop.config.device)
+    stopwatch.watch("transfer", collector, "to_device", "to_host", "_obs_at")
+    stopwatch.watch("select" if eager else FUSED, collector.actor, "act")
+    stopwatch.watch("forward", collector.actor if eager else None, "forward")
+    stopwatch.watch("store", collector, "next")  # what is left of collecting
+    stopwatch.watch("store", getattr(loop.algorithm, "replay", None), "add")
+    stopwatch.watch("update", loop.algorithm, "observe", "update")
+    return stopwatch
+
+
+def _watch_env(stopwatch: Stopwatch, env: Env, device: str) -> None:
+    stopwatch.watch("env", env, "step")
+    stopwatch.watch("encode", env, "_observe", "_observe_all", "_show")
+    for layer in getattr(env, "wrapped", ()):
+        while isinstance(layer, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+            if isinstance(layer, gymnasium.ObservationWrapper | gymnasium.vector.VectorObservationWrapper):
+                stopwatch.watch("encode", layer, "observation", "observations")
+            layer = layer.env
+    if isinstance(env, Tables):
+        stopwatch.watch("forward", env.network, "moves")
+    elif device != "cpu":  # storing an observation would move it too
+
+        def moved(step: Step) -> Step:
+            return replace(step, obs={name: values.to(device) for name, values in step.obs.items()})
+
+        take_step, move = env.step, stopwatch.timed("transfer", moved)
+        vars(env)["step"] = lambda action: move(take_step(action))
+
+
+def _stages(measured: Mapping[str, float], eager: Mapping[str, float]) -> dict[str, float]:
+    """What compiling fused is divided as it is when eager."""
+    stages, acting = {name: measured.get(name, 0.0) for name in STAGES}, ("forward", "select")
+    for name in acting:
+        stages[name] += measured.get(FUSED, 0.0) * eager[name] / sum(eager[each] for each in acting)
+    return stages
+
+
+def _rate_of_one_env(eager: Pass, target: Target, modules: Modules, seconds: float) -> float | None:
+    """Of eager collection. None for an environment that is a batch of its own size."""
+    config, policy, opponent = (
+        eager.config,
+        copy.deepcopy(eager.policy),
+        Opponent(eager.config.opponent, modules.encoder),
+    )
+    with target.opened(config.env, 1, opponent=opponent) as env, using_threads(int(config.threads)):
+        if env.spec.num_envs > 1:
+            return None
+        policy.spec, accel = env.spec, Accelerator(config.device, config.precision)
+        collector = make_collector(env, policy, ONE_ENV_HORIZON, accel, config.seed)
+        now = Stopwatch(config.device, accel.compile).now
+        collector.next()
+        started, steps = now(), 0
+        while now() < started + seconds or not steps:
+            steps += collector.next().steps
+        return steps / (now() - started)

@@ -1,0 +1,70 @@
+"""What two runs must have in common, besides their settings, to count as seeds of one experiment."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from hotlap.analysis.reports.redaction import ENVIRONMENT, INPUT_FILES, SPACES, dotted
+from hotlap.config.inputs import Inputs
+from hotlap.config.saved import read_config
+from hotlap.envs.spec import Spec
+from hotlap.errors import ConfigError
+from hotlap.store.checkpoints import MANIFEST
+from hotlap.store.folder import CONFIG, MARKER, RunFolder
+
+EVIDENCE = (SPACES, INPUT_FILES)  # these are worth showing only where they differ
+
+
+def comparable_settings(folders: Sequence[RunFolder]) -> list[dict[str, Any]]:
+    """Return each run's settings by dotted key, with more keys for what else is known of its environment.
+
+    Only the folders' YAML and JSON are read, so nothing that a run names is imported.
+    """
+    runs = [_settings(folder) | _environment(folder) | _input_files(folder) for folder in folders]
+    for number, run in enumerate(runs):
+        if run["target"] is None:  # an older run says nothing of its function, so it can't be shown to be like another
+            run.setdefault(ENVIRONMENT, f"function {number:012x}")
+
+    # A run whose checkpoints were removed has the spaces of its other seeds, if those agree.
+    experiments = [json.dumps(run | {"seed": None}, sort_keys=True) for run in runs]
+    spaces = list(map(_spaces, folders))
+    for run, experiment, own in zip(runs, experiments, spaces, strict=True):
+        known = {each for other, each in zip(experiments, spaces, strict=True) if each and other == experiment}
+        if own or len(known) == 1:
+            run[SPACES] = own or known.pop()
+    return runs
+
+
+def _settings(folder: RunFolder) -> dict[str, Any]:
+    try:
+        return dotted(read_config(folder).model_dump(mode="json", warnings=False))
+    except ConfigError as error:
+        # The message may quote a value, so only the key or the line that it names is passed on.
+        found = re.search(r"(?:Unknown key|for) ('[a-z_.]+')[:.]|, (line \d+):", str(error))
+        if not found and not re.search("['\"]", str(error)):
+            raise
+        place = f", at {found[1] or found[2]}" if found else ""
+        raise ConfigError(f"{folder.path / CONFIG} is not a valid config{place}.") from None
+
+
+def _environment(folder: RunFolder) -> dict[str, Any]:
+    label = json.loads((folder.path / MARKER).read_bytes()).get("environment")
+    return {ENVIRONMENT: label} if isinstance(label, str) else {}
+
+
+def _input_files(folder: RunFolder) -> dict[str, Any]:
+    """A robot, a map or an opponent may have been edited between two runs that give the same path."""
+    contents = sorted({(entry.key, *sorted(entry.files.values())) for entry in Inputs.of(folder).entries})
+    return {INPUT_FILES: hashlib.sha256(json.dumps(contents).encode()).hexdigest()} if contents else {}
+
+
+def _spaces(folder: RunFolder) -> str | None:
+    for path in folder.checkpoints.paths():
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):  # a damaged checkpoint is passed over
+            spec = Spec.model_validate(json.loads((path / MANIFEST).read_bytes())["spec"])
+            shapes = {name: group.shape for name, group in spec.observations.items()}
+            return json.dumps([shapes, spec.model_dump(mode="json")["action"], spec.agents], sort_keys=True)
+    return None

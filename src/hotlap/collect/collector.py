@@ -1,0 +1,121 @@
+"""The collector: acts in an environment, behind the guard, and returns checked batches."""
+
+import math
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from hotlap.accel.hardware import using_threads
+from hotlap.collect.base import BaseCollector
+from hotlap.collect.episodes import EpisodeTracker
+from hotlap.data.batch import Batch
+from hotlap.data.joining import OWN_METRICS, apart_from
+from hotlap.data.offload import on_device
+from hotlap.data.rollout import Rollout
+from hotlap.envs import guard
+from hotlap.envs.protocol import Observations, Step
+from hotlap.errors import RunError
+from hotlap.nn.encoders.sets import drop_elements
+
+
+class Collector(BaseCollector):
+    def _allocate(self) -> None:
+        policy, device, shape = self._policy, self._accel.device, (self._horizon, self.env.spec.slots)
+        if policy.spec.masked and not policy.spec.mask_width:
+            raise RunError("The environment gives an action_mask, but its actions are continuous.")
+        actions, state = policy.head.empty_actions(*shape), policy.initial_state(shape[1])
+        self._rollout = Rollout(
+            policy.spec, policy.groups, actions, policy.recorded, state, self._segment, self._accel.offload
+        )
+        self._episodes = EpisodeTracker(shape[1], device)
+        self._noise = torch.zeros(*shape, policy.head.noise_width, device=device)
+        self._noise_at = self._noise.unbind()
+
+    def _begin(self, first_step: Step) -> None:
+        self._rollout.start_episodes(first_step)
+
+    def _collect(self, generator: torch.Generator) -> Batch:
+        with using_threads(1) if self.env.multithreaded else nullcontext():
+            self._fill_rollout(generator)
+            batch = self._checked_batch()
+        self._env_steps += self._horizon
+        return batch
+
+    def _fill_rollout(self, generator: torch.Generator) -> None:
+        rollout, dropout = self._rollout, self._policy.config.sets.dropout
+        rollout.begin()
+        self._policy.head.fill_noise(self._noise, generator)
+        for t, noise in enumerate(self._noise_at):
+            inputs = (self._obs_at(t), rollout.valid_at[t], noise, rollout.context_at[t])
+            control, action, extras = self.actor.act(*inputs, self._env_steps + t)
+            self._latest = guard.step_env(self.env, control, self._env_steps + t + 1)
+            rollout.write_step(t, action, extras, self._latest)
+            drop_elements(rollout.obs_at[t + 1], dropout, generator)  # in the rollout, so that learning sees the same
+            self._after_step()
+
+    def _obs_at(self, t: int) -> Observations:
+        obs = self._rollout.obs_at[t]
+        return on_device(obs, self._accel.device) if self._accel.offload else obs
+
+    def _checked_batch(self) -> Batch:
+        """Guard what no acting step has seen, and read that verdict and the rollout's statistics in one transfer."""
+        rollout = self._rollout
+        final_rows, final_obs, final_mask, memories = rollout.finish()
+        valid, final_obs = rollout.valid[:-1], on_device(final_obs, self._accel.device)
+        unseen = {"reward": rollout.reward, **guard.observation_fields(self._obs_at(-1))}
+        if len(final_rows):
+            unseen |= guard.observation_fields(final_obs, "final observation")
+        without_final_obs = (rollout.truncated & ~rollout.terminated).flatten().index_fill(0, final_rows, False)
+        scalars = [guard.verdict(unseen), without_final_obs.any(), valid.sum()]
+        scalars += [torch.where(valid, values, torch.nan).nanmean() for values in rollout.metrics.values()]
+        totals = self._episodes.totals(rollout.reward, rollout.terminated | rollout.truncated, valid)
+        numbers = torch.cat([totals, torch.stack([scalar.double() for scalar in scalars])]).tolist()
+
+        safe, lacks_final_obs, steps, *means = numbers[len(totals) :]
+        if not safe:
+            self._explain(final_rows, final_obs)
+        if lacks_final_obs:
+            raise RunError("The environment truncated an episode without giving final_obs.")
+        metrics = {name: mean for name, mean in zip(rollout.metrics, means, strict=True) if math.isfinite(mean)}
+        self.finished = numbers[: len(totals)]
+        episodes = self._episodes.report(self.finished)
+        return Batch(
+            obs=rollout.obs,
+            action=rollout.action,
+            reward=rollout.reward,
+            terminated=rollout.terminated,
+            truncated=rollout.truncated,
+            valid=valid,
+            valid_after=rollout.valid_at[-1],
+            continues=self._continues,
+            extras=rollout.extras,
+            final_rows=final_rows,
+            final_obs=final_obs,
+            steps=int(steps),
+            metrics=episodes | apart_from(OWN_METRICS, metrics),
+            action_mask=rollout.mask,
+            final_action_mask=final_mask,
+            memories=memories,
+        )
+
+    def _explain(self, final_rows: Tensor, final_obs: Observations) -> NoReturn:
+        """Find the first step of the rollout whose outcome fails the guard."""
+        rollout, slots = self._rollout, self.env.spec.slots
+        for t, reward in enumerate(rollout.reward):
+            here = final_rows // slots == t
+            finals = {
+                name: values.new_zeros(rollout.obs[name][0].shape).index_copy(0, final_rows[here] % slots, values[here])
+                for name, values in final_obs.items()
+            }
+            fields = {"reward": reward, **guard.observation_fields(finals, "final observation")}
+            if not guard.verdict(fields):
+                guard.explain(fields, self._env_steps + t + 1)
+        guard.explain(guard.observation_fields(rollout.obs_at[-1]), self._env_steps + len(rollout.reward))
+
+    def _episode_state(self) -> dict[str, Any]:
+        return self._rollout.state_dict()
+
+    def _continue(self, state: dict[str, Any]) -> None:
+        self._rollout.load_state_dict(state)

@@ -1,0 +1,87 @@
+"""Sources of batches for several learners."""
+
+import traceback
+from typing import Any
+
+import torch
+
+from hotlap.collect.base import BaseCollector
+from hotlap.collect.episodes import EpisodeTracker
+from hotlap.collect.pool import Pool
+from hotlap.data.batch import Batch
+from hotlap.data.joining import mean_metrics, side_by_side
+from hotlap.distributed.group import LearnerGroup
+from hotlap.errors import HotlapError, RunError
+
+Own = BaseCollector | Pool
+
+
+class Divided:
+    """On-policy: each learner collects from its own environments, and all get the same metrics."""
+
+    def __init__(self, own: Own, group: LearnerGroup, slots: int) -> None:
+        """slots: of all learners."""
+        self._own, self._group = own, group
+        self._episodes = EpisodeTracker(slots, torch.device("cpu"))
+        self.in_step = True  # whether all learners have left `next`, and so can save together
+
+    def next(self) -> Batch:
+        self.in_step = False
+        try:
+            batch = _next(self._own, self._group)
+            own: Any = (batch.metrics, batch.steps, self._own.finished)
+        except HotlapError as error:
+            own = type(error)(f"Learner {self._group.rank}: {error}")
+        except Exception:  # passed on too, so that the run is saved before it ends
+            own = RunError(f"Learner {self._group.rank} failed. {traceback.format_exc().rstrip()}")
+        reports, self.in_step = self._group.all_gather(own), True
+        for report in reports:
+            if isinstance(report, HotlapError):
+                raise report
+        episodes = self._episodes.report([sum(each) for each in zip(*(report[2] for report in reports), strict=True)])
+        batch.metrics = episodes | mean_metrics([report[:2] for report in reports]) | episodes
+        batch.steps_elsewhere = sum(report[1] for report in reports) - batch.steps
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """One learner's source can load it too."""
+        learners = self._group.all_gather(self._own.state_dict())
+        return _position(learners[0]) | {"episodes": self._episodes.state_dict(), "learners": learners}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "episodes" in state:
+            self._episodes.load_state_dict(state["episodes"])
+        self._episodes.restart()  # each learner keeps its own
+        learners = state.get("learners", ())
+        self._own.load_state_dict(
+            learners[self._group.rank] if len(learners) == self._group.world_size else _position(state)
+        )
+
+
+class Mirrored:
+    """Off-policy: the first learner collects, and all get its batches, so each has the same replay on its device."""
+
+    def __init__(self, own: Own | None, group: LearnerGroup, device: torch.device) -> None:
+        self._own, self._group, self._device = own, group, device
+
+    def next(self) -> Batch:
+        batch = self._group.broadcast(lambda: _next(self._own, self._group))
+        return batch if self._own else side_by_side([batch], self._device)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._own.state_dict() if self._own else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._own:
+            self._own.load_state_dict(state)
+
+
+def _next(source: Any, group: LearnerGroup) -> Batch:
+    if isinstance(source, Pool):  # which has deadlines of its own
+        return source.next()
+    with group.watched():
+        return source.next()
+
+
+def _position(state: dict[str, Any]) -> dict[str, Any]:
+    return {"env": None, "env_steps": state["env_steps"], "noise": state["noise"]}

@@ -1,0 +1,106 @@
+"""A user's own encoder, algorithm and teacher. A run keeps only their names, so the code travels beside the config."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from hotlap.algos.config import AlgoConfig
+from hotlap.algos.ppo import PPO
+from hotlap.algos.ppo_config import PPOConfig
+from hotlap.algos.registry import ALGORITHMS
+from hotlap.config.imports import import_named, importable_name
+from hotlap.config.overrides import merge
+from hotlap.config.run_config import RunConfig
+from hotlap.errors import ConfigError, pass_again, suggest
+from hotlap.nn.encoders.base import EncoderSource
+
+ALGORITHM_METHODS = ("observe", "update", "state_dict", "load_state_dict")
+SETTINGS = {"encoder": ("model", "encoder"), "algo": ("algo", "name"), "teacher": ("algo", "teacher")}
+
+
+@dataclass(frozen=True)
+class Modules:
+    encoder: EncoderSource | None = None
+    algo: Any = None
+    teacher: Any = None
+
+    @classmethod
+    def given(cls, modules: Any) -> Self:
+        """From `modules=`: a dict by role, or an encoder or algorithm, or a list of those. Names are imported."""
+        return cls(**{role: _code(module) for role, module in by_role(modules).items()})
+
+    def or_named_in(self, config: RunConfig, *roles: str) -> Self:
+        """Import those of `roles` that are missing by the names in a saved config, which the caller has checked."""
+        names = importable_names(config, (role for role in roles if getattr(self, role) is None))
+        return replace(self, **{role: _code(name) for role, name in names.items()})
+
+    def algorithm(self, config: AlgoConfig) -> Any:
+        if config.name in ALGORITHMS:
+            return ALGORITHMS[config.name]
+        if self.algo is None:
+            raise ConfigError(pass_again("algorithm", config.name, "algo"))
+        missing = [name for name in ALGORITHM_METHODS if not hasattr(self.algo, name)]
+        if missing or not issubclass(getattr(self.algo, "Config", PPOConfig), PPOConfig):
+            raise ConfigError(
+                f"algo={config.name} is not an algorithm. It needs the methods {', '.join(ALGORITHM_METHODS)}, and "
+                "any `Config` must be a subclass of hotlap.PPOConfig. Subclassing hotlap.PPO gives all of that."
+            )
+        return self.algo
+
+
+def by_role(modules: Any) -> dict[str, Any]:
+    """Sort `modules=` by role. Where the role is given, a name stays a name."""
+    if isinstance(modules, Mapping):
+        for role in modules:
+            if role not in SETTINGS:
+                raise ConfigError(f"Unknown key {role!r} in `modules`. {suggest(str(role), SETTINGS)}")
+        return {role: module for role, module in modules.items() if module is not None}
+    listed = map(_code, [] if modules is None else modules if isinstance(modules, list | tuple) else [modules])
+    return {"algo" if hasattr(code, "observe") else "encoder": code for code in listed}
+
+
+def importable_names(config: RunConfig, roles: Iterable[str]) -> dict[str, str]:
+    """The names that a config gives for those roles, where they can be imported."""
+    names = {"encoder": config.model.encoder, "algo": None if config.algo.name in ALGORITHMS else config.algo.name}
+    names["teacher"] = config.teacher if names_code(config.teacher) else None
+    return {role: name for role in roles if (name := names[role]) and not name.startswith("<")}
+
+
+def names_code(value: Any) -> bool:
+    return isinstance(value, str) and ":" in value and not Path(value).is_absolute()
+
+
+def take_modules(values: dict[str, Any], roles: Iterable[str] = SETTINGS) -> dict[str, Any]:
+    """Remove the user's code, or its names, from a tree of settings. Returns it by role."""
+    taken = {}
+    for role in roles:
+        section, key = SETTINGS[role]
+        module = values[section].get(key) if isinstance(values.get(section), dict) else None
+        if callable(module) or (
+            isinstance(module, str) and ":" in module and (role != "teacher" or names_code(module))
+        ):
+            taken[role] = values[section].pop(key)
+            if not values[section]:
+                del values[section]
+    return taken
+
+
+def named_settings(modules: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that name them. Angle brackets mark a name that can't be imported."""
+
+    def name_of(code: Any) -> str:
+        if code is PPO:
+            return "ppo"
+        kind = code if hasattr(code, "__qualname__") else type(code)
+        return code if isinstance(code, str) else importable_name(code) or f"<{kind.__module__}:{kind.__qualname__}>"
+
+    return merge(*({SETTINGS[role][0]: {SETTINGS[role][1]: name_of(code)}} for role, code in modules.items()))
+
+
+def _code(module: Any) -> Any:
+    if isinstance(module, str) and module.startswith("<"):
+        raise ConfigError(f"{module} was given as an object, and can't be imported. Give it again, or its name.")
+    if not (isinstance(module, str) or callable(module)):
+        raise ConfigError(f"A module is an nn.Module, a class or package.module:Class, not {module!r}.")
+    return import_named(module, "Class") if isinstance(module, str) else module

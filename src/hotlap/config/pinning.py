@@ -1,0 +1,74 @@
+"""Finding the inputs of a run that starts, and following those of a resumed run to a new place."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hotlap.config.inputs import Inputs, value_at
+from hotlap.config.overrides import as_tree, merge
+from hotlap.config.run_config import RunConfig
+from hotlap.config.targets import Target
+from hotlap.errors import ConfigError
+from hotlap.store.folder import CONFIG, MARKER, RunFolder
+
+
+def repeated_inputs(target: object, settings: Mapping[str, Any]) -> Inputs:
+    """If the target is a run's config.yaml, return that run's inputs, except those that the call gives anew."""
+    file = Path(target) if isinstance(target, str | os.PathLike) else Path()
+    if file.name == CONFIG and ((folder := file.expanduser().parent) / MARKER).is_file():
+        return Inputs.of(RunFolder(folder)).without(as_tree(settings))
+    return Inputs()
+
+
+def pin_inputs(config: RunConfig, target: Target, known: Inputs) -> RunConfig:
+    """Set `target.inputs` to what both stages read. Returns the config, with the first stage's paths made absolute."""
+    inputs = known
+    used: set[tuple[str, str | None]] = set()
+    for stage in (config, config.imitation()) if config.imitate else (config,):
+        complete, target.inputs = target.complete(stage.env), inputs
+        for key, files in target.input_files(target.located(stage.env)).items():
+            value = value_at(complete, key)
+            if inputs.find(f"env.{key}", value) is None:
+                inputs = inputs.adding(f"env.{key}", value, files)
+            used.add((f"env.{key}", str(value)))
+            if stage is not config and config.imitate and value_at(config.imitate.env, key) is not None:
+                config = _with_stage_env(config, merge(config.imitate.env, as_tree({key: value})))
+        for key, name in (("opponent", stage.opponent), ("algo.teacher", getattr(stage.algo, "teacher", None))):
+            if name and Path(name).is_absolute() and not inputs.find(key, name) and Path(name, MARKER).is_file():
+                inputs = inputs.adding_run(key, name)
+            used.add((key, name))
+    target.inputs = Inputs(tuple(each for each in inputs.entries if (each.key, str(each.value)) in used), known.copies)
+    return config
+
+
+def follow_moves(config: RunConfig, target: Target, env: Mapping[str, Any], stage_env: Mapping[str, Any]) -> RunConfig:
+    """Take the `env.*` and `imitate.env.*` that `resume` was given. Only the place of the run's files may differ."""
+    config = config.model_copy(update={"env": merge(config.env, _moves(target, config.env, env, "env."))})
+    if stage_env:
+        if config.imitate is None:
+            raise ConfigError("A resumed run can't change 'imitate', and this one has no imitation stage.")
+        moves = _moves(target, config.imitation().env, stage_env, "imitate.env.")
+        config = _with_stage_env(config, merge(config.imitate.env, moves))
+    return config
+
+
+def _moves(target: Target, saved: Mapping[str, Any], given: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    if merge(saved, given) == saved:
+        return {}
+    before, after, moves = target.complete(saved), target.complete(merge(saved, given)), {}
+    for entry in target.inputs.entries:
+        key = entry.key.removeprefix("env.")
+        value = value_at(after, key)
+        if entry.key.startswith("env.") and value_at(before, key) == entry.value and value not in (None, entry.value):
+            target.inputs, moves[key] = target.inputs.moved(entry, value), value
+    expected = merge(before, as_tree(moves))
+    for key in after:
+        if key not in expected or after[key] != expected[key]:
+            raise ConfigError(f"A resumed run can't change '{prefix}{key}'.")
+    return as_tree(moves)
+
+
+def _with_stage_env(config: RunConfig, env: dict[str, Any]) -> RunConfig:
+    assert config.imitate is not None
+    return config.model_copy(update={"imitate": config.imitate.model_copy(update={"env": env})})

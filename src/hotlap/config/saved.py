@@ -1,0 +1,26 @@
+"""The config.yaml of a run folder."""
+
+from hotlap.config.overrides import dump_yaml, read_yaml
+from hotlap.config.run_config import RunConfig
+from hotlap.settings import validate
+from hotlap.store.files import written_atomically
+from hotlap.store.folder import CONFIG, RunFolder
+
+
+def read_config(folder: RunFolder) -> RunConfig:
+    return validate(RunConfig, read_yaml(folder.path / CONFIG))
+
+
+def write_config(folder: RunFolder, config: RunConfig) -> None:
+    values = config.model_dump(mode="json")
+    # These have no one value to resolve to: transitions need no segment, each image has its own layout, and
+    # collectors' cores depend on where they run.
+    for section, key in (
+        (values["algo"], "segment"),
+        (values["model"]["cnn"], "channels"),
+        (values, "worker_cores"),
+    ):
+        if section.get(key) == "auto":
+            del section[key]
+    with written_atomically(folder.path / CONFIG) as draft:
+        draft.write_text(dump_yaml(values), encoding="utf-8")

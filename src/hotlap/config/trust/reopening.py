@@ -1,0 +1,107 @@
+"""What a saved run may use when it is opened again.
+
+Anyone may have written its folder. So code, a target's arguments and an address are used only if they are harmless,
+if the user's record shows that they trained this run with them, or if the call itself names them.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hotlap.config.inputs import Inputs
+from hotlap.config.modules import SETTINGS, Modules, importable_names
+from hotlap.config.run_config import RunConfig
+from hotlap.config.saved import read_config
+from hotlap.config.targets import Target, names_no_code, resolve_target
+from hotlap.config.trust import record
+from hotlap.config.trust.refusal import refusal
+from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
+from hotlap.errors import ConfigError
+from hotlap.store.folder import RunFolder
+
+
+def entries_of(config: RunConfig, target: Target) -> list[record.Entry]:
+    """What the record needs, for a run of this config to open without anything being named."""
+    entries: list[record.Entry] = list(importable_names(config, SETTINGS).items())
+    for env in (config.env, config.imitation().env) if config.imitate else (config.env,):
+        if (config.target is not None and not names_no_code(config.target)) or target.needing_trust(env):
+            entries.append(("target", config.target, env))
+    return entries + [("cluster", config.cluster)] * _is_address(config.cluster)
+
+
+class Reopening:
+    """Ask for each part that the command needs, and then call `require_trust`, so that one refusal names them all."""
+
+    def __init__(self, folder: RunFolder, command: str, group: LearnerGroup = SINGLE_LEARNER) -> None:
+        self.saved, self._folder, self._command = read_config(folder), folder, command
+        self._marker, self._group = folder.read_marker(), group
+        self._unnamed: dict[str, Any] = {}
+        self._target: Target | None = None
+        self.inherited: Mapping[str, Any] = {}  # the saved `env.*` settings that the target gets
+
+    def ask_target(self, given: object, env: Mapping[str, Any]) -> None:
+        """`given` and `env` are the target and the `env.*` settings in the call."""
+        saved = self.saved
+        known = self._knows("target", saved.target, saved.env)
+        if given is None and saved.target is None:
+            raise ConfigError(
+                "This run was trained on a function that can't be imported by name. Pass it again from Python: "
+                "hotlap.resume(run, make_env) or hotlap.evaluate(agent, make_env)."
+            )
+        if given is None and not (known or names_no_code(str(saved.target))):
+            self._unnamed |= {"target": saved.target} | _part("env", _beyond(saved.env, env))
+            return
+        target = self._target = resolve_target(saved.target if given is None else given)
+        if target.name == saved.target:
+            target.inputs = Inputs.of(self._folder)
+        self.inherited = target.inherited(saved, self._marker.defaults, resuming=self._command == "resume")
+        if not known and (unnamed := _beyond(target.needing_trust(self.inherited), env)):
+            self._unnamed |= ({} if given is None else {"target": target.name}) | {"env": unnamed}
+
+    def ask_imitation(self, env: Mapping[str, Any]) -> None:
+        """`env` is `imitate.env.*` in the call."""
+        saved = self.saved
+        if saved.imitate and not self._knows("target", saved.target, saved.imitation().env):
+            risky = self._target.needing_trust(saved.imitate.env) if self._target else saved.imitate.env
+            self._unnamed |= _part("imitate.env", _beyond(risky, env))
+
+    def ask_modules(self, given: Modules, roles: Iterable[str]) -> None:
+        for role, name in importable_names(self.saved, roles).items():
+            if getattr(given, role) is None and not self._knows(role, name):
+                self._unnamed[role] = name
+
+    def ask_cluster(self) -> None:
+        if _is_address(self.saved.cluster) and not self._knows("cluster", self.saved.cluster):
+            self._unnamed["cluster"] = self.saved.cluster
+
+    def require_trust(self) -> None:
+        if self._unnamed:
+            raise refusal(self._command, self._folder.path, self._unnamed)
+
+    @property
+    def target(self) -> Target:
+        self.require_trust()
+        assert self._target is not None
+        return self._target
+
+    def _knows(self, *entry: Any) -> bool:
+        """Only the first learner's machine has the record."""
+        return self._group.broadcast(lambda: record.knows(self._marker.id, entry))
+
+
+def _is_address(cluster: str | None) -> bool:
+    return cluster not in (None, "local")
+
+
+def _beyond(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved settings that are left when the given ones are merged over them."""
+    left = {}
+    for key, value in saved.items():
+        if key not in given:
+            left[key] = value
+        elif isinstance(value, Mapping) and isinstance(given[key], Mapping):
+            left |= _part(key, _beyond(value, given[key]))
+    return left
+
+
+def _part(key: str, settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: settings} if settings else {}

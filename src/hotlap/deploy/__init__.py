@@ -1,0 +1,1 @@
+"""The trained agent, and the exported files that act like it without hotlap."""

@@ -1,0 +1,135 @@
+"""Starting the other learners, or joining those that torchrun started. The caller's process is the first."""
+
+import itertools
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from torch import distributed
+
+from hotlap.distributed.collectives import JOINING, DistributedGroup, LostContact, open_store
+from hotlap.distributed.processes import CLOSE_SECONDS, WorkerGroup
+from hotlap.distributed.requests import portable, preparation
+from hotlap.ops.randomness import derive_seed
+
+GRACE_SECONDS = 1.0  # for the first learner to notice a failure by itself
+REACHING = timedelta(seconds=30)
+
+_joins = itertools.count()
+
+
+class _Interrupted(BaseException):
+    """Not an Exception, which an environment or the compiler might catch."""
+
+
+def torchrun_size() -> int:
+    return int(os.environ["WORLD_SIZE"]) if distributed.is_available() and distributed.is_torchelastic_launched() else 1
+
+
+@contextmanager
+def torchrun_group(timeout: float) -> Iterator[DistributedGroup]:
+    store, rank, size = next(distributed.rendezvous("env://", timeout=JOINING))
+    attempt = f"hotlap/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_joins)}"  # the store outlives both
+    with closing(DistributedGroup(distributed.PrefixStore(attempt, store), rank, size, None, timeout)) as group:
+        yield group
+
+
+@contextmanager
+def spawned_group(
+    hire: Callable[[], WorkerGroup],
+    size: int,
+    host: str,
+    timeout: float,
+    seed: int,
+    job: Callable[[DistributedGroup], Any],
+) -> Iterator[DistributedGroup]:
+    """The worker_group become ranks 1 and up, and do `job`. If one fails, its error replaces whatever that causes here."""
+    portable("environment's factory, encoder or algorithm", "call", job)
+    with ExitStack() as stack:
+        worker_group, ranks = hire(), range(1, size)
+        stack.callback(worker_group.close, 0)
+        worker_group.send(preparation(derive_seed(seed, "learner's globals", rank) for rank in ranks))
+        worker_group.answers(lambda: False)
+        store = open_store(host)
+        worker_group.broadcast(
+            portable("", "call", partial(_reach, host, store.port))
+        )  # while an error can still be heard
+        worker_group.answers(lambda: False)
+        worker_group.send(
+            portable("", "call", partial(_follow, host, store.port, rank, size, timeout)) for rank in ranks
+        )
+        group = DistributedGroup(store, 0, size, host, timeout)
+        del store
+        with _watching(worker_group, group):
+            group.broadcast(lambda: job)
+            yield group
+
+
+def _reach(host: str, port: int) -> None:
+    distributed.TCPStore(host, port, timeout=REACHING, wait_for_workers=False)
+
+
+def _follow(host: str, port: int, rank: int, size: int, timeout: float) -> None:
+    logging.getLogger("hotlap").setLevel(logging.ERROR)  # the first learner gives the same warnings
+    logging.getLogger("hotlap.distributed.ray_actors").setLevel(logging.WARNING)  # but not of this one's collectors
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((host, port))  # sends nothing, but chooses the address that reaches the first learner
+        own_host = route.getsockname()[0]
+    store = distributed.TCPStore(host, port, timeout=JOINING, wait_for_workers=False)
+    with suppress(LostContact), closing(DistributedGroup(store, rank, size, own_host, timeout)) as group:
+        job: Any = group.receive()
+        job(group)
+
+
+@contextmanager
+def _watching(worker_group: WorkerGroup, group: DistributedGroup) -> Iterator[None]:
+    """A thread waits for the worker_group, so that a failure also ends a wait on a GPU or inside an environment."""
+    failures: list[Exception] = []
+    leaving, left, main = threading.Event(), threading.Event(), threading.main_thread()
+    in_main = threading.current_thread() is main
+
+    def watch() -> None:
+        try:
+            worker_group.answers(left.is_set)
+        except Exception as error:
+            if not left.is_set():
+                failures.append(error)
+                group.abort()
+                if not leaving.wait(GRACE_SECONDS) and in_main:
+                    signal.pthread_kill(main.ident or 0, signal.SIGURG)
+
+    def interrupt(*_: object) -> None:
+        if failures and not leaving.is_set():
+            raise _Interrupted
+
+    previous = signal.signal(signal.SIGURG, interrupt) if in_main else None
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    patience = CLOSE_SECONDS
+    try:
+        yield
+        patience = group.timeout  # they are closing their environments
+    except (LostContact, _Interrupted):
+        leaving.set()
+        watcher.join(2 * CLOSE_SECONDS)
+        if not failures:
+            raise
+    except RuntimeError as error:
+        if not failures or "NCCL" not in str(error):
+            raise
+    finally:
+        leaving.set()
+        if in_main:
+            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
+        group.close()
+        watcher.join(patience)
+        left.set()
+        watcher.join()
+    if failures:
+        raise failures.pop()  # a cycle through its traceback would keep sockets open

@@ -1,0 +1,1 @@
+"""Adapters that turn other libraries' environments into hotlap's protocol."""

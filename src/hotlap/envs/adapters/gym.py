@@ -1,0 +1,196 @@
+"""Adapters from Gymnasium's `Env` and `VectorEnv`."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+
+from hotlap.envs.adapters.base import Adapter, native_actions
+from hotlap.envs.adapters.mask_sources import INFO_NAMES, NO_INFO, MaskFinder
+from hotlap.envs.adapters.vector_copies import prepare_copy
+from hotlap.envs.adapters.wrappers import in_each_copy
+from hotlap.envs.global_generators import seed_generators
+from hotlap.envs.layouts import parts_of, row_of
+from hotlap.envs.masks import flat_masks
+from hotlap.envs.protocol import Control, Observations, Step
+from hotlap.envs.spec import MASK
+from hotlap.errors import ConfigError, RunError
+
+# The next observation and its info, the reward, terminated, truncated, and a truncated episode's last two.
+Outcome = tuple[Any, Any, Any, bool, bool, Any]
+FINAL_OBS = ("final_obs", "final_observation")  # the second is from before Gymnasium 1.0
+
+
+class SingleEnv:
+    """One Gymnasium environment, which restarts as soon as its episode ends. Of `info`, only the mask is passed on.
+
+    The rest is never read, and might not survive the way back from a subprocess.
+    """
+
+    def __init__(self, env: gymnasium.Env, mask_width: int) -> None:
+        self.env: Any = env
+        self._masks = MaskFinder(env, env.observation_space, env.action_space, mask_width)
+
+    def reset(self, seed: int | None = None) -> tuple[Any, Mapping[str, Any]]:
+        given: Any = self.env.reset() if seed is None else self.env.reset(seed=seed)
+        if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[1], Mapping | None)):
+            raise RunError(f"The environment's reset must return (observation, info), not this {type(given).__name__}.")
+        return given[0], self._masks.as_info(given[1])
+
+    def step(self, action: Any) -> Outcome:
+        given: Any = self.env.step(action)
+        if not isinstance(given, tuple | list) or len(given) != 5:
+            raise RunError("The environment's step must return five values: obs, reward, terminated, truncated, info.")
+        obs, reward, terminated, truncated, info = given
+        if isinstance(reward, np.ndarray):
+            if reward.size != 1:
+                raise RunError(f"The environment's reward must be one number, not an array of shape {reward.shape}.")
+            reward = reward.item()
+        terminated, truncated = bool(terminated), bool(truncated)
+        if not (terminated or truncated):
+            return obs, self._masks.as_info(info), reward, False, False, None
+        # The reset may overwrite the last observation and mask.
+        final = copy.deepcopy((obs, self._masks.as_info(info, ask=not terminated))) if truncated else None
+        return *self.reset(), reward, terminated, truncated, final
+
+
+class GymEnvs(Adapter):
+    """Separate Gymnasium environments, stepped in turn and reset as soon as they end."""
+
+    def __init__(self, envs: Sequence[gymnasium.Env]) -> None:
+        for kind in ("observation_space", "action_space"):
+            if not isinstance(getattr(envs[0], kind, None), gymnasium.Space):
+                raise ConfigError(f"The environment needs an `{kind}`, from gymnasium.spaces.")
+        super().__init__(envs, envs[0].observation_space, envs[0].action_space, len(envs))
+        self._singles = [SingleEnv(env, self.spec.mask_width) for env in envs]
+
+    def reset(self, seed: int) -> Step:
+        for slot, (obs, info) in enumerate(self._reset_each(range(seed, seed + self.spec.slots))):
+            self._observe(slot, obs, info)
+        return self._first_step()
+
+    def step(self, action: Control) -> Step:
+        self._step.final_obs = None
+        actions = native_actions(self.spec, action)
+        if isinstance(action, dict):
+            actions = [row_of(actions, slot) for slot in range(self.spec.slots)]
+        for slot, outcome in enumerate(self._step_each(actions)):
+            obs, info, self._reward[slot], self._terminated[slot], self._truncated[slot], final = outcome
+            if final is not None:
+                self._observe_final(slot, *final)
+            self._observe(slot, obs, info)
+        return self._step
+
+    def _reset_each(self, seeds: Sequence[int]) -> Iterable[tuple[Any, Any]]:
+        return map(SingleEnv.reset, self._singles, seeds)
+
+    def _step_each(self, actions: Sequence[Any]) -> Iterable[Outcome]:
+        """Lazily, so that each observation is copied before the next environment, which may share its array, steps."""
+        return map(SingleEnv.step, self._singles, actions)
+
+
+class GymVectorEnv(Adapter):
+    """A Gymnasium `VectorEnv`, in any of its three autoreset modes."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__([env], env.single_observation_space, env.single_action_space, env.num_envs)
+        # The attribute comes first, because some Gymnasium releases share one metadata dict between instances.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._mode_is_assumed = "autoreset_mode" not in env.metadata and not hasattr(env.unwrapped, "autoreset_mode")
+        width, same_step = self.spec.mask_width, self._mode is AutoresetMode.SAME_STEP
+        self._has_copies = bool(width or same_step) and any(in_each_copy(env, partial(prepare_copy, width, same_step)))
+        self._masks = MaskFinder(env, env.single_observation_space, env.single_action_space, width)
+
+    def reset(self, seed: int) -> Step:
+        self._valid[:] = True
+        self._observe_all(*self._reset_all(seed))
+        return self._first_step()
+
+    def step(self, action: Control) -> Step:
+        outcome = self.wrapped[0].step(native_actions(self.spec, action))
+        obs, self._reward[:], self._terminated[:], self._truncated[:], info = outcome
+        self._observe_all(obs, info)
+        done = self._terminated | self._truncated
+        if self._mode_is_assumed and any(key in info for key in FINAL_OBS):
+            self._mode = AutoresetMode.SAME_STEP
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._valid[:] = ~done  # the slot's next step only resets it
+        self._step.final_obs = self._finish_episodes(obs, info, done) if np.count_nonzero(done) else None
+        return self._step
+
+    def render(self) -> np.ndarray:
+        return super().render()[0]
+
+    def _reset_all(self, seed: int) -> tuple[Any, Any]:
+        if isinstance(core := self.wrapped[0].unwrapped, AsyncVectorEnv):  # each process has generators of its own
+            core.set_attr("hotlap_seed", [partial(seed_generators, seed + slot) for slot in range(core.num_envs)])
+            core.call("hotlap_seed")
+        return self.wrapped[0].reset(seed=seed)
+
+    def _observe_all(self, obs: Any, info: Mapping[str, Any], rows: np.ndarray | slice = slice(None)) -> None:
+        """`rows` are the slots that `info` speaks for."""
+        self._obs.write(slice(None), obs)
+        if (given := self._mask_in(obs, self._mask_info(info))) is not None:
+            masks = flat_masks(self.spec, given, self.spec.slots)
+            self._mask[rows] = masks[rows]
+        elif self._masked:
+            self._mask[rows] = True
+
+    def _mask_info(self, info: Mapping[str, Any], ask: bool = True) -> Mapping[str, Any]:
+        if not self._takes_masks or self._mask_key:
+            return NO_INFO
+        if MASK in info:
+            return {MASK: _without_filler(info, MASK)}
+        if self._has_copies:  # they have put theirs under that name, so only a vector wrapper's method is left to ask
+            return self._masks.as_info(None, ask=ask)
+        return self._masks.as_info({name: _without_filler(info, name) for name in INFO_NAMES & info.keys()}, ask=ask)
+
+    def _finish_episodes(self, obs: Any, info: Mapping[str, Any], done: np.ndarray) -> Observations:
+        """Restart the slots that need it, and return the observations that ended their episodes."""
+        self._final_mask[:] = False if self._mode is AutoresetMode.SAME_STEP else self._mask
+        if self._mode is AutoresetMode.NEXT_STEP:
+            return self._obs.tensors
+        if self._mode is AutoresetMode.DISABLED:
+            self._final_obs.write(slice(None), obs)
+            obs, info = self.wrapped[0].reset(options={"reset_mask": done})
+            self._observe_all(obs, info, rows=done)
+        elif self._truncated.any():
+            self._read_final_obs(obs, info)
+        return self._final_obs.tensors
+
+    def _read_final_obs(self, obs: Any, info: Mapping[str, Any]) -> None:
+        if (final := next((info[key] for key in FINAL_OBS if key in info), None)) is None:
+            raise RunError("A same-step VectorEnv truncated an episode without giving info['final_obs'].")
+        if isinstance(final, Mapping) or (isinstance(final, tuple) and isinstance(self.spec.observation_layout, list)):
+            final = {slot: row_of(final, slot) for slot in np.flatnonzero(self._truncated).tolist()}
+        last_info = info.get("final_info") if self._masked else None
+        masks = self._mask_info(last_info, ask=False).get(MASK) if isinstance(last_info, Mapping) else None
+        for slot in np.flatnonzero(self._truncated).tolist():
+            if not self._has_copies:
+                self._require_apart(final[slot], obs)
+            self._observe_final(slot, final[slot], NO_INFO if masks is None else {MASK: row_of(masks, slot)})
+
+    def _require_apart(self, final: Any, obs: Any) -> None:
+        last, following = (parts_of(self.spec.observation_layout, each) for each in (final, obs))
+        arrays = [(last[name], values) for name, values in following.items() if name in last]
+        if all(isinstance(one, np.ndarray) and np.may_share_memory(one, other) for one, other in arrays):
+            raise RunError(
+                "info['final_obs'] is the same array as the observation, so the reset has overwritten it. "
+                "Copy it before resetting."
+            )
+
+
+def _without_filler(info: Mapping[str, Any], key: str) -> Any:
+    """A VectorEnv fills in zeros for the environments that gave no `key`, and lists the others in `_key`."""
+    value, present = info[key], info.get(f"_{key}")
+    if isinstance(value, Mapping):
+        flags = {f"_{inner}" for inner in value}
+        return {inner: _without_filler(value, inner) for inner in value if inner not in flags}
+    if present is None or np.all(present):
+        return value
+    return np.fromiter((row if given else None for row, given in zip(value, present, strict=True)), object)

@@ -1,0 +1,1 @@
+"""Tests of an environment, which find what would spoil training."""

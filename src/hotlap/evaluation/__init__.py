@@ -1,0 +1,1 @@
+"""Scoring an agent, and watching it play."""

@@ -1,1 +1,0 @@
-"""The training loop, and everything that reads or writes a run folder."""

@@ -1,1 +1,0 @@
-"""Where experience is collected."""

@@ -1,0 +1,173 @@
+"""Checkpoints: one folder each, named after its step, that appears whole or not at all."""
+
+import hashlib
+import json
+import logging
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hotlap.data.blocks import Reader
+from hotlap.envs.spec import Spec
+from hotlap.errors import ConfigError, RunError, pass_again
+from hotlap.nn.config import Design, ModelConfig
+from hotlap.nn.encoders.base import EncoderSource
+from hotlap.nn.policies import build_policy
+from hotlap.nn.policy import Policy
+from hotlap.store import block_files
+from hotlap.store.files import SCRATCH_PREFIX, written_atomically
+from hotlap.store.state import join_state, split_state
+
+logger = logging.getLogger(__name__)
+
+KEEP_LATEST = 3
+MANIFEST, POLICY, TRAINING = "checkpoint.json", "policy.safetensors", "training.safetensors"
+POLICY_FILES = (MANIFEST, POLICY, TRAINING)  # all but the blocks, which only training needs
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    spec: Spec
+    model: ModelConfig
+    design: Design
+    weights: dict[str, Tensor]
+    training: dict[str, Any]
+    blocks: dict[str, int]  # the files that `training` reads as it needs them, with their checksums
+
+    def policy(self, encoder: EncoderSource | None = None) -> Policy:
+        self.require_encoder(encoder)
+        return self.fill(build_policy(self.spec, self.model, self.design, 0, encoder if self.model.encoder else None))
+
+    def require_encoder(self, encoder: EncoderSource | None) -> None:
+        if self.model.encoder and encoder is None:
+            raise ConfigError(pass_again("encoder", self.model.encoder, "model.encoder"))
+
+    def fill(self, policy: Policy) -> Policy:
+        try:
+            policy.load_state_dict(self.weights)
+        except RuntimeError as error:
+            first_difference = str(error).splitlines()[1].strip()
+            raise ConfigError(f"The saved weights don't fit this encoder or model: {first_difference}") from None
+        return policy
+
+
+class Checkpoints:
+    """Keeps the latest few, and the one with the best score."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._latest: tuple[Path, dict[str, int]] = (folder, {})  # the checkpoint to share blocks with, and those
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        return sorted((path for path in self.folder.glob("*") if path.name.isdecimal()), reverse=True)
+
+    def save(
+        self, step: int, score: float | None, evaluated: bool, policy: Policy, spec: Spec, training: dict[str, Any]
+    ) -> None:
+        """`score` is from an evaluation if `evaluated`, and else from training. `spec` has all learners' slots."""
+        weights = {
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in policy.state_dict().items()
+        }
+        constants = dict(policy.encoders.named_buffers("encoders"))  # such as an attention mask of -inf
+        for name, tensor in weights.items():
+            if name not in constants and not tensor.isfinite().all():
+                raise RunError(f"Non-finite weights in '{name}' at step {step} were not saved.")
+        tensors: dict[str, Tensor] = {}
+        blocks: dict[str, Reader] = {}
+        manifest = {
+            "step": step,
+            "score": score,
+            "evaluated": evaluated,
+            "spec": spec.model_dump(mode="json"),
+            "model": policy.config.model_dump(mode="json"),
+            "design": policy.design.model_dump(mode="json"),
+            "training": split_state(training, tensors, blocks),
+        }
+        files = {POLICY: safetensors.torch.save(weights), TRAINING: safetensors.torch.save(tensors)}
+
+        self.folder.mkdir(exist_ok=True)
+        with written_atomically(path := self.folder / f"{step:015d}") as draft:
+            draft.mkdir()
+            manifest["blocks"] = written = block_files.write(draft, blocks, *self._latest)
+            manifest["sha256"] = _checksums(manifest, files)
+            files[MANIFEST] = json.dumps(manifest).encode()
+            for name, content in files.items():
+                (draft / name).write_bytes(content)
+        self._latest = path, written
+        self._prune()  # only now, so that a full disk costs nothing that was already saved
+
+    def load(self, which: str = "last", for_training: bool = False) -> Checkpoint:
+        """The last or the best checkpoint that is whole. Only training needs its blocks."""
+        if which not in ("last", "best"):
+            raise ConfigError(f"The checkpoint is 'last' or 'best', not '{which}'.")
+        paths = self.paths()
+        for path in paths if which == "last" else sorted(paths, key=_score, reverse=True):
+            try:
+                return read_checkpoint(path, for_training)
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                logger.warning("Checkpoint %s is damaged (%s), so hotlap falls back to the one before.", path, error)
+        raise RunError(f"There is no whole checkpoint in {self.folder}.")
+
+    def rewind_to(self, checkpoint: Checkpoint) -> None:
+        """Clear the way for training on from here: set damaged newer ones aside, and drop unfinished writes."""
+        self._latest = checkpoint.path, checkpoint.blocks
+        for path in self.paths():
+            if path.name > checkpoint.path.name:
+                shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
+                path.rename(path.with_suffix(".damaged"))
+        for path in self.folder.glob(f"{SCRATCH_PREFIX}*"):
+            shutil.rmtree(path)
+
+    def _prune(self) -> None:
+        paths = self.paths()
+        best = max(paths, key=_score)
+        for path in paths[KEEP_LATEST:]:
+            if path == best:  # it is kept for its policy
+                for file in set(path.glob("*.safetensors")) - {path / POLICY, path / TRAINING}:
+                    file.unlink()
+            else:
+                # Renamed first, so that a kill midway leaves no half of a checkpoint.
+                shutil.rmtree(path.rename(path.with_name(SCRATCH_PREFIX + path.name)))
+
+
+def _score(path: Path) -> tuple[bool, float]:
+    """An evaluation outranks any return from training."""
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        return bool(manifest.get("evaluated")), float(manifest["score"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):  # damaged, or saved before any episode ended
+        return False, -math.inf
+
+
+def _checksums(manifest: dict[str, Any], files: dict[str, bytes]) -> dict[str, str]:
+    contents = {**files, MANIFEST: json.dumps(manifest, sort_keys=True).encode()}
+    return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+
+
+def read_checkpoint(path: Path, with_blocks: bool) -> Checkpoint:
+    manifest = dict(json.loads((path / MANIFEST).read_bytes()))
+    files = {name: (path / name).read_bytes() for name in (POLICY, TRAINING)}
+    saved = manifest.pop("sha256")
+    for name, checksum in _checksums(manifest, files).items():
+        if checksum != saved[name]:
+            raise ValueError(f"{name} doesn't match its checksum")
+    tensors = {name: safetensors.torch.load(content) for name, content in files.items()}
+    blocks = block_files.readers(path, manifest.get("blocks", {})) if with_blocks else None
+    return Checkpoint(
+        path=path,
+        spec=Spec.model_validate(manifest["spec"]),
+        model=ModelConfig.model_validate(manifest["model"]),
+        design=Design.model_validate(manifest.get("design", {})),
+        weights=tensors[POLICY],
+        training=join_state(manifest["training"], tensors[TRAINING], blocks),
+        blocks=manifest["blocks"] if blocks else {},
+    )

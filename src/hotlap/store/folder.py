@@ -1,0 +1,105 @@
+"""The run folder."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Self
+
+import filelock
+
+from hotlap.errors import ConfigError
+from hotlap.store.checkpoints import Checkpoints
+from hotlap.store.files import WriteError, reason, written_atomically
+
+# Every released format must keep opening. Each only adds fields, whose defaults describe a run of the one before.
+FORMAT = 4
+MARKER, CONFIG, METRICS, IMITATION, LOCK = "run.json", "config.yaml", "metrics.jsonl", "imitation", ".lock"
+CHECKPOINTS, INPUTS, INPUT_COPIES = "checkpoints", "inputs.json", "inputs"
+OWN_NAMES = (MARKER, CONFIG, METRICS, IMITATION, CHECKPOINTS, INPUTS, INPUT_COPIES)
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Marker:
+    """What run.json holds besides the format. Runs of formats 1 to 3 have none of it."""
+
+    id: str | None = None  # random, and shared by both stages. It ties the run to the user's record, wherever it moves.
+    defaults: Mapping[str, str] | None = None  # from `Target.own_defaults`, to recognise the factory when it is given
+    environment: str | None = None  # for a factory without a name, a label by which reports tell it from others
+
+    def text(self) -> str:
+        return json.dumps({"format": FORMAT, "hotlap": version("hotlap"), **asdict(self)})
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path / CHECKPOINTS)
+
+    @classmethod
+    def open(cls, run: PathLike) -> Self:
+        path = Path(run).expanduser()
+        if not path.is_dir():
+            raise ConfigError(f"There is no run folder at {path}.")
+        try:
+            found = int(json.loads((path / MARKER).read_bytes())["format"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise ConfigError(f"{path} is not a hotlap run: it has no readable {MARKER}.") from None
+        if found > FORMAT:
+            raise ConfigError(f"{path} has format {found}, and this hotlap reads up to {FORMAT}. Upgrade hotlap.")
+        return cls(path)
+
+    @property
+    def imitation(self) -> "RunFolder":
+        return RunFolder(self.path / IMITATION)
+
+    @property
+    def whole_run(self) -> Path:
+        """The run whose first stage this is, or else this one."""
+        return self.path.parent if self.path.name == IMITATION and (self.path.parent / MARKER).exists() else self.path
+
+    def read_marker(self) -> Marker:
+        try:
+            values = json.loads((self.path / MARKER).read_bytes())
+        except (OSError, ValueError):
+            raise ConfigError(f"{self.path} is not a hotlap run: it has no readable {MARKER}.") from None
+        kinds = {"id": str, "defaults": dict, "environment": str}
+        return Marker(**{key: values[key] for key, kind in kinds.items() if isinstance(values.get(key), kind)})
+
+    def upgrade(self, marker: Marker) -> None:
+        """Before writing to a run that may be older, so that older releases say why they can't open it."""
+        with written_atomically(self.path / MARKER) as draft:
+            draft.write_text(marker.text())
+
+    def owns(self, path: Path) -> bool:
+        """Whether writing there would harm the run."""
+        return any(path.resolve().is_relative_to((self.path / name).resolve()) for name in OWN_NAMES)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only process that trains here. The lock ends with the process, even after `kill -9`."""
+        if (self.path / LOCK).is_symlink():  # some releases of filelock would empty the file that it leads to
+            raise ConfigError(f"{self.path / LOCK} is a link, which hotlap never makes. Remove it.")
+        with writing_to(self.path, ""):
+            try:
+                lock = filelock.FileLock(self.path / LOCK).acquire(timeout=0)
+            except filelock.Timeout:
+                raise ConfigError(f"Another process is training in {self.path}.") from None
+        with lock:
+            yield
+
+
+@contextmanager
+def writing_to(run: Path, remark: str = " Earlier checkpoints are intact.") -> Iterator[None]:
+    """Turn a full disk or a read-only folder into one error that names the run."""
+    try:
+        yield
+    except (OSError, WriteError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        assert isinstance(cause, OSError)
+        raise WriteError(f"Can't write to {run}: {reason(cause)}.{remark}") from cause

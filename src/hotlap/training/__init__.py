@@ -1,0 +1,1 @@
+"""Building a run from its settings, and the loop that trains it."""

@@ -1,0 +1,110 @@
+"""Progress for people: a live panel on a terminal, and plain lines anywhere else."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TextIO
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from hotlap.store.metrics import Metrics
+
+LINE_SECONDS = 5.0
+NOT_IN_PANEL = (
+    "step",
+    "seconds",
+    "steps_per_second",
+    "compile_seconds",
+    "episodes",
+    "updates",
+    "skipped_updates",
+    "skipped_in_a_row",
+)
+
+
+class _ForgivingStream:
+    """Escapes what the stream can't encode, and drops what it can't take.
+
+    A reader that went away, a closed terminal or a full log file is no reason to stop training.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.encoding = getattr(stream, "encoding", None) or "utf-8"
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class Display:
+    def __init__(self, stream: TextIO | None) -> None:
+        """With no stream it shows nothing."""
+        file: Any = None if stream is None else _ForgivingStream(stream)
+        self._console = Console(file=file, quiet=stream is None, markup=False, highlight=False, emoji=False)
+        self._metrics: Metrics = {}
+        self._total = 0
+        self._next_line = 0.0
+
+    def say(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    @contextmanager
+    def showing(self, step: int, total: int) -> Iterator[None]:
+        self._metrics, self._total = {"step": step}, total
+        if not self._console.is_interactive:
+            yield
+            return
+        with Live(console=self._console, get_renderable=self._panel, refresh_per_second=2):
+            yield
+
+    def update(self, metrics: Metrics, last: bool) -> None:
+        evaluated = metrics.get("eval_return_mean")
+        self._metrics = {**metrics, **{name: value for name, value in self._metrics.items() if name not in metrics}}
+        if not self._console.is_interactive and (last or evaluated is not None or time.monotonic() >= self._next_line):
+            self._next_line = time.monotonic() + LINE_SECONDS
+            evaluation = "" if evaluated is None else f"  evaluation {_number(evaluated)}"
+            self.say(f"{self._pace()}  return {_number(metrics['return_mean'])}{evaluation}")
+
+    def _pace(self) -> str:
+        step, seconds, rate = (self._metrics.get(name) or 0 for name in ("step", "seconds", "steps_per_second"))
+        text = f"step {step:,}/{self._total:,}"
+        if rate:
+            left = max(self._total - step, 0) * seconds / step
+            text += f"  {rate:,.0f} steps/s  {_clock(seconds)} elapsed  {_clock(left)} left"
+        return text
+
+    def _panel(self) -> Group:
+        metrics = self._metrics
+        cells = [
+            (name, _number(value)) for name, value in metrics.items() if name not in NOT_IN_PANEL and "/" not in name
+        ]
+        table = Table.grid(padding=(0, 2))
+        for _ in range(2):
+            table.add_column(style="dim")
+            table.add_column(justify="right", min_width=10)
+        half = (len(cells) + 1) // 2
+        for left, right in zip(cells[:half], [*cells[half:], ("", "")], strict=False):
+            table.add_row(*left, *right)
+        bar = ProgressBar(total=self._total, completed=metrics["step"] or 0, width=64)
+        return Group(Group(bar, ""), self._pace(), table)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")

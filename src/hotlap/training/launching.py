@@ -1,0 +1,120 @@
+"""Where a run happens: its learners and its cluster. The first learner leads, and the others do as it says."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from hotlap.accel.hardware import choose_device
+from hotlap.config.modules import Modules
+from hotlap.config.run_config import RunConfig
+from hotlap.config.targets import Target
+from hotlap.distributed.cluster import Cluster, opened_cluster
+from hotlap.distributed.collectives import LOOPBACK, DistributedGroup
+from hotlap.distributed.cores import usable_cores
+from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
+from hotlap.distributed.learners import spawned_group, torchrun_group, torchrun_size
+from hotlap.distributed.processes import Processes, WorkerGroup
+from hotlap.errors import ConfigError
+from hotlap.nn.policy import Policy
+from hotlap.training.assembly import assemble
+from hotlap.training.loop import Loop, Order
+from hotlap.training.sources import worker_share
+
+
+class Site:
+    def __init__(self, target: Target, modules: Modules, group: LearnerGroup, cluster: Cluster | None) -> None:
+        self.target, self.modules, self._group, self._cluster = target, modules, group, cluster
+
+    @contextmanager
+    def assembled(self, config: RunConfig, start: Policy | None = None) -> Iterator[Loop]:
+        """For the first learner. The others assemble the same, and follow this loop."""
+        decided = {"learners": self._group.world_size, "device": choose_device(config.device)}
+        config = self._group.broadcast(lambda: config.model_copy(update=decided))
+        self._group.broadcast(lambda: self.target.inputs)  # by now they may have been copied
+        with assemble(config, self.target, self.modules, start, self._group, self._cluster) as loop:
+            yield loop
+            loop.agree(Order.END)
+
+    def dismiss(self, folder: Path) -> Path:
+        return self._group.broadcast(lambda: folder)
+
+    def follow(self) -> Path:
+        """For the others, until they are dismissed. Returns the run's folder."""
+        while isinstance(config := self._group.receive(), RunConfig):
+            self.target.inputs = self._group.receive()
+            with assemble(config, self.target, self.modules, None, self._group, self._cluster) as loop:
+                loop.follow()
+        return config
+
+
+@contextmanager
+def joined(learners: object, folder: object) -> Iterator[LearnerGroup]:
+    """The group that torchrun started, if it did. learners: the setting, if the call gave it."""
+    if (size := torchrun_size()) == 1 or learners == 1:
+        yield SINGLE_LEARNER
+        return
+    if learners not in (None, size):
+        raise ConfigError(f"learners={learners}, but torchrun started {size} processes. Leave the setting out.")
+    with torchrun_group(RunConfig.model_fields["learner_timeout"].default) as group:
+        if learners is not None or len(set(group.all_gather(str(folder)))) == 1:
+            yield group
+            return
+    yield SINGLE_LEARNER  # each has its own folder, as in a sweep over seeds
+
+
+@contextmanager
+def launched(config: RunConfig, target: Target, modules: Modules, group: LearnerGroup) -> Iterator[Site]:
+    """group: from `joined`. If it is one learner and the config asks for more, they are started."""
+    spawning = group.world_size == 1 and config.learners > 1
+    if (spawning or config.workers or config.cluster) and os.name != "posix":
+        raise ConfigError("workers, learners and cluster need Linux or macOS. On Windows, leave them out or use WSL.")
+    on_gpus = choose_device(config.device) == "cuda"
+    on_cluster = spawning and config.cluster_learners and config.cluster is not None
+    if (
+        on_gpus
+        and not on_cluster
+        and (needed := group.local_world_size if group.world_size > 1 else config.learners) > 1
+    ):
+        _require_gpus(needed)
+    target.complete(config.env)  # finds mistakes before any process starts
+    with ExitStack() as stack:
+        cluster = None
+        if config.cluster:
+            cluster = stack.enter_context(opened_cluster(config.cluster, config.cluster_timeout))
+        if isinstance(group, DistributedGroup):
+            group.timeout = config.learner_timeout
+            if on_gpus:
+                stack.enter_context(torch.cuda.device(int(os.environ["LOCAL_RANK"])))
+        elif spawning:
+            names, host = [f"Learner {rank}" for rank in range(1, config.learners)], LOOPBACK
+            hire: Callable[[], WorkerGroup] = partial(Processes, names, usable_cores(), math.inf)
+            if on_cluster and cluster is not None:
+                cores, cpus = worker_share(config, cluster, usable_cores())
+                hire, host = partial(cluster.hire, names, cores, cpus, int(on_gpus), math.inf, 0), cluster.own_host
+            if on_gpus:
+                index = stack.enter_context(cluster.own_gpu()) if on_cluster and cluster else 0
+                stack.enter_context(torch.cuda.device(index))
+            job = partial(_follow, target, modules, cluster, on_gpus and not on_cluster)
+            group = stack.enter_context(
+                spawned_group(hire, config.learners, host, config.learner_timeout, config.seed, job)
+            )
+        yield Site(target, modules, group, cluster)
+
+
+def _follow(target: Target, modules: Modules, cluster: Cluster | None, choose_gpu: bool, group: LearnerGroup) -> None:
+    """An actor sees only its own GPU, so it has none to choose."""
+    if choose_gpu:
+        torch.cuda.set_device(group.rank)
+    Site(target, modules, group, cluster).follow()
+
+
+def _require_gpus(learners: int) -> None:
+    if learners > (count := torch.cuda.device_count()):
+        raise ConfigError(
+            f"Each of {learners} learners needs a GPU, and this machine has {count}. Lower learners, or set device=cpu."
+        )

@@ -1,0 +1,216 @@
+"""Refuses a run that can't fit in memory, before it is killed while filling that.
+
+The estimate is a lower bound, so that nothing that fits is refused. It is made again whenever more is known: from the
+settings alone, from the first copies of the environment, from all of them, and from a user's own encoder.
+"""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from hotlap.accel import hardware
+from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.config import AlgoConfig, Footprint
+from hotlap.config.run_config import RunConfig
+from hotlap.data.replay import row_bytes as replay_row_bytes
+from hotlap.distributed.group import LearnerGroup
+from hotlap.envs.copies import watching_copies
+from hotlap.envs.protocol import Env
+from hotlap.envs.spec import ContinuousAction, Spec
+from hotlap.errors import ConfigError
+from hotlap.nn.config import Design, ModelConfig
+from hotlap.nn.sizes import Layer, layers_of
+
+FLOAT = 4  # bytes
+ROLLOUT_ROW_BYTES = 16  # beside the observation: at least an action, a reward and flags
+ROLLOUT_STEP_BYTES = 1000  # a rollout keeps views of each of its steps
+INTERPRETER_BYTES = 100_000_000  # of a new process that has imported PyTorch
+SUBPROCESS_BYTES = 1_000_000  # of a forked one, which shares most of its pages
+MEASURED_BYTES = 128_000_000  # less growth than this may be a cache, and not the copies themselves
+TRIAL_SIZES = (1, 64, 1024)
+
+Opener = Callable[[int], AbstractContextManager[Env]]
+
+
+class Need(NamedTuple):
+    size: float  # bytes
+    what: str  # with its verb
+    keys: str  # the settings to lower
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """What decides a run's size, apart from its environment. It travels to collectors, so it holds no user's code."""
+
+    model: ModelConfig
+    design: Design
+    footprint: Footprint
+    device: str
+    activation_bytes: int
+    max_inputs: int  # observed numbers in one of PPO's backward passes
+    learners: int
+    neighbours: int  # the learners on this machine
+    processes: tuple[Need, ...]
+
+    @classmethod
+    def of(cls, config: RunConfig, algo: AlgoConfig, device: str, group: LearnerGroup) -> Self:
+        halved = config.precision == "bf16" or (config.precision == "auto" and hardware.has_fast_bf16(device))
+        here = 0 if config.cluster not in (None, "local") else group.local_world_size / group.world_size
+        forked = config.num_envs if config.subprocesses and config.num_envs != "auto" else 0
+        return cls(
+            model=config.model,
+            design=algo.design,
+            footprint=algo.footprint,
+            device=device,
+            activation_bytes=2 if halved else FLOAT,
+            max_inputs=Accelerator(device).max_inputs,
+            learners=group.world_size,
+            neighbours=group.local_world_size,
+            processes=(
+                Need(here * config.workers * INTERPRETER_BYTES, "The collector processes need", "workers"),
+                Need(here * forked * SUBPROCESS_BYTES, "The environments' processes need", "num_envs"),
+            ),
+        )
+
+    def require(self, spec: Spec | None, num_envs: int, copy_bytes: float = 0, own_weights: int = 0) -> None:
+        """spec: of any number of copies. num_envs: of the whole run. own_weights: of a user's encoder."""
+        model = self.model if spec is None else self._resolved(spec)
+        layers = [*layers_of(spec, model, self.design), Layer("the size of model.encoder", own_weights, 0)]
+        share = 1 / self.learners if self.footprint.divides_envs else 1
+        slots = share * num_envs * (1 if spec is None else spec.agents)
+        networks, rollout = self._networks(layers), self._rollout(spec, model, slots)
+        kept = [networks, *self._replay(spec, model)]
+        # These come one after another, so only the largest counts.
+        passing = [max(self._passes(spec, model, layers, slots))]
+        saving = [Need(2 * networks.size, "Saving the networks needs", networks.keys)]  # copies, and a file's bytes
+        copies = min(1, share * self.neighbours) * num_envs * copy_bytes
+        host = [*self.processes, Need(copies, f"{num_envs:,} copies of the environment need", "num_envs")]
+        if self.device == "cpu":
+            working = [need._replace(size=self.neighbours * need.size) for need in (*kept, rollout, *passing)]
+            _require("cpu", [*host, *working[:-1], max(working[-1], *saving)])
+        else:
+            _require(self.device, [*kept, *passing, *[rollout] * (not self.footprint.offloads)])
+            _require("cpu", [*host, *saving, *[rollout] * self.footprint.offloads])
+
+    def _resolved(self, spec: Spec) -> ModelConfig:
+        return self.model.model_copy(update={"shared": True} if self.design.kind == "q" else {}).resolved(spec)
+
+    def _networks(self, layers: Sequence[Layer]) -> Need:
+        """Adam keeps two moments of each weight."""
+        targeted = {"value": [], "q": layers, "soft": [layer for layer in layers if layer.critic]}[self.design.kind]
+        weights = (3 + self.footprint.anchored) * sum(layer.weights for layer in layers)
+        size = FLOAT * (weights + sum(layer.weights for layer in targeted))
+        return Need(size, "The networks and their optimiser need", max(layers, key=lambda layer: layer.weights).key)
+
+    def _rollout(self, spec: Spec | None, model: ModelConfig, slots: float) -> Need:
+        row = ROLLOUT_ROW_BYTES + _observed(spec, model)[1]
+        size = self.footprint.rollout_steps * (ROLLOUT_STEP_BYTES + slots * row) + slots * row
+        return Need(size, "A rollout needs", "num_envs or algo.horizon")
+
+    def _replay(self, spec: Spec | None, model: ModelConfig) -> Iterator[Need]:
+        if spec is not None and self.footprint.replay_rows:
+            parts = spec.action_parts.values()
+            action = sum(FLOAT * len(part.low) if isinstance(part, ContinuousAction) else 8 for part in parts)
+            size = self.footprint.replay_rows * replay_row_bytes(spec, _groups(model), action)
+            yield Need(size, "The replay buffer needs", "algo.buffer_size")
+
+    def _passes(self, spec: Spec | None, model: ModelConfig, layers: Sequence[Layer], slots: float) -> Iterator[Need]:
+        plan, (numbers, observed) = self.footprint, _observed(spec, model)
+        widest, rollout_rows = max(layers, key=lambda layer: layer.outputs), plan.rollout_steps * slots
+        if plan.batch_size:
+            # The critics' step keeps their activations, and SAC's actor step those of both. Rows have two observations.
+            rows, keys, row = plan.batch_size / self.learners, "algo.batch_size", 2 * observed
+        else:
+            # PPO takes a minibatch of many observed numbers in pieces, each at least half as large as it may be.
+            rows = min(rollout_rows / plan.minibatches, self.max_inputs / numbers / 2)
+            keys, row = "num_envs or algo.horizon (or raise algo.minibatches)", observed
+        row += self.activation_bytes * sum(layer.outputs for layer in layers if layer.weights)
+        gradients = FLOAT * sum(layer.weights for layer in layers if layer.critic or self.design.kind != "soft")
+        yield Need(rows * row + gradients, "An update needs", f"{keys}, or {widest.key}")
+        yield Need(slots * self.activation_bytes * widest.outputs, "Acting needs", f"num_envs, or {widest.key}")
+        dense = all(layer.inputs or not layer.weights for layer in layers) and not model.encoder
+        if spec is not None and dense and not (plan.batch_size or plan.offloads):
+            # With no encoder or memory, PPO values a whole rollout in one pass.
+            valuing = [layer for layer in layers if layer.inputs and (layer.critic or model.shared)]
+            layer = max(valuing[:-1] or valuing, key=lambda layer: layer.inputs + layer.outputs)
+            size = rollout_rows * self.activation_bytes * (layer.inputs + layer.outputs * (len(valuing) > 1))
+            yield Need(size, "Valuing a rollout needs", f"num_envs or algo.horizon, or {layer.key}")
+
+    @contextmanager
+    def opened(self, open_some: Opener, count: int, num_envs: int) -> Iterator[Env]:
+        """Opens `count` of the run's `num_envs`, and stops as soon as the copies show that the run can't fit."""
+        with ExitStack() as stack:
+            with watching_copies(_Copies(self, num_envs)):
+                env = stack.enter_context(open_some(count))
+            yield env
+
+    def try_out(self, open_some: Opener, num_envs: int) -> None:
+        """For a simulator that makes all its copies in one call: judges by a few small batches."""
+        sizes = [resident_bytes()]
+        with ExitStack() as stack:
+            for count in TRIAL_SIZES:
+                spec = stack.enter_context(open_some(count)).spec
+                if spec.num_envs != count:  # it has a size of its own
+                    return
+                self.require(spec, num_envs)
+                sizes.append(resident_bytes())
+        # The first batch pays for imports. The other two each pay once for what all their copies share.
+        growth = (sizes[3] - sizes[2]) - max(0, sizes[2] - sizes[1])
+        if growth > MEASURED_BYTES / 16:
+            self.require(spec, num_envs, growth / (TRIAL_SIZES[2] - TRIAL_SIZES[1]))
+
+
+class _Copies:
+    """Measures the process as its copies grow in number, by half each time."""
+
+    def __init__(self, budget: Budget, num_envs: int) -> None:
+        self._budget, self._num_envs = budget, num_envs
+        self._spec: Spec | None = None
+        self._marks = [(0, resident_bytes())]  # copies, and bytes
+
+    def described(self, spec: Spec) -> None:
+        self._spec = spec
+        self._budget.require(spec, self._num_envs)
+
+    def made(self, copies: int) -> None:
+        marks = self._marks
+        if copies < 1.5 * marks[-1][0]:
+            return
+        marks.append((copies, resident_bytes()))
+        if len(marks) > 2 and marks[-1][1] - marks[1][1] > MEASURED_BYTES:
+            # The lower of the last two rates, as something that is loaded once can have raised only one of them.
+            rates = [(size - before) / (count - fewer) for (fewer, before), (count, size) in pairwise(marks[-3:])]
+            self._budget.require(self._spec, self._num_envs, max(0, min(rates)))
+
+
+def resident_bytes() -> int:
+    """Of this process. It is 0 on systems other than Linux, where copies therefore count for nothing."""
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
+
+
+def _groups(model: ModelConfig) -> set[str]:
+    return {*(model.actor_groups or ()), *(model.critic_groups or ())}
+
+
+def _observed(spec: Spec | None, model: ModelConfig) -> tuple[int, int]:
+    """The numbers that the policy reads of one row, and their bytes."""
+    groups = [] if spec is None else [spec.observations[name] for name in _groups(model)]
+    sizes = [math.prod(group.shape) for group in groups]
+    return max(1, sum(sizes)), sum(size * group.torch_dtype.itemsize for size, group in zip(sizes, groups, strict=True))
+
+
+def _require(device: str, needs: Sequence[Need]) -> None:
+    if (total := sum(need.size for need in needs)) > (available := hardware.memory_bytes(device)):
+        size, what, keys = max(needs)
+        whole = f"the whole run at least {total / 1e9:,.1f} GB, " if total > 1.05 * size else ""
+        raise ConfigError(
+            f"{what} about {size / 1e9:,.1f} GB, {whole}and the {device} has {available / 1e9:,.1f} GB. Lower {keys}."
+        )

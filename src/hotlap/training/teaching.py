@@ -1,0 +1,33 @@
+"""Whom `algo=bc` imitates."""
+
+from pathlib import Path
+
+from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.bc import Teacher
+from hotlap.algos.teachers import FunctionTeacher, PolicyTeacher
+from hotlap.config.modules import Modules, names_code
+from hotlap.config.targets import Target
+from hotlap.deploy.agent import require_masks
+from hotlap.errors import ConfigError, pass_again, suggest
+from hotlap.nn.policy import Policy
+
+
+def find_teacher(
+    name: str | None, target: Target, modules: Modules, student: Policy, accel: Accelerator
+) -> Teacher | None:
+    """None stands for the moves of recorded games."""
+    if name is None and student.spec.recorded:
+        return None
+    if (name := name or next(iter(target.teachers), None)) is None:
+        raise ConfigError("Imitation needs algo.teacher: a run folder, a function, or package.module:function.")
+    if name in target.teachers:
+        return FunctionTeacher(target.teachers[name], student)
+    if names_code(name):
+        if modules.teacher is None:
+            raise ConfigError(pass_again("teacher", name, "algo.teacher"))
+        return FunctionTeacher(modules.teacher, student)
+    if target.teachers and not (target.inputs.find("algo.teacher", name) or Path(name).expanduser().is_dir()):
+        raise ConfigError(f"algo.teacher={name} is neither a bot nor a run folder. {suggest(name, target.teachers)}")
+    policy = target.inputs.checkpoint("algo.teacher", name).policy(modules.encoder)
+    require_masks(policy.spec, student.spec.masked, "The teacher")
+    return PolicyTeacher(policy.eval().requires_grad_(False), student, accel)
