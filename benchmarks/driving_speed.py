@@ -12,7 +12,8 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import has_fast_bf16, keep_freed_memory, using_threads
 from hotlap.algos.ppo import PPO
 from hotlap.collect.collector import Collector
-from hotlap.nn.policy import Policy
+from hotlap.nn.networks import Networks
+from hotlap.nn.policy import build_policy
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.drive import DriveEnv
 from hotlap.tasks.driving.recipes import PUBLISHED, SMALL
@@ -62,7 +63,7 @@ def update_seconds(ppo: PPO, batch) -> tuple[float, float]:
 def filtering() -> None:
     """The rate is zero, so that every round has the same advantages. The threshold is set to keep a fifth of them."""
     env = DriveEnv(DriveConfig(**PUBLISHED["env"] | {"towns": 4, "cars": (32, 32)}), 8)
-    policy = Policy.seeded(env.spec, ModelConfig(**PUBLISHED["model"]), 0)
+    policy = build_policy(env.spec, ModelConfig(**PUBLISHED["model"]), Networks(), 0)
     accel = Accelerator("cpu", "bf16" if has_fast_bf16("cpu") else "fp32", "default")
     unchanging = {"lr": 0, "normalize_reward": False, "normalize_advantage": False}
     config = partial(PPOConfig, **PUBLISHED["algo"] | unchanging | {"horizon": 32, "epochs": 1, "advantage_filter": 0})
@@ -71,7 +72,7 @@ def filtering() -> None:
     update_seconds(plain, batch)
     sizes = plain._rows["advantage"][plain._rows["used"]].abs()
     share = float(sizes.quantile(0.8) / sizes.max())
-    twin = Policy.seeded(env.spec, ModelConfig(**PUBLISHED["model"]), 0)
+    twin = build_policy(env.spec, ModelConfig(**PUBLISHED["model"]), Networks(), 0)
     filtered = PPO(twin, config(advantage_filter=share), accel, 0)
     update_seconds(filtered, batch)
     rounds = [(update_seconds(plain, batch)[0], *update_seconds(filtered, batch)) for _ in range(ROUNDS)]

@@ -14,8 +14,8 @@ from hotlap.algos.ppo import PPO
 from hotlap.algos.registry import ALGORITHMS, CONFIGS
 from hotlap.collect.collector import Collector
 from hotlap.envs.adapters.adapt import adapt
-from hotlap.nn.policies import build_policy
-from hotlap.nn.policy import Policy
+from hotlap.nn.networks import Networks
+from hotlap.nn.policy import build_policy
 
 # Where other processes find the environments and classes that tests define.
 TEST_PATH = os.pathsep.join(sorted({str(path.parent) for path in Path(__file__).parent.rglob("test_*.py")}))
@@ -45,16 +45,16 @@ def engine(make_env, copies=4, accel=None, model=None, **algo):
     """A collector and a PPO that share a policy, without a run around them."""
     env, accel = adapt(make_env, copies), accel or Accelerator()
     config = PPOConfig(**{"horizon": 8, "epochs": 2, "minibatches": 2, "schedule": "constant", **algo})
-    policy = Policy.seeded(env.spec, ModelConfig(**{"hidden": (16,), **(model or {})}), seed=0).to(accel.device)
-    ppo = PPO(policy, config, accel, seed=0)
-    return Collector(env, policy, config.horizon, accel, 0, ppo.config.segment_length), ppo
+    policy = build_policy(env.spec, ModelConfig(**{"hidden": (16,), **(model or {})}), Networks(), 0).to(accel.device)
+    ppo = PPO(policy, config.resolved_for(policy, 1000), accel, seed=0)
+    return Collector(env, policy, config.horizon, accel, 0, ppo.config.needs.segment_length), ppo
 
 
 def off_policy(make_env, name, copies=4, accel=None, model=None, **algo):
     """The same for an algorithm with replay."""
     env, accel = adapt(make_env, copies), accel or Accelerator()
     config = CONFIGS[name](**{"horizon": 8, "batch_size": 16, "warmup_steps": 0, "buffer_size": 1000, **algo})
-    policy = build_policy(env.spec, ModelConfig(**{"hidden": (16,), **(model or {})}), config.design, seed=0)
+    policy = build_policy(env.spec, ModelConfig(**{"hidden": (16,), **(model or {})}), config.networks, seed=0)
     collector = Collector(env, policy.to(accel.device), config.horizon, accel, 0)
     return collector, ALGORITHMS[name](policy, config.resolved_for(policy, 1000), accel, seed=0)
 
@@ -75,8 +75,9 @@ def tiny(name, **algo):
 
 
 def iterate(collector, ppo, progress=0.0):
-    ppo.observe(collector.next())
-    return {name: value.item() for name, value in ppo.update(progress).items()}
+    return {
+        name: torch.as_tensor(value).item() for name, value in ppo.run_iteration(collector.next(), progress).items()
+    }
 
 
 def weights(module):

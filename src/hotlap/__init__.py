@@ -9,59 +9,146 @@ from typing import TYPE_CHECKING, Any
 from hotlap.errors import ConfigError, GuardError, HotlapError, RunError
 
 if TYPE_CHECKING:
+    from hotlap.accel.accelerator import Accelerator
+    from hotlap.algos.base import Algorithm
     from hotlap.algos.bc import BCConfig
-    from hotlap.algos.off_policy_config import DQNConfig, FastSACConfig, SACConfig
+    from hotlap.algos.config import AlgorithmConfig, Needs
+    from hotlap.algos.dqn import DQN
+    from hotlap.algos.dqn_config import DQNConfig
+    from hotlap.algos.off_policy import OffPolicy
+    from hotlap.algos.off_policy_config import OffPolicyConfig
+    from hotlap.algos.on_policy import OnPolicy, OnPolicyConfig
+    from hotlap.algos.parts.adam import Adam
+    from hotlap.algos.parts.estimator import Outcomes
+    from hotlap.algos.parts.target import Target
+    from hotlap.algos.parts.update import Update
     from hotlap.algos.ppo import PPO, Minibatch
     from hotlap.algos.ppo_config import PPOConfig
+    from hotlap.algos.pqn import PQN, PQNConfig
+    from hotlap.algos.sac import SAC
+    from hotlap.algos.sac_config import FastSACConfig, SACConfig
+    from hotlap.algos.schedule import Schedule
+    from hotlap.algos.td3 import TD3, TD3Config
     from hotlap.config.recipes import Recipe
+    from hotlap.data.batch import Batch
+    from hotlap.data.flat_rollout import Rows
+    from hotlap.data.replay import Replay, Transitions
     from hotlap.deploy.agent import Agent, load
     from hotlap.deploy.exporting import export
     from hotlap.envs.protocol import Env, Step
     from hotlap.envs.spec import ContinuousAction, DiscreteAction, Group, MultiDiscreteAction, Spec
     from hotlap.evaluation.scoring import evaluate
     from hotlap.nn.config import ModelConfig
+    from hotlap.nn.critics import TwinCritic
+    from hotlap.nn.heads.action_values import ActionValueHead
+    from hotlap.nn.heads.bounded import DeterministicHead, SquashedHead
+    from hotlap.nn.heads.stochastic import CategoricalHead, GaussianHead
+    from hotlap.nn.networks import Networks
+    from hotlap.nn.policy import Policy
+    from hotlap.ops.randomness import RandomStream
+    from hotlap.ops.returns import generalized_advantages
     from hotlap.training.running import resume, train
 
 # Imported on first use, so that `hotlap --help` doesn't wait for PyTorch.
 _LAZY = {
+    "accel.accelerator": ("Accelerator",),
+    "algos.base": ("Algorithm",),
     "algos.bc": ("BCConfig",),
-    "algos.off_policy_config": ("DQNConfig", "FastSACConfig", "SACConfig"),
+    "algos.config": ("AlgorithmConfig", "Needs"),
+    "algos.dqn": ("DQN",),
+    "algos.dqn_config": ("DQNConfig",),
+    "algos.off_policy": ("OffPolicy",),
+    "algos.off_policy_config": ("OffPolicyConfig",),
+    "algos.on_policy": ("OnPolicy", "OnPolicyConfig"),
+    "algos.parts.adam": ("Adam",),
+    "algos.parts.estimator": ("Outcomes",),
+    "algos.parts.target": ("Target",),
+    "algos.parts.update": ("Update",),
     "algos.ppo": ("PPO", "Minibatch"),
     "algos.ppo_config": ("PPOConfig",),
+    "algos.pqn": ("PQN", "PQNConfig"),
+    "algos.sac": ("SAC",),
+    "algos.sac_config": ("FastSACConfig", "SACConfig"),
+    "algos.schedule": ("Schedule",),
+    "algos.td3": ("TD3", "TD3Config"),
+    "config.recipes": ("Recipe",),
+    "data.batch": ("Batch",),
+    "data.flat_rollout": ("Rows",),
+    "data.replay": ("Replay", "Transitions"),
+    "deploy.agent": ("Agent", "load"),
+    "deploy.exporting": ("export",),
     "envs.protocol": ("Env", "Step"),
     "envs.spec": ("ContinuousAction", "DiscreteAction", "Group", "MultiDiscreteAction", "Spec"),
-    "nn.config": ("ModelConfig",),
-    "deploy.agent": ("Agent", "load"),
     "evaluation.scoring": ("evaluate",),
-    "deploy.exporting": ("export",),
-    "config.recipes": ("Recipe",),
+    "nn.config": ("ModelConfig",),
+    "nn.critics": ("TwinCritic",),
+    "nn.heads.action_values": ("ActionValueHead",),
+    "nn.heads.bounded": ("DeterministicHead", "SquashedHead"),
+    "nn.heads.stochastic": ("CategoricalHead", "GaussianHead"),
+    "nn.networks": ("Networks",),
+    "nn.policy": ("Policy",),
+    "ops.randomness": ("RandomStream",),
+    "ops.returns": ("generalized_advantages",),
     "training.running": ("resume", "train"),
 }
 
 __all__ = [
+    "DQN",
     "PPO",
+    "PQN",
+    "SAC",
+    "TD3",
+    "Accelerator",
+    "ActionValueHead",
+    "Adam",
     "Agent",
+    "Algorithm",
+    "AlgorithmConfig",
     "BCConfig",
+    "Batch",
+    "CategoricalHead",
     "ConfigError",
     "ContinuousAction",
     "DQNConfig",
+    "DeterministicHead",
     "DiscreteAction",
     "Env",
     "FastSACConfig",
+    "GaussianHead",
     "Group",
     "GuardError",
     "HotlapError",
     "Minibatch",
     "ModelConfig",
     "MultiDiscreteAction",
+    "Needs",
+    "Networks",
+    "OffPolicy",
+    "OffPolicyConfig",
+    "OnPolicy",
+    "OnPolicyConfig",
+    "Outcomes",
     "PPOConfig",
+    "PQNConfig",
+    "Policy",
+    "RandomStream",
     "Recipe",
+    "Replay",
+    "Rows",
     "RunError",
     "SACConfig",
+    "Schedule",
     "Spec",
+    "SquashedHead",
     "Step",
+    "TD3Config",
+    "Target",
+    "Transitions",
+    "TwinCritic",
+    "Update",
     "evaluate",
     "export",
+    "generalized_advantages",
     "load",
     "resume",
     "train",

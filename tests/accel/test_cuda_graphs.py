@@ -18,7 +18,7 @@ from hotlap.accel import cuda_graphs, inductor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Compiler
 from hotlap.collect.actor import Actor
-from hotlap.nn.policies import build_policy
+from hotlap.nn.policy import build_policy
 
 ENGINES = {
     "ppo": partial(engine, Aim, schedule="adaptive", normalize_advantage=True, advantage_filter=0.1),
@@ -82,7 +82,7 @@ def test_every_step_keeps_to_fixed_shapes_on_the_gpu(name, monkeypatch):
     monkeypatch.setattr("hotlap.ops.randomness.RandomStream.__init__", lambda *_: None)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # these know no meta device
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    policy = build_policy(learner.policy.spec, learner.policy.config, learner.policy.design, 0).to("meta")
+    policy = build_policy(learner.policy.spec, learner.policy.config, learner.policy.networks, 0).to("meta")
     Actor(policy, fake := listing("meta"))
     type(learner)(policy, learner.config, fake, 0)
     steps, called = ([*each.compile.steps] for each in (fake, real))

@@ -13,7 +13,7 @@ from toys import box
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import using_threads
-from hotlap.algos.optimizer import FlatAdam
+from hotlap.algos.parts.adam import Adam
 from hotlap.config.configuring import configure
 from hotlap.config.recipes import recipe_names
 from hotlap.training.assembly import assemble
@@ -54,8 +54,8 @@ def test_the_gradient_of_an_extreme_reaches_its_winners(precision, device):
 def require_same_gradients(target, settings, precision, device, monkeypatch, imitating=False):
     """Both learn from one batch at a rate of zero, so Adam's first moments are the same sum of their gradients."""
     made, loops = [], []
-    construct = FlatAdam.__init__
-    monkeypatch.setattr(FlatAdam, "__init__", lambda self, *a, **k: made.append(self) or construct(self, *a, **k))
+    construct = Adam.__init__
+    monkeypatch.setattr(Adam, "__init__", lambda self, *a, **k: made.append(self) or construct(self, *a, **k))
     with ExitStack() as stack:
         for mode in ("off", "default"):
             config, source, modules, _ = configure(target, settings | {"device": device, "precision": precision})

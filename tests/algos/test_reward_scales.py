@@ -11,7 +11,7 @@ from helpers import assert_same_state, iterate, off_policy, read_metrics, slow, 
 from toys import Aim, Constant, box
 
 import hotlap
-from hotlap.algos.outliers import Outliers
+from hotlap.algos.parts.outliers import Outliers
 
 
 def steady(reward=1.0):

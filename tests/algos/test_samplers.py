@@ -13,8 +13,8 @@ from toys import Aim, Echo, Scripted
 import hotlap
 from hotlap import ConfigError, PPOConfig
 from hotlap.accel.accelerator import Accelerator
-from hotlap.algos.muon import FlatMuon, orthogonalize
-from hotlap.algos.ppo_feeds import make_feed
+from hotlap.algos.parts.muon import Muon, orthogonalize
+from hotlap.algos.parts.samplers import make_sampler
 from hotlap.ops.priorities import sample_distinct
 
 PRIORITISED = {"granularity": "trajectory", "priority": 0.8, "vtrace": True}
@@ -30,7 +30,7 @@ every_mode = pytest.mark.parametrize("mode", MODES)
 
 def feed_of(reward, **settings):
     config = PPOConfig(**{"horizon": len(reward), "epochs": 1, "minibatches": 1, "gamma": 0, **settings})
-    return make_feed(config.resolved(len(reward[0]), False), len(reward[0]), Accelerator(), seed=0)
+    return make_sampler(config.resolved(len(reward[0]), False), len(reward[0]), Accelerator(), seed=0)
 
 
 def rows_of(feed, reward, valid=None):
@@ -203,7 +203,7 @@ def test_muon_matches_pytorchs_on_hidden_matrices_and_adam_elsewhere():
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(5, 12), nn.Tanh(), nn.Linear(12, 3))
     theirs, before = copy.deepcopy(ours), weights(ours)
-    flat = FlatMuon(ours, [ours[2]], 0.01, 1e9, weight_decay=0.5)
+    flat = Muon(ours, [ours[2]], 0.01, 1e9, weight_decay=0.5)
     peers = [
         torch.optim.Muon([theirs[0].weight], 0.01, weight_decay=0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([theirs[0].bias, *theirs[2].parameters()], 0.01, eps=1e-5, weight_decay=0.5),

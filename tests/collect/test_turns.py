@@ -14,7 +14,8 @@ from hotlap.collect.turns import make_collector
 from hotlap.envs.adapters import aec
 from hotlap.envs.adapters.adapt import adapt
 from hotlap.evaluation.opponents import Opponent
-from hotlap.nn.policy import Policy
+from hotlap.nn.networks import Networks
+from hotlap.nn.policy import build_policy
 
 PERFECT = [1, 2, 3] * 3
 # By the turn of a decision: the rewards up to the same seat's next one, and that turn. None ends the seat's game.
@@ -24,7 +25,7 @@ TRANSITIONS = {0: (1, 1), 1: (2 + 3, 3), 3: (4 + 5, None), 2: (150, None), 4: (1
 def collector_of(make_env, tables=3, opponent="self", horizon=12, **model):
     env = adapt(make_env, tables)
     Opponent(opponent).seat(env)
-    policy = Policy.seeded(env.spec, ModelConfig(hidden=(8,), **model), 0)
+    policy = build_policy(env.spec, ModelConfig(hidden=(8,), **model), Networks(), 0)
     return make_collector(env, policy, horizon, Accelerator(), 0)
 
 

@@ -16,8 +16,9 @@ from hotlap.distributed.collectives import LOOPBACK
 from hotlap.distributed.group import LearnerGroup
 from hotlap.distributed.learners import spawned_group
 from hotlap.distributed.processes import Processes
+from hotlap.nn.networks import Networks
 from hotlap.nn.normalizer import Moments, pooled
-from hotlap.nn.policy import Policy
+from hotlap.nn.policy import build_policy
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="starts learners")
 
@@ -53,8 +54,8 @@ def ppo_pair(group, **settings):
     accel = partial(Accelerator, offload=settings.get("cpu_offload", False))
     engines = [engine(partial(lopsided, rank), accel=accel(), **{"minibatches": 1} | settings) for rank in range(2)]
     policy, config = engines[0][1].policy, engines[0][1].config
-    whole = Policy.seeded(policy.spec.model_copy(update={"slots": 8}), policy.config, seed=0)
-    own = PPO(Policy.seeded(policy.spec, policy.config, seed=0), config, accel(group=group), group.rank)
+    whole = build_policy(policy.spec.model_copy(update={"slots": 8}), policy.config, Networks(), 0)
+    own = PPO(build_policy(policy.spec, policy.config, Networks(), 0), config, accel(group=group), group.rank)
     alone = PPO(whole, config, accel(), 0)
 
     def feed(*learners):

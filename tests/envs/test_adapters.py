@@ -17,7 +17,7 @@ import hotlap
 from hotlap import ConfigError, ContinuousAction, RunError
 from hotlap.envs.adapters.adapt import adapt
 from hotlap.envs.spaces import spec_from_spaces
-from hotlap.nn.heads import GaussianHead
+from hotlap.nn.heads.stochastic import GaussianHead
 
 MODES = [None, *AutoresetMode]
 

@@ -10,7 +10,7 @@ from toys import Aim, Echo, Scripted
 
 import hotlap
 from hotlap import ContinuousAction, DiscreteAction, GuardError, RunError
-from hotlap.algos.optimizer import FlatAdam
+from hotlap.algos.parts.adam import Adam
 
 BAD = [math.nan, math.inf, -math.inf]
 
@@ -122,8 +122,8 @@ def test_the_host_reads_once_per_step_and_never_in_an_update(horizon):
 
 
 def test_non_finite_gradients_are_skipped_and_stop_the_run(monkeypatch):
-    gradient = FlatAdam.gradient
-    monkeypatch.setattr(FlatAdam, "gradient", lambda self, loss: gradient(self, loss * math.inf))
+    gradient = Adam.gradient
+    monkeypatch.setattr(Adam, "gradient", lambda self, loss: gradient(self, loss * math.inf))
     collector, ppo = engine(Scripted)
     before = weights(ppo.policy)
     metrics = iterate(collector, ppo)

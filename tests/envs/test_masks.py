@@ -14,7 +14,7 @@ from toys import Scripted
 
 import hotlap
 from hotlap import ContinuousAction, DiscreteAction, MultiDiscreteAction
-from hotlap.nn.heads import make_head
+from hotlap.nn.heads.stochastic import make_head
 
 
 class Menu(gym.Env):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import TINY, assert_same_state, engine, iterate, slow
+from hotlap.algos.parts.values import bootstrap_values
 from torch.testing import assert_close
 from toys import Aim, Scripted
 
 import hotlap
-from hotlap.algos.values import bootstrap_values
 from hotlap.nn.memory import Memory
 
 KINDS = pytest.mark.parametrize("kind", ["lstm", "gru"])

@@ -11,10 +11,11 @@ from torch.testing import assert_close
 from toys import Scripted
 
 from hotlap import ConfigError, ContinuousAction, DiscreteAction, ModelConfig
-from hotlap.algos.optimizer import FlatAdam
-from hotlap.nn.heads import CategoricalHead, GaussianHead
+from hotlap.algos.parts.adam import Adam
+from hotlap.nn.heads.stochastic import CategoricalHead, GaussianHead
+from hotlap.nn.networks import Networks
 from hotlap.nn.normalizer import Normalizer, ReturnScale
-from hotlap.nn.policy import Policy
+from hotlap.nn.policy import Policy, build_policy
 
 YES = torch.tensor(True)
 
@@ -77,7 +78,7 @@ def test_categorical_head_matches_torch_and_samples_in_proportion():
 
 def test_each_network_reads_its_own_groups():
     env = Scripted()
-    policy, obs = Policy.seeded(env.spec, ModelConfig(actor_groups=["seen"]), 0), env.reset(0).obs
+    policy, obs = build_policy(env.spec, ModelConfig(actor_groups=["seen"]), Networks(), 0), env.reset(0).obs
     other = {**obs, "secret": obs["secret"] + 1}
     assert torch.equal(policy(obs)[0], policy(other)[0])
     assert not torch.equal(policy.value(obs), policy.value(other))
@@ -86,14 +87,14 @@ def test_each_network_reads_its_own_groups():
 @pytest.mark.parametrize("settings", [{}, {"shared": True}, {"actor_groups": ["seen"]}, {"hidden": []}])
 def test_the_joint_forward_pass_matches_the_separate_ones(settings):
     env = Scripted()
-    policy, obs = Policy.seeded(env.spec, ModelConfig(**settings), 0), env.reset(0).obs
+    policy, obs = build_policy(env.spec, ModelConfig(**settings), Networks(), 0), env.reset(0).obs
     assert_close(policy.forward_with_value(obs), (policy(obs)[0], policy.value(obs), None))
 
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_the_critic_trains_the_actors_layers_only_when_shared(shared):
     env = Scripted()
-    policy = Policy.seeded(env.spec, ModelConfig(shared=shared), 0)
+    policy = build_policy(env.spec, ModelConfig(shared=shared), Networks(), 0)
     policy.value(env.reset(0).obs).sum().backward()
     assert (policy.actor[0].weight.grad is not None) == shared
 
@@ -107,7 +108,7 @@ def test_flat_adam_matches_torch_with_clipping():
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
     theirs = copy.deepcopy(ours)
-    flat, adam = FlatAdam(ours, 0.01, 0.5), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
+    flat, adam = Adam(ours, 0.01, 0.5), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
     for size in (0.01, 10, 0.1, 3, 1) * 4:
         inputs = torch.randn(8, 3)
         norm, _ = flat.apply(flat.gradient(size * ours(inputs).square().mean()), YES)
@@ -122,7 +123,7 @@ def test_flat_adam_matches_torch_with_clipping():
 @pytest.mark.parametrize(("gradient", "wanted"), [(np.nan, True), (np.inf, True), (1e30, True), (1.0, False)])
 def test_a_skipped_step_changes_nothing(gradient, wanted, steps_before):
     layer = torch.nn.Linear(1, 1)
-    optimizer = FlatAdam(layer, 0.1, 1.0)
+    optimizer = Adam(layer, 0.1, 1.0)
     for _ in range(steps_before):
         optimizer.apply(torch.ones(2), YES)
     before = copy.deepcopy([layer.state_dict(), optimizer.state_dict()])

@@ -9,7 +9,7 @@ from test_export import run_file
 from toys import Constant, box
 
 import hotlap
-from hotlap.algos.spikes import SpikeLimit
+from hotlap.algos.parts.spikes import SpikeLimit
 from hotlap.nn.normalizer import Normalizer
 
 

@@ -15,7 +15,8 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.envs.spaces import spec_from_spaces
 from hotlap.nn.config import CNNConfig
 from hotlap.nn.encoders.cnn import CNN
-from hotlap.nn.policy import Policy
+from hotlap.nn.networks import Networks
+from hotlap.nn.policy import build_policy
 
 
 def pixels(*shape):
@@ -23,7 +24,7 @@ def pixels(*shape):
 
 
 def policy_for(observations, **model):
-    return Policy.seeded(spec_from_spaces(observations, spaces.Discrete(2), 1), ModelConfig(**model), 0)
+    return build_policy(spec_from_spaces(observations, spaces.Discrete(2), 1), ModelConfig(**model), Networks(), 0)
 
 
 class Spot(gym.Env):

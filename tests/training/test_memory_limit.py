@@ -20,7 +20,7 @@ from hotlap.accel import hardware
 from hotlap.algos.registry import CONFIGS
 from hotlap.config import targets
 from hotlap.envs.adapters.adapt import adapt
-from hotlap.nn.policies import build_policy
+from hotlap.nn.policy import build_policy
 from hotlap.nn.sizes import layers_of
 from hotlap.training import assembly, memory
 
@@ -121,10 +121,10 @@ def test_a_simulator_with_very_many_copies_is_judged_by_a_few(monkeypatch):
 @pytest.mark.parametrize("name", ["ppo", "sac", "fastsac", "dqn"])
 @pytest.mark.parametrize("model", [{}, {"share_encoders": False}, ENCODERS, {"shared": True, "memory": "lstm"}])
 def test_the_count_of_weights_is_just_under_the_true_one(name, model):
-    spec, design = adapt(partial(Drifter, name == "dqn", senses=True), 1).spec, CONFIGS[name]().design
+    spec, networks = adapt(partial(Drifter, name == "dqn", senses=True), 1).spec, CONFIGS[name]().networks
     model = model if name == "ppo" else model | {"memory": "none", "shared": False}
-    policy = build_policy(spec, hotlap.ModelConfig(**model), design, seed=0)
-    counted = sum(layer.weights for layer in layers_of(spec, policy.config, design))
+    policy = build_policy(spec, hotlap.ModelConfig(**model), networks, seed=0)
+    counted = sum(layer.weights for layer in layers_of(spec, policy.config, networks))
     assert 0.2 < counted / sum(each.numel() for each in policy.parameters()) <= 1
 
 

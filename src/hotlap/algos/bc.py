@@ -4,13 +4,16 @@ With recorded games there is no teacher, and the labels are the moves that were 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Protocol
 
 from pydantic import Field, field_validator
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
-from hotlap.algos.ppo import PPO, Minibatch, Named
+from hotlap.algos.base import Named
+from hotlap.algos.config import Needs
+from hotlap.algos.ppo import PPO, Minibatch
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.data.batch import Batch
 from hotlap.nn.imitation import agreement, imitation_loss, label_of
@@ -20,7 +23,7 @@ from hotlap.settings import Count, Idle, Real, idle_unless
 
 class Teacher(Protocol):
     def labels(self, batch: Batch) -> Tensor:
-        """As `label_of` makes them: [T, slots, width]."""
+        """Return what the teacher would do at each step, in the form of `label_of`: [T, slots, width]."""
 
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
@@ -50,19 +53,27 @@ class BCConfig(PPOConfig):
             raise ValueError("expected a run folder, a function, or package.module:function")
         return teacher
 
+    @property
+    def needs(self) -> Needs:
+        return replace(super().needs, own_actions=False, teacher=True)
+
     def idle(self, policy: Policy, start: Policy | None) -> Idle:
         of_ppos_loss = "clip value_clip entropy_coef normalize_advantage priority_beta"
         return super().idle(policy, start) | idle_unless(False, of_ppos_loss, "imitation doesn't use PPO's loss")
 
 
 class BC(PPO):
+    """Fits the policy to the labels, with PPO's epochs, minibatches and critic."""
+
+    Config = BCConfig
+
     def __init__(
         self, policy: Policy, config: BCConfig, accel: Accelerator, seed: int, teacher: Teacher | None = None
     ) -> None:
         super().__init__(policy, config, accel, seed)
         self._teacher = teacher
 
-    def _extra_columns(self, batch: Batch) -> Named:
+    def extra_columns(self, batch: Batch) -> Named:
         if self._teacher is not None:
             return {"label": self._teacher.labels(batch)}
         label = label_of(self.policy.head, [batch.action.flatten(0, 1)])
@@ -75,11 +86,3 @@ class BC(PPO):
         if (agreed := agreement(self.policy.head, rows.parameters.detach(), columns["label"])) is not None:
             metrics["agreement"] = agreed
         return imitation + self.config.value_coef * value_loss, metrics
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"teacher": self._teacher and self._teacher.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        if self._teacher is not None:
-            self._teacher.load_state_dict(state["teacher"])

@@ -1,78 +1,109 @@
-"""The `algo.*` settings that every algorithm has."""
+"""The `algo.*` settings that every algorithm has, and what an algorithm tells the run about itself."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
-from hotlap.nn.config import Design
+from pydantic import ValidationInfo, field_validator
+
+from hotlap.algos.schedule import Schedule, ScheduledFraction
+from hotlap.nn.networks import Networks
 from hotlap.nn.policy import Policy
-from hotlap.settings import Fraction, Idle, Settings
+from hotlap.settings import Count, Fraction, Idle, Settings, idle_unless
 
 
 @dataclass(frozen=True, kw_only=True)
-class Footprint:
-    """The sizes that decide how much memory an algorithm needs. One that is still `auto` has its least value."""
+class Needs:
+    """What an algorithm needs from the run. The rest of hotlap asks this, and never which algorithm it is.
+
+    A size that is still `auto` has its least value here.
+    """
 
     rollout_steps: int
-    minibatches: int = 1  # of a rollout, if there is no batch_size
-    batch_size: int = 0  # rows of an update that is drawn from replay
+    """The steps of each slot in a batch."""
+    segment_length: int = 1
+    """The consecutive steps that are learned from together, and so between two stored recurrent states."""
+    own_actions: bool = True
+    """Whether the actions in a batch must be the policy's own, which rules out recorded games."""
+    teacher: bool = False
+    """Whether its constructor takes the teacher that `algo.teacher` names, as a fifth argument."""
+    divides_envs: bool = True
+    """Whether each of several learners gets its share of the environments. If not, all get every batch whole."""
+    offloads: bool = False
+    """Whether a batch's observations stay in the host's memory."""
+    minibatches: int = 1
+    """The parts that a batch is learned in, if there is no `batch_size`. This and the rest size its memory."""
+    batch_size: int = 0
+    """The rows of an update that is drawn from replay, over all learners."""
     replay_rows: int = 0
-    anchored: bool = False  # whether it keeps a copy of the first weights
-    offloads: bool = False  # whether a rollout's observations stay on the host
-    divides_envs: bool = True  # whether each learner has only its share of the environments
+    """The capacity of its replay buffer."""
+    target_network: bool = False
+    """Whether it keeps a slowly moving copy of its critic."""
+    anchored: bool = False
+    """Whether it keeps a copy of its first weights."""
 
 
-class AlgoConfig(Settings):
-    name: Any
-    lr: Fraction = 1e-3
-    """The learning rate at the start, for every network and for SAC's temperature."""
+class AlgorithmConfig(Settings):
+    """The settings of an algorithm. Each field of a subclass is an `algo.*` setting, which is checked and saved."""
+
+    name: Any = None
+    lr: ScheduledFraction = 1e-3
+    """The learning rate at the start, for every network and for SAC's temperature. It may be a schedule."""
     gamma: Fraction = 0.99
     """The discount. Short PettingZoo episodes lower its default."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """Of the rate. `linear` and `cosine` fall to zero at `steps`."""
+    horizon: Count = 64
+    """Steps of each slot per rollout."""
 
-    # What else changes when this algorithm is chosen, beneath a recipe's settings and the user's.
     run_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Defaults for the run's other settings, such as `steps` and `model`, beneath a recipe's and the user's."""
     default_num_envs: ClassVar[int] = 16
+    """What `num_envs=auto` means for this algorithm."""
 
     def model_post_init(self, _: Any) -> None:
         self.model_fields_set.add("name")  # choosing the class chooses the algorithm
 
-    @property
-    def design(self) -> Design:
-        return Design()
+    @field_validator("*", mode="before")
+    @classmethod
+    def _flags_are_no_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in (int, float):
+            raise ValueError("expected a number")
+        return value
 
     @property
-    def rollout_steps(self) -> int:
-        """Once resolved."""
-        raise NotImplementedError
+    def networks(self) -> Networks:
+        """The head and the critic that the policy is built with."""
+        return Networks()
 
     @property
-    def segment_length(self) -> int:
-        """Once resolved. A transition is a segment of one step."""
-        return 1
-
-    @property
-    def anchored(self) -> bool:
-        return False
-
-    @property
-    def offloads(self) -> bool:
-        return False
+    def needs(self) -> Needs:
+        """What the algorithm needs from the run."""
+        return Needs(rollout_steps=self.horizon)
 
     def resolved_for(self, policy: Policy, steps: int) -> Self:
-        raise NotImplementedError
-
-    def knowing(self, changes: Collection[str]) -> Self:
-        """For an algorithm that holds the user's own choices to more than a recipe's. changes: their keys."""
+        """Return these settings with every `auto` replaced, for a run of `steps` on the slots of all learners."""
         return self
 
     def idle(self, policy: Policy, start: Policy | None) -> Idle:
-        """Once resolved: its settings that have no effect. start: the run that `init` names."""
-        return {}
+        """Return the resolved settings that have no effect, each with the reason. A run refuses a change to those.
+
+        `start` is the policy of the run that `init` names.
+        """
+        return idle_unless(not isinstance(self.lr, Schedule), "schedule", "algo.lr is a schedule itself")
 
     def updates(self, slots: int) -> tuple[float, int]:
-        """Once resolved: optimiser steps for each step of all slots, and the rows in each."""
-        raise NotImplementedError
+        """Return the optimiser steps for each step of all slots, and the rows in each. `compile=auto` goes by these."""
+        return 1 / self.horizon, self.horizon * slots
 
-    @property
-    def footprint(self) -> Footprint:
-        raise NotImplementedError
+    def knowing(self, changes: Collection[str]) -> Self:
+        """Return these settings, told which keys the user chose. An algorithm may hold those to more than defaults."""
+        return self
+
+    def with_workers(self, workers: int) -> Self:
+        """Return these settings for a run in which `num_envs=auto` has grown to give each worker an environment."""
+        return self
+
+    def without_warmup(self) -> Self:
+        """Return these settings such that the first iteration works as hard as any, which a profile needs."""
+        return self

@@ -1,10 +1,13 @@
 """The `algo.*` settings of PPO."""
 
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import field_validator
 
-from hotlap.algos.config import AlgoConfig, Footprint
+from hotlap.algos.config import Needs
+from hotlap.algos.on_policy import OnPolicyConfig
+from hotlap.algos.schedule import Schedule, ScheduledNonNegative, ScheduledPositive
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 from hotlap.settings import Count, Fraction, Idle, NonNegative, Positive, idle_unless
@@ -12,22 +15,16 @@ from hotlap.settings import Count, Fraction, Idle, NonNegative, Positive, idle_u
 ONLY_FOR = {"advantage_filter": "transition", "priority": "trajectory", "vtrace": "trajectory"}
 
 
-class PPOConfig(AlgoConfig):
+class PPOConfig(OnPolicyConfig):
     """The `algo.*` settings of PPO."""
 
     name: Any = "ppo"  # or an algorithm's class, or its name; only the name is saved
-    schedule: Literal["constant", "linear", "cosine", "adaptive"] = "linear"
+    schedule: Literal["constant", "linear", "cosine", "adaptive"] = "linear"  # type: ignore[assignment]
     """Of the rate. `linear` and `cosine` fall to zero at `steps`."""
     target_kl: Positive = 0.01
     """`adaptive` divides the rate by 1.5 above twice this KL, and multiplies it below half, within 1e-5 to 1e-2."""
     gae_lambda: Fraction = 0.95
     """GAE's trace decay."""
-    horizon: Count = 64
-    """Steps of each slot per rollout."""
-    epochs: Count = 5
-    """Passes over a rollout."""
-    minibatches: Count = 4
-    """Optimiser steps per pass."""
     granularity: Literal["auto", "transition", "trajectory"] = "auto"
     """Minibatches are made of single rows, or of segments, which memory needs."""
     segment: Count | Literal["auto"] = "auto"
@@ -50,20 +47,16 @@ class PPOConfig(AlgoConfig):
     """`muon` is for hidden matrices, with Adam for the rest. Rates suit all three alike."""
     weight_decay: Fraction | None = None
     """For `muon`, and for `adamw`, where it defaults to 0.01."""
-    clip: Positive = 0.2
-    """How far the probability ratio may profit from moving."""
+    clip: ScheduledPositive = 0.2
+    """How far the probability ratio may profit from moving. It may be a schedule."""
     value_clip: Positive | None = None
     """The same for the value, in normalised units."""
     value_coef: NonNegative = 0.5
     """Weight of the squared value error."""
-    entropy_coef: NonNegative = 0.0
-    """Weight of the entropy bonus."""
+    entropy_coef: ScheduledNonNegative = 0.0
+    """Weight of the entropy bonus. It may be a schedule."""
     anchor: NonNegative = 0.0
     """Weight of the KL divergence from the weights that `init` or `imitate` start from."""
-    max_grad_norm: Positive = 1.0
-    """Limit on the norm of the whole gradient."""
-    normalize_reward: bool = True
-    """Divide rewards by the running root mean square of discounted returns."""
     normalize_advantage: bool = False
     """Standardise advantages over each rollout. Once a task is nearly solved, that scales noise up to the size of
     the rare failures that still need learning from."""
@@ -76,38 +69,20 @@ class PPOConfig(AlgoConfig):
         return name
 
     @property
-    def rollout_steps(self) -> int:
-        return self.horizon
-
-    @property
-    def anchored(self) -> bool:
-        return self.anchor > 0
-
-    @property
-    def offloads(self) -> bool:
-        return self.cpu_offload
-
-    @property
-    def footprint(self) -> Footprint:
-        return Footprint(
-            rollout_steps=self.horizon, minibatches=self.minibatches, anchored=self.anchored, offloads=self.offloads
-        )
-
-    def updates(self, slots: int) -> tuple[float, int]:
-        return self.epochs * self.minibatches / self.horizon, self.horizon * slots // self.minibatches
+    def needs(self) -> Needs:
+        length = self.segment if self.granularity == "trajectory" and self.segment != "auto" else 1
+        return replace(super().needs, segment_length=length, anchored=self.anchor > 0, offloads=self.cpu_offload)
 
     def resolved_for(self, policy: Policy, steps: int) -> Self:
-        return self.resolved(policy.spec.slots, bool(policy.memories))
-
-    def resolved(self, slots: int, has_memory: bool) -> Self:
-        """Turns off what can't apply. A recipe may have set that, and a user's own change is refused by `idle`."""
-        chosen = self._with_granularity(slots, has_memory)
+        """Also turn off what can't apply. A recipe may have set that, and a user's own change is refused by `idle`."""
+        chosen = super().resolved_for(policy, steps)._with_granularity(policy.spec.slots, bool(policy.memories))
         off = [key for key, kind in ONLY_FOR.items() if getattr(self, key) and kind != chosen.granularity]
         off += ["weight_decay"] if self.weight_decay and self.optimizer == "adam" else []
+        off += ["schedule"] if self.schedule == "adaptive" and isinstance(self.lr, Schedule) else []
         return chosen.model_copy(update={key: PPOConfig.model_fields[key].default for key in off})
 
     def idle(self, policy: Policy, start: Policy | None) -> Idle:
-        idle = idle_unless(
+        idle = super().idle(policy, start) | idle_unless(
             self.optimizer != "adam" or self.weight_decay == 0, "weight_decay", "it needs algo.optimizer=adamw or muon"
         )
         for key, kind in ONLY_FOR.items():
@@ -127,10 +102,6 @@ class PPOConfig(AlgoConfig):
         """Choose what a minibatch is made of: single rows, or the longest segments that fill every minibatch."""
         if has_memory and self.granularity == "transition":
             raise ConfigError("model.memory learns from segments, so it needs algo.granularity=trajectory or auto.")
-        if self.minibatches > self.horizon * slots:
-            raise ConfigError(
-                f"algo.minibatches={self.minibatches} is more than a rollout's {self.horizon * slots} rows."
-            )
         if self.granularity == "transition" or (self.granularity == "auto" and not has_memory):
             return self.model_copy(update={"granularity": "transition"})
         lengths = (length for length in range(self.horizon, 0, -1) if self.horizon % length == 0)
@@ -142,7 +113,3 @@ class PPOConfig(AlgoConfig):
                 f"the {self.minibatches} minibatches. The longest that does is {longest}."
             )
         return self.model_copy(update={"granularity": "trajectory", "segment": segment})
-
-    @property
-    def segment_length(self) -> int:
-        return self.segment if self.granularity == "trajectory" and self.segment != "auto" else 1

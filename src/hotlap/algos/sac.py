@@ -1,138 +1,115 @@
-"""Soft actor-critic (Haarnoja et al., 2018), with the options that make it FastSAC (Seo et al., 2025)."""
+"""Soft actor-critic (Haarnoja et al., 2018), with the options that make it FastSAC (Seo et al., 2025).
 
-import copy
+Each minibatch steps the critics, the temperature and the target critics, and then the actor.
+"""
+
 import math
-from collections.abc import Iterator
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from hotlap.accel.accelerator import Accelerator
-from hotlap.algos.off_policy import Named, OffPolicy
-from hotlap.algos.off_policy_config import SACConfig
-from hotlap.algos.optimizer import FlatAdam, flatten
-from hotlap.algos.value_range import CHECK_EVERY, ValueRange
+from hotlap.algos.base import Named
+from hotlap.algos.off_policy import OffPolicy
+from hotlap.algos.parts.adam import Adam
+from hotlap.algos.parts.target import Target
+from hotlap.algos.parts.update import Update
+from hotlap.algos.parts.value_range import CHECK_EVERY, ValueRange
+from hotlap.algos.sac_config import FastSACConfig, SACConfig
 from hotlap.data.batch import Batch
 from hotlap.data.replay import Transitions
-from hotlap.nn.soft_policy import SoftPolicy
+from hotlap.nn.policy import Cache, Policy
 from hotlap.ops.projection import project
 
 
 class SAC(OffPolicy):
-    policy: SoftPolicy
+    """To change it, override `critic_targets`, `critic_error`, `critic_loss` or `actor_loss`. All are compiled.
+
+    Attributes:
+        target: The target critics. They read the encoders' current features, as in DrQ-v2 (Yarats et al., 2022).
+        log_alpha: The logarithm [1] of the temperature, which weighs entropy against reward.
+    """
+
+    Config: ClassVar[type[SACConfig]] = SACConfig
     config: SACConfig
 
-    def __init__(self, policy: SoftPolicy, config: SACConfig, accel: Accelerator, seed: int) -> None:
+    def __init__(self, policy: Policy, config: SACConfig, accel: Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
-        self._range = ValueRange(policy.twins, config, policy.action_size) if config.atoms > 1 else None
-        # The targets read the encoders' current features, as in DrQ-v2, and have the same atoms as the critics.
-        self.target = copy.deepcopy(policy.twins, memo={id(policy.twins.stretch): policy.twins.stretch})
-        self.targets = flatten(self.target.parameters())
+        self.target = Target(policy.twins)
         self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha), device=accel.device))
-        critic = policy.critic_parameters()
-        actor = [parameter for parameter in policy.parameters() if parameter not in set(critic)]
-        options = (config.lr, config.max_grad_norm, config.beta2, 1e-8)
-        self.optimizers = {
-            "critic": FlatAdam(critic, *options, config.weight_decay),
-            "actor": FlatAdam(actor, *options, config.weight_decay),
-            "alpha": FlatAdam([self.log_alpha], *options),
-        }
-        self._normal = torch.zeros(config.batch_size, policy.action_size, device=accel.device)
-        self._critic_step = accel.update(self._critic_gradients, self._apply_to_critics)
-        self._actor_step = accel.update(self._actor_gradients, self._apply_to_actor)
-        self._set_exploration()
+        options = (self.config.lr, config.max_grad_norm, (0.9, config.beta2))
+        critic = Adam(policy.critic_parameters(), *options, weight_decay=config.weight_decay)
+        actor = Adam(policy.actor_parameters(), *options, weight_decay=config.weight_decay)
+        self.critic_step = Update(self.critic_loss, critic, accel, after=self._after_critic_step)
+        self.actor_step = Update(self.actor_loss, actor, accel)
+        self.alpha_optimizer = Adam({"log_alpha": self.log_alpha}, *options)
+        self._range = ValueRange(policy.twins, config, policy.action_size) if config.atoms > 1 else None
 
-    def _learn(self, rows: Transitions, generator: torch.Generator) -> Iterator[Named]:
-        yield from self._critic_step(*rows, self._normal.normal_(generator=generator)[self._own_rows])
-        if self._attempts % self.config.actor_every == 0:
-            yield from self._actor_step(rows.obs, self._normal.normal_(generator=generator)[self._own_rows])
-        if self._range is not None and self._attempts % CHECK_EVERY == 0:
-            self._range.check(self._accel.group)
+    def learn(self, rows: Transitions) -> None:
+        self.critic_step(rows, self.normal())
+        if self.minibatches_drawn % self.config.actor_every == 0:
+            self.actor_step(rows, self.normal())
+        if self._range is not None and self.minibatches_drawn % CHECK_EVERY == 0:
+            self._range.check(self.accel.group)
 
-    def _measure_rewards(self, batch: Batch, reward: Tensor, afresh: bool) -> None:
-        super()._measure_rewards(batch, reward, afresh)
-        if self._range is not None:
-            if afresh:
-                self._range.forget()
-            self._range.observe(batch.steps, reward, batch.terminated)
-            self._range.follow(self._largest_return, self.policy.return_scale.unit, self.log_alpha.exp()[0])
+    @torch.no_grad()
+    def critic_targets(self, rows: Transitions, normal: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what the twins should output [2 or 1, n, atoms], and the next actions' log-densities [n].
 
-    @property
-    def _needs_returns(self) -> bool:
-        return self.config.normalize_reward or self._range is not None
-
-    def _critic_gradients(
-        self, obs: Named, action: Tensor, reward: Tensor, discount: Tensor, next_obs: Named, normal: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """With the loss and the entropy."""
-        policy, config = self.policy, self.config
-        target, log_prob = self.critic_targets(reward, discount, next_obs, normal)
-        with torch.enable_grad():
-            with self._accel.autocast():
-                outputs = policy.twins(policy.critic_features(obs, {}), action)  # [2, n, atoms]
-            errors = 0.5 * (outputs - target).square() if config.atoms == 1 else -target * outputs.log_softmax(-1)
-            loss = self._mean(errors)
-            return self.optimizers["critic"].gradient(loss), loss.detach(), -self._mean(log_prob)
-
-    def _apply_to_critics(self, gradient: Tensor, loss: Tensor, entropy: Tensor) -> tuple[Named]:
-        """With the temperature and the targets."""
-        config, critic = self.config, self.optimizers["critic"]
-        norm, taken = critic.apply(gradient, wanted=loss.isfinite())
-        self.targets.add_(taken * config.tau * (critic.weights[: len(self.targets)] - self.targets))
-
-        alpha, excess = self.log_alpha.exp()[0], entropy - config.target_entropy * self.policy.action_size
-        self.optimizers["alpha"].apply(excess[None], wanted=taken)
-        return self._report("critic", taken, value_loss=loss, grad_norm=norm, entropy=entropy, alpha=alpha)
-
-    def critic_targets(self, reward: Tensor, discount: Tensor, next_obs: Named, normal: Tensor) -> tuple[Tensor, ...]:
-        """What each twin should output [2 or 1, n, atoms], and the next actions' log-densities [n]."""
-        policy, twins = self.policy, self.target
-        known: dict[object, Tensor] = {}
-        with self._accel.autocast():
-            next_action, log_prob = policy.sample(next_obs, normal, known)
-            outputs = twins(policy.critic_features(next_obs, known), next_action)
+        The target is y = r + discount * (Q'(s', a') - alpha * log pi(a' | s')), where `normal` draws a' from pi.
+        With atoms, the whole distribution of Q' moves in that way, and is projected back (Bellemare et al., 2017).
+        """
+        policy, twins, discount = self.policy, self.target.network, rows.discount[:, None]
+        cache: Cache = {}
+        next_action, log_prob = policy.sample(rows.next_obs, normal, cache)
+        outputs = twins(policy.critic_features(rows.next_obs, cache), next_action)
         if self.config.critics == "min":
             first, second = twins.expected(outputs)
             outputs = torch.where(((first < second) | first.isnan())[:, None], outputs[:1], outputs[1:])
-        gain = (reward / policy.return_scale.unit - discount * self.log_alpha.exp() * log_prob)[:, None]
+        gain = (rows.reward - rows.discount * self.log_alpha.exp() * log_prob)[:, None]
         if self._range is None:
-            return gain + discount[:, None] * outputs, log_prob
-        probabilities, positions = outputs.softmax(-1), gain / twins.stretch + discount[:, None] * twins.support
-        self._range.record(probabilities, positions, discount)
+            return gain + discount * outputs, log_prob
+        probabilities, positions = outputs.softmax(-1), gain / twins.stretch + discount * twins.support
+        self._range.record(probabilities, positions, rows.discount)
         return project(probabilities, positions, twins.limit), log_prob
 
-    def _actor_gradients(self, obs: Named, normal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """With the loss and the mean value."""
+    def critic_error(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """Return the error [2, n, atoms] of the twins' outputs: (Q - y)^2 / 2, or with atoms the cross-entropy."""
+        return 0.5 * (outputs - target).square() if self.config.atoms == 1 else -target * outputs.log_softmax(-1)
+
+    def critic_loss(self, rows: Transitions, normal: Tensor) -> tuple[Tensor, Named]:
+        """Return both twins' error in each row [n], and metrics [n]. The temperature learns from their `entropy`."""
+        target, log_prob = self.critic_targets(rows, normal)
+        outputs = self.policy.twins(self.policy.critic_features(rows.obs), rows.action)
+        loss = self.critic_error(outputs, target).sum((0, 2))
+        return loss, {"value_loss": loss, "entropy": -log_prob, "alpha": self.log_alpha.exp().expand_as(loss)}
+
+    def _after_critic_step(self, means: Named, taken: Tensor) -> None:
+        """Move the target critics by tau, and lower the temperature if the entropy is above its target."""
+        self.target.follow(taken * self.config.tau)
+        excess = means["entropy"] - self.config.target_entropy * self.policy.action_size
+        self.alpha_optimizer.apply(excess[None], wanted=taken)
+
+    def actor_loss(self, rows: Transitions, normal: Tensor) -> tuple[Tensor, Named]:
+        """Return alpha * log pi(a | s) - Q(s, a) for each row [n], where `normal` draws a, and metrics [n]."""
         policy = self.policy
-        known: dict[object, Tensor] = {}
-        with self._accel.autocast():
-            features = policy.critic_features(obs, known)  # first, so that shared encoders get no gradient
-        with torch.enable_grad():
-            with self._accel.autocast():
-                action, log_prob = policy.sample(obs, normal, known)
-                outputs = policy.twins(features, action)
-            first, second = policy.twins.expected(outputs)
-            value = torch.minimum(first, second) if self.config.critics == "min" else (first + second) / 2
-            loss = self._mean(self.log_alpha.detach().exp() * log_prob - value)
-            return self.optimizers["actor"].gradient(loss), loss.detach(), self._mean(value.detach())
+        cache: Cache = {}
+        with torch.no_grad():  # first, so that an encoder which both read is trained by the critics alone
+            features = policy.critic_features(rows.obs, cache)
+        action, log_prob = policy.sample(rows.obs, normal, cache)
+        first, second = policy.twins.expected(policy.twins(features, action))
+        value = torch.minimum(first, second) if self.config.critics == "min" else (first + second) / 2
+        loss = self.log_alpha.detach().exp() * log_prob - value
+        return loss, {"policy_loss": loss, "value_mean": value * policy.return_scale.unit}
 
-    def _apply_to_actor(self, gradient: Tensor, loss: Tensor, value: Tensor) -> tuple[Named]:
-        taken = self.optimizers["actor"].apply(gradient, wanted=loss.isfinite())[1]
-        return self._report("actor", taken, policy_loss=loss, value_mean=value * self.policy.return_scale.unit)
+    def _observe_rewards(self, batch: Batch, reward: Tensor, afresh: bool) -> None:
+        if self._range is not None:
+            self._range.observe(batch.steps, reward, batch.terminated, afresh)
+            self._range.follow(self._rewards.largest_return, self.policy.return_scale.unit, self.log_alpha.exp()[0])
 
-    def _set_exploration(self) -> Named:
-        for part in self.policy.parts:
-            part.warming_up.fill_(self._steps < self.config.warmup_steps)
-        return {}
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"range": self._range and self._range.state_dict()}
+class FastSAC(SAC):
+    """The same algorithm, with the defaults of `FastSACConfig`."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        if self._range is not None and "range" in state:
-            self._range.load_state_dict(state["range"])
-
-    def _tensors(self) -> Named:
-        return super()._tensors() | {"log_alpha": self.log_alpha}
+    Config = FastSACConfig

@@ -17,7 +17,8 @@ from hotlap.envs.checks.probe import Probe
 from hotlap.envs.spec import ContinuousAction, Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.config import ModelConfig
-from hotlap.nn.policies import build_policy
+from hotlap.nn.networks import Networks
+from hotlap.nn.policy import build_policy
 from hotlap.settings import Real, Settings, validate
 
 ENVS = 2
@@ -72,8 +73,8 @@ def _check(target: object, settings: Mapping[str, Any], report: Report, deadline
             with source.opened(config.env, ENVS) as env, ExitStack() as at_the_end:
                 at_the_end.callback(deadline.begin, "Closing it")
                 model = config.model.resolved(env.spec)
-                if not recordings and config.algo.design.kind != "value":  # SAC and DQN refuse some spaces
-                    build_policy(env.spec, config.model, config.algo.design, 0, modules.encoder)
+                if not recordings and config.algo.networks != Networks():  # the other heads refuse some spaces
+                    build_policy(env.spec, config.model, config.algo.networks, 0, modules.encoder)
                 groups = (*(model.actor_groups or ()), *(model.critic_groups or ()))
                 first_steps = FirstSteps(env, groups, model.cnn.groups or ())
                 probe = Probe(env, seed, findings, first_steps, deadline.begin)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.config.run_config import RunConfig
 
 STAGES = {
@@ -51,7 +50,7 @@ class Profile:
 
 def advise(stages: Mapping[str, float], steps_per_second: Mapping[str, float], config: RunConfig) -> list[str]:
     bottleneck, learning = max(stages, key=stages.__getitem__), stages["update"] / sum(stages.values())
-    fewer = "algo.updates_per_step or algo.batch_size" if isinstance(config.algo, OffPolicyConfig) else "algo.epochs"
+    fewer = "algo.updates_per_step or algo.batch_size" if config.algo.needs.batch_size else "algo.epochs"
     smaller = "A smaller network (model.*)" + " or device=cuda" * (config.device == "cpu")
     advice = {
         "env": ["More workers=N step environments in parallel, up to the number of cores."],

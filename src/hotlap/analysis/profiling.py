@@ -12,7 +12,6 @@ import gymnasium
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import using_threads
-from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.analysis.profile_report import STAGES, Profile, advise
 from hotlap.analysis.stopwatch import Stopwatch
 from hotlap.collect.turns import make_collector
@@ -53,7 +52,7 @@ def profile(target: object, settings: Mapping[str, Any], seconds: float, trace: 
     source.inputs = repeated_inputs(target, settings)
     if trace is not None:
         prepare_output(trace)
-    algo = given.algo.model_copy(update={"warmup_steps": 0}) if isinstance(given.algo, OffPolicyConfig) else given.algo
+    algo = given.algo.without_warmup()
     config = given.model_copy(update={"algo": algo, "workers": 0, "eval_every": None})
 
     configured = _measure(config, source, modules, seconds)
@@ -88,15 +87,13 @@ def profile(target: object, settings: Mapping[str, Any], seconds: float, trace: 
 def _measure(config: RunConfig, target: Target, modules: Modules, seconds: float) -> Pass:
     with assemble(config, target, modules, initial_policy(config, modules)) as loop:
         stopwatch = _instrumented(loop)
-        loop.algorithm.observe(loop.source.next())
-        loop.algorithm.update(0.0)
+        loop.algorithm.run_iteration(loop.source.next(), 0.0)
         stopwatch.clear()
         started, steps, collecting = stopwatch.now(), 0, 0.0
         while (before := stopwatch.now()) < started + seconds or not collecting:
             batch = loop.source.next()
             steps, collecting = steps + batch.steps, collecting + stopwatch.now() - before
-            loop.algorithm.observe(batch)
-            loop.algorithm.update(0.0)
+            loop.algorithm.run_iteration(batch, 0.0)
         return Pass(
             loop.config, loop.algorithm.policy, stopwatch, steps, before - started, collecting, loop.compiler.seconds
         )
@@ -111,7 +108,7 @@ def _instrumented(loop: Loop) -> Stopwatch:
     stopwatch.watch("forward", collector.actor if eager else None, "forward")
     stopwatch.watch("store", collector, "next")  # what is left of collecting
     stopwatch.watch("store", getattr(loop.algorithm, "replay", None), "add")
-    stopwatch.watch("update", loop.algorithm, "observe", "update")
+    stopwatch.watch("update", loop.algorithm, "run_iteration")
     return stopwatch
 
 

@@ -89,7 +89,7 @@ class BaseCollector(ABC):
 
     def _judge(self, first_steps: FirstSteps) -> None:
         first_steps.judge()
-        if not self._continues and self._policy.design.action_bounds is None:  # after the first rollout
+        if not self._continues and self._policy.networks.action_bounds is None:  # after the first rollout
             unbounded_actions(self.env, findings := Findings())
             for finding in findings:
                 logger.warning(" ".join(finding))

@@ -49,7 +49,7 @@ def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, T
     config = with_checked_changes(config, merge(chosen, given), beneath)
     if isinstance(source, RecipeTarget):
         require_task_settings_used(source._recipe.env_config, config, _section(given, "env"), _section(beneath, "env"))
-    if config.algo.anchored and config.init is None and config.imitate is None:  # it was a recipe's or a saved run's
+    if config.algo.needs.anchored and not (config.init or config.imitate):  # it was a recipe's or a saved run's
         config = config.model_copy(update={"algo": config.algo.model_copy(update={"anchor": 0.0})})
     return config, source, modules, out
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from hotlap.algos.config import AlgoConfig
+from hotlap.algos.config import AlgorithmConfig
 from hotlap.config.changes import changed_keys
 from hotlap.config.run_config import RunConfig
 from hotlap.distributed.learners import torchrun_size
@@ -15,9 +15,9 @@ from hotlap.errors import ConfigError
 from hotlap.nn.encoders.cnn import CNN
 from hotlap.nn.encoders.resnet import ResNet
 from hotlap.nn.encoders.sets import SetEncoder
+from hotlap.nn.heads.bounded import FIRST_LOG_STD_RANGE
 from hotlap.nn.inputs import ImageInput
 from hotlap.nn.policy import Policy
-from hotlap.nn.soft_policy import FIRST_LOG_STD_RANGE
 from hotlap.settings import Idle, idle_unless, validate
 
 
@@ -51,7 +51,9 @@ def require_task_settings_used(
         _refuse(config.with_changes(changes), task.idle())
 
 
-def require_learning_settings_used(config: RunConfig, algo: AlgoConfig, policy: Policy, start: Policy | None) -> None:
+def require_learning_settings_used(
+    config: RunConfig, algo: AlgorithmConfig, policy: Policy, start: Policy | None
+) -> None:
     """For those that depend on the environment's spaces. algo: resolved. start: the run that `init` names."""
     idle = {f"algo.{key}": reason for key, reason in algo.idle(policy, start).items()}
     idle |= {f"model.{key}": reason for key, reason in (_layers(policy, start) | _encoders(policy)).items()}
@@ -64,7 +66,7 @@ def _refuse(config: RunConfig, idle: Idle) -> None:
 
 
 def _layers(policy: Policy, start: Policy | None) -> Idle:
-    model, kind = policy.config, policy.design.kind
+    model, networks = policy.config, policy.networks
     layers = model.hidden or model.critic_widths
     pools = any(isinstance(encoder, SetEncoder) for encoder in policy.encoders)
     continuous = any(isinstance(part, ContinuousAction) for part in policy.spec.action_parts.values())
@@ -73,9 +75,10 @@ def _layers(policy: Policy, start: Policy | None) -> Idle:
         idle_unless(layers or pools, "activation", "model.hidden has no layer")
         | idle_unless(layers, "layer_norm", "model.hidden has no layer")
         | idle_unless(model.memory != "none", "memory_size", "it needs model.memory")
-        | idle_unless(kind != "q", "shared", "DQN has only one network")
+        | idle_unless(networks.critic != "none", "shared", "the algorithm has only one network")
+        | idle_unless(networks.head != "deterministic", "initial_std", "the algorithm sets the noise itself")
         | idle_unless(
-            kind != "soft" or low <= model.initial_std <= high,
+            networks.head != "squashed" or low <= model.initial_std <= high,
             "initial_std",
             f"SAC starts with a spread from {low:.4f} to {high:.2f}",
         )

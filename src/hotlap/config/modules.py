@@ -5,17 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from hotlap.algos.config import AlgoConfig
-from hotlap.algos.ppo import PPO
-from hotlap.algos.ppo_config import PPOConfig
-from hotlap.algos.registry import ALGORITHMS
+from hotlap.algos.config import AlgorithmConfig
+from hotlap.algos.registry import ALGORITHMS, is_algorithm
 from hotlap.config.imports import import_named, importable_name
 from hotlap.config.overrides import merge
 from hotlap.config.run_config import RunConfig
 from hotlap.errors import ConfigError, pass_again, suggest
 from hotlap.nn.encoders.base import EncoderSource
 
-ALGORITHM_METHODS = ("observe", "update", "state_dict", "load_state_dict")
 SETTINGS = {"encoder": ("model", "encoder"), "algo": ("algo", "name"), "teacher": ("algo", "teacher")}
 
 
@@ -35,17 +32,11 @@ class Modules:
         names = importable_names(config, (role for role in roles if getattr(self, role) is None))
         return replace(self, **{role: _code(name) for role, name in names.items()})
 
-    def algorithm(self, config: AlgoConfig) -> Any:
+    def algorithm(self, config: AlgorithmConfig) -> Any:
         if config.name in ALGORITHMS:
             return ALGORITHMS[config.name]
         if self.algo is None:
             raise ConfigError(pass_again("algorithm", config.name, "algo"))
-        missing = [name for name in ALGORITHM_METHODS if not hasattr(self.algo, name)]
-        if missing or not issubclass(getattr(self.algo, "Config", PPOConfig), PPOConfig):
-            raise ConfigError(
-                f"algo={config.name} is not an algorithm. It needs the methods {', '.join(ALGORITHM_METHODS)}, and "
-                "any `Config` must be a subclass of hotlap.PPOConfig. Subclassing hotlap.PPO gives all of that."
-            )
         return self.algo
 
 
@@ -57,7 +48,7 @@ def by_role(modules: Any) -> dict[str, Any]:
                 raise ConfigError(f"Unknown key {role!r} in `modules`. {suggest(str(role), SETTINGS)}")
         return {role: module for role, module in modules.items() if module is not None}
     listed = map(_code, [] if modules is None else modules if isinstance(modules, list | tuple) else [modules])
-    return {"algo" if hasattr(code, "observe") else "encoder": code for code in listed}
+    return {"algo" if is_algorithm(code) else "encoder": code for code in listed}
 
 
 def importable_names(config: RunConfig, roles: Iterable[str]) -> dict[str, str]:
@@ -90,8 +81,8 @@ def named_settings(modules: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that name them. Angle brackets mark a name that can't be imported."""
 
     def name_of(code: Any) -> str:
-        if code is PPO:
-            return "ppo"
+        if built_in := [name for name, kind in ALGORITHMS.items() if code is kind]:
+            return built_in[0]
         kind = code if hasattr(code, "__qualname__") else type(code)
         return code if isinstance(code, str) else importable_name(code) or f"<{kind.__module__}:{kind.__qualname__}>"
 

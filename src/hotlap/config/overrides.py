@@ -12,7 +12,7 @@ import numpy as np
 import yaml
 from pydantic import BaseModel
 
-from hotlap.algos.config import AlgoConfig
+from hotlap.algos.config import AlgorithmConfig
 from hotlap.config.recipes import ENTRY_POINT_GROUP
 from hotlap.errors import ConfigError
 
@@ -179,7 +179,7 @@ def _fields_of(config: BaseModel) -> tuple[dict[str, Any], set[str]]:
     """What the user decided in a typed config, and which of those keys have only their class's default."""
     kind, spelled = type(config), set(config.model_fields_set)
     unset = own_fields(kind) - spelled
-    if isinstance(config, AlgoConfig) and config.name == kind.model_fields["name"].default:
+    if isinstance(config, AlgorithmConfig) and config.name == kind.model_fields["name"].default:
         unset.add("name")
     values = config.model_dump(include=spelled | unset, warnings=False)
     return {

@@ -16,8 +16,7 @@ from pydantic import (
 )
 
 from hotlap.algos.bc import BCConfig
-from hotlap.algos.config import AlgoConfig
-from hotlap.algos.off_policy_config import OffPolicyConfig
+from hotlap.algos.config import AlgorithmConfig
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.algos.registry import CONFIGS
 from hotlap.errors import ConfigError, suggest
@@ -66,8 +65,8 @@ class RunConfig(Settings):
     """Seeds weights, actions, shuffles and environments."""
     num_envs: NumEnvs | Literal["auto"] = "auto"
     """Copies of the environment, over all workers. `auto` is the algorithm's, or the size of one that is a batch."""
-    algo: SerializeAsAny[AlgoConfig] = Field(default_factory=PPOConfig)
-    """`ppo`, `sac`, `fastsac`, `dqn`, `bc`, or your own as `package.module:Class`."""
+    algo: SerializeAsAny[AlgorithmConfig] = Field(default_factory=PPOConfig)
+    """`ppo`, `sac`, `fastsac`, `td3`, `dqn`, `pqn`, `bc`, or your own as `package.module:Class`."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     env: dict[str, JsonValue] = Field(default_factory=dict)
     """A recipe's own settings, or keyword arguments of `gym.make` or of your factory."""
@@ -153,7 +152,7 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:
-        if self.imitate and (self.init or self.algo.name == "bc" or self.algo.design.kind == "soft"):
+        if self.imitate and (self.init or self.algo.needs.teacher or self.algo.networks.is_bounded):
             other = "init" if self.init else f"algo={self.algo.name}"
             raise ConfigError(
                 f"imitate gives PPO or DQN its first weights, and can't go with {other}. Set imitate=off."
@@ -171,7 +170,7 @@ class RunConfig(Settings):
         algo = {"gamma": self.algo.gamma, **own.get("algo", {}), "name": "bc"}
         stage = {"steps": self.imitate.steps, "algo": algo, "env": self.env | self.imitate.env, "imitate": None}
         stage |= {"eval_every": None, "compile": "off" if self.compile == "off" else "auto"}  # it may be too short
-        if self.learners > 1 and isinstance(self.algo, OffPolicyConfig):  # whose environments are not divided
+        if self.learners > 1 and not self.algo.needs.divides_envs:
             own.setdefault("num_envs", "auto")
         changes = {key.removeprefix("imitate."): key for key in self.changes if key.startswith("imitate.")}
         return validate(type(self), self.model_dump(warnings=False) | own | stage).with_changes(changes)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import gymnasium
 
-from hotlap.algos.config import AlgoConfig
+from hotlap.algos.config import AlgorithmConfig
 from hotlap.algos.registry import CONFIGS
 from hotlap.config.imports import import_named, importable_name, search_working_folder
 from hotlap.config.inputs import Inputs
@@ -79,7 +79,7 @@ class Target(ABC):
         chosen = self._usual_algorithm if algorithm is None else _built_in(algorithm)
         if self._replaces(algorithm):
             settings = merge(settings | {"algo": {}}, as_tree(self.alternatives.get(chosen, {})))
-        return merge(as_tree(CONFIGS.get(chosen, AlgoConfig).run_defaults), settings)
+        return merge(as_tree(CONFIGS.get(chosen, AlgorithmConfig).run_defaults), settings)
 
     @property
     def _usual_algorithm(self) -> Any:

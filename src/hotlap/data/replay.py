@@ -21,13 +21,32 @@ MASK_COLUMN = ""  # beside the observations, under a name that no group has
 
 
 class Transitions(NamedTuple):
-    """Everything is [n, ...]. With masks, `obs` and `next_obs` have them under MASK_COLUMN."""
+    """A minibatch from replay, in which every tensor is [n, ...] and every row is valid.
+
+    The Bellman target of a row is `reward + discount * V(next_obs)`, whatever `algo.n_step` is and however the episode
+    ended.
+    """
 
     obs: Columns
+    """The raw observations, by group."""
     action: Tensor
-    reward: Tensor  # discounted over up to n steps
-    discount: Tensor  # of the value of next_obs
+    """The raw action: before scaling and clipping, and with classes counted from 0."""
+    reward: Tensor
+    """The discounted sum of up to `algo.n_step` rewards. `OffPolicy` hands it over in the critic's units."""
+    discount: Tensor
+    """The weight of the value of `next_obs`: a power of gamma, or zero if the episode terminated."""
     next_obs: Columns
+    """The observations after those steps. At a time limit they are the final ones, from before the reset."""
+
+    @property
+    def mask(self) -> Tensor | None:
+        """The legal actions [n, actions] at `obs`, if the environment gives masks."""
+        return self.obs.get(MASK_COLUMN)
+
+    @property
+    def next_mask(self) -> Tensor | None:
+        """The legal actions at `next_obs`."""
+        return self.next_obs.get(MASK_COLUMN)
 
 
 def row_bytes(spec: Spec, groups: Iterable[str], action_bytes: int) -> int:
@@ -38,16 +57,32 @@ def row_bytes(spec: Spec, groups: Iterable[str], action_bytes: int) -> int:
 
 
 class Replay:
-    """`capacity` counts observations. The last one of a truncated episode takes a row; an invalid one takes none."""
+    """Keeps the latest transitions of the batches that it is given, and draws minibatches of them.
+
+    Args:
+        spec: The environment's spec, as `policy.spec`.
+        groups: The observation groups to keep, as `policy.groups`.
+        action: An example action [1, ...] on the device to keep everything on, as `policy.head.empty_actions(1)`.
+        capacity: The observations to keep. The last of a truncated episode takes a row, and an invalid one takes none.
+        gamma: The discount.
+        n: The rewards in a transition, or None for all until the episode ends.
+        group: The learners, of which only the first reads a checkpoint's files.
+    """
 
     def __init__(
-        self, spec: Spec, groups: Iterable[str], action: Tensor, capacity: int, gamma: float, n: int | None
+        self,
+        spec: Spec,
+        groups: Iterable[str],
+        action: Tensor,
+        capacity: int,
+        gamma: float,
+        n: int | None,
+        group: LearnerGroup = SINGLE_LEARNER,
     ) -> None:
-        """action: an example [1, ...], on the device to keep everything on. With no `n`, whole returns are kept."""
-        self._gamma, self._n = gamma, n
+        self._gamma, self._n, self._group = gamma, n, group
         self._settings = {"buffer_size": capacity, "gamma": gamma, "n_step": n}
         observed = {name: spec.observations[name] for name in groups}
-        obs = {name: action.new_empty(0, *group.shape, dtype=group.torch_dtype) for name, group in observed.items()}
+        obs = {name: action.new_empty(0, *each.shape, dtype=each.torch_dtype) for name, each in observed.items()}
         if spec.masked:
             obs[MASK_COLUMN] = action.new_empty(0, spec.mask_width, dtype=torch.bool)
         pairs = {"rows": action.new_empty(0, 2, dtype=torch.int64), "sums": action.new_empty(0, 2, dtype=torch.float32)}
@@ -60,6 +95,7 @@ class Replay:
         return self._transitions.written - self._first
 
     def add(self, batch: Batch) -> None:
+        """Store the valid steps. Each can be drawn once the rewards that it sums have all arrived."""
         if not batch.continues:
             self._latest, self._waiting = None, {}
         before = self._observations.written
@@ -90,10 +126,11 @@ class Replay:
         return ready, (total[:ready], discount[:ready], last[:ready].clamp(max=len(last) - 1))
 
     def sample(self, count: int, generator: torch.Generator) -> Transitions:
+        """Draw `count` transitions, uniformly and with replacement."""
         return self.read(self.choose(count, generator))
 
     def choose(self, count: int, generator: torch.Generator) -> Tensor:
-        """Uniformly, with replacement."""
+        """Draw the numbers [count] of such transitions, for `read`."""
         end = self._transitions.written
         return torch.randint(self._first, end, (count,), generator=generator, device=generator.device)
 
@@ -143,15 +180,15 @@ class Replay:
             "settings": self._settings,
         }
 
-    def load_state_dict(self, state: dict[str, Any], group: LearnerGroup = SINGLE_LEARNER) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Without its blocks, it stays empty."""
         for key, saved in state["settings"].items():
             if self._settings[key] != saved:
                 raise ConfigError(f"The saved replay buffer has algo.{key}={saved}. Change config.yaml back.")
         if state["observations"]["blocks"] is None:
             return
-        self._observations.load_state_dict(state["observations"], group)
-        self._transitions.load_state_dict(state["transitions"], group)
+        self._observations.load_state_dict(state["observations"], self._group)
+        self._transitions.load_state_dict(state["transitions"], self._group)
         device = self._transitions.columns["rows"].device
         self._first, self._latest = state["first"], None if state["latest"] is None else state["latest"].to(device)
         self._waiting = {name: column.to(device) for name, column in state["waiting"].items()}

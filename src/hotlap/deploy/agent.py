@@ -60,7 +60,7 @@ class Agent:
         tensors = self._tensors(self._parts(obs), policy.value_groups)
         rows = len(next(iter(tensors.values())))
         state, first = self._memory(first, rows)
-        legal = self._mask(mask, obs, rows) if policy.design.kind == "q" else None
+        legal = self._mask(mask, obs, rows) if policy.networks.head == "action_values" else None
         if state is not None and state.shape[1] < sum(policy.state_widths):
             raise ConfigError(f"The critic has memory, so each `act` needs its groups: {', '.join(policy.groups)}.")
         return (policy.value(tensors, state, first, legal) * policy.return_scale.unit).numpy()

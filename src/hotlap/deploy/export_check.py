@@ -9,7 +9,7 @@ from torch import Tensor
 from hotlap.deploy.deployed import Deployed
 from hotlap.errors import RunError
 from hotlap.nn.encoders.sets import SetInput
-from hotlap.nn.heads import ContinuousHead, MixedHead, SingleHead
+from hotlap.nn.heads.stochastic import ContinuousHead, MixedHead, SingleHead
 from hotlap.nn.inputs import ClassInput, GroupInput, ImageInput
 from hotlap.nn.normalizer import Normalizer
 

@@ -50,7 +50,7 @@ def spawned_group(
     seed: int,
     job: Callable[[DistributedGroup], Any],
 ) -> Iterator[DistributedGroup]:
-    """The worker_group become ranks 1 and up, and do `job`. If one fails, its error replaces whatever that causes here."""
+    """The workers become ranks 1 and up, and do `job`. If one fails, its error replaces whatever that causes here."""
     portable("environment's factory, encoder or algorithm", "call", job)
     with ExitStack() as stack:
         worker_group, ranks = hire(), range(1, size)

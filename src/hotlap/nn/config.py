@@ -81,18 +81,6 @@ class ResNetConfig(Settings):
     """Position i adds its own score to action i."""
 
 
-class Design(Settings):
-    """What the algorithm decides about a policy. It is saved with the weights, so loading needs no algorithm."""
-
-    kind: Literal["value", "soft", "q"] = "value"
-    atoms: int = 1
-    value_range: float = 0.0
-    action_bounds: tuple[float, ...] | None = None
-    dueling: bool = False
-    temperature: float | None = None
-    top_p: float = 1.0
-
-
 class ModelConfig(Settings):
     """The `model.*` settings."""
 

@@ -1,5 +1,7 @@
 """How much work a policy is, counted from one forward pass."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +25,7 @@ def row_cost(policy: Policy) -> tuple[int, int]:
     hooks = [layer.register_forward_hook(count) for layer in policy.modules() if type(layer) in kinds]
     groups = {name: policy.spec.observations[name] for name in policy.groups}
     obs = {name: torch.zeros(rows, *group.shape, dtype=group.torch_dtype) for name, group in groups.items()}
-    everything = policy.forward_with_value if policy.recorded else policy.value  # an action's value needs the actor
+    everything: Any = {"value": policy.forward_with_value, "twin": policy.value, "none": policy}[policy.networks.critic]
     everything(obs, policy.initial_state(rows))
     for hook in hooks:
         hook.remove()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotlap.nn.heads import CategoricalHead, Head, MixedHead, MultiCategoricalHead
+from hotlap.nn.heads.stochastic import CategoricalHead, Head, MixedHead, MultiCategoricalHead
 from hotlap.ops.losses import categorical_kl, gaussian_kl
 
 

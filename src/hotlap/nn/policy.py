@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +10,28 @@ from torch import Tensor, nn
 from hotlap.envs import guard
 from hotlap.envs.protocol import Observations
 from hotlap.envs.spaces import channels_come_first
-from hotlap.envs.spec import Spec
-from hotlap.nn.config import Design, ModelConfig
+from hotlap.envs.spec import DiscreteAction, Spec
+from hotlap.errors import ConfigError
+from hotlap.nn.config import ModelConfig
+from hotlap.nn.critics import TwinCritic
 from hotlap.nn.encoders.base import EncoderSource, Flat, UserEncoder
 from hotlap.nn.encoders.cnn import CNN
 from hotlap.nn.encoders.resnet import ResNet
 from hotlap.nn.encoders.sets import SetEncoder, SetInput, present_rows
-from hotlap.nn.heads import make_head
+from hotlap.nn.heads.action_values import ActionValueHead
+from hotlap.nn.heads.bounded import continuous_parts, make_bounded_head
+from hotlap.nn.heads.stochastic import Head, MixedHead, make_stochastic_head
 from hotlap.nn.inputs import ClassInput, GroupInput, ImageInput
 from hotlap.nn.layers import linear, mlp
 from hotlap.nn.memory import Memory
+from hotlap.nn.networks import Networks
 from hotlap.nn.normalizer import ReturnScale
+from hotlap.ops.sampling import squashed_gaussian
 
 ACTOR, CRITIC = 0, 1
+
+# The encoded features of one batch of observations, which the actor and the critic can share.
+Cache = dict[object, Tensor]
 
 
 class Branch(NamedTuple):
@@ -33,15 +42,19 @@ class Branch(NamedTuple):
 class Policy(nn.Module):
     """An actor and a critic over raw observations. Normalisers and action scaling are part of its state.
 
+    `obs` is a dict of observation groups, each [n, ...]. A raw action is one before scaling and clipping, with classes
+    counted from 0. `head` does the maths on the actor's outputs, and `networks` says which head and critic these are.
+
     With memory, `state` is [n, width]: the actor's, and then the critic's. `first` marks the rows that begin an
     episode. It is [n] for one step, or [T, n] for a sequence, whose observations are then [T * n, ...].
     """
 
     def __init__(
-        self, spec: Spec, config: ModelConfig, encoder: EncoderSource | None = None, design: Design | None = None
+        self, spec: Spec, config: ModelConfig, encoder: EncoderSource | None = None, networks: Networks | None = None
     ) -> None:
         super().__init__()
-        self.spec, self.config, self.design = spec, (config := config.resolved(spec)), design or Design()
+        self.spec, self.networks = spec, networks or Networks()
+        self.config = config = resolve_model(config, spec, self.networks)
         self.actor_groups, self.critic_groups = config.actor_groups or (), config.critic_groups or ()
         self.groups = tuple(dict.fromkeys(self.actor_groups + self.critic_groups))
         self.input_of = {name: self._input(name) for name in self.groups}
@@ -56,45 +69,63 @@ class Policy(nn.Module):
         self.state_widths = [memory.state_width for memory in self.memories.children() if isinstance(memory, Memory)]
 
     def _add_networks(self, encoder: EncoderSource | None) -> None:
-        config = self.config
+        config, networks = self.config, self.networks
         self.actor, features = self._network(self.actor_groups, encoder, config.hidden)
-        self.head = make_head(features, self.spec.action, config.initial_std)
+        self.head: Any = _make_head(features, self.spec, config, networks)
         self.critic: nn.Sequential | None = None
-        if not config.shared:
-            self.critic, features = self._network(self.critic_groups, encoder, config.critic_widths)
-        self.value_head = linear(features, 1, gain=1.0)
-
-    @classmethod
-    def seeded(
-        cls,
-        spec: Spec,
-        config: ModelConfig,
-        seed: int,
-        encoder: EncoderSource | None = None,
-        design: Design | None = None,
-    ) -> Self:
-        """Build without touching the caller's random state."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            return cls(spec, config, encoder, design)
+        if networks.critic == "value":
+            if not config.shared:
+                self.critic, features = self._network(self.critic_groups, encoder, config.critic_widths)
+            self.value_head = linear(features, 1, gain=1.0)
+        elif networks.critic == "twin":
+            self.action_size = sum(len(part.low) for part in continuous_parts(self.spec).values())
+            observed = self._add_encoders(self.critic_groups, encoder)
+            self.twins = TwinCritic(observed, self.action_size, config, networks.atoms, networks.value_range)
 
     @property
     def recorded(self) -> tuple[str, ...]:
-        """What acting keeps for learning. An MLP's values are cheaper in one pass afterwards."""
-        return ("log_prob", "value") if self.encoders or self.memories else ("log_prob",)
+        """Name what acting keeps for learning. An MLP's values are cheaper to compute in one pass afterwards."""
+        if self.networks.head != "stochastic":
+            return ()
+        costly = self.networks.critic == "value" and (self.encoders or self.memories)
+        return ("log_prob", "value") if costly else ("log_prob",)
 
     @property
     def value_groups(self) -> tuple[str, ...]:
-        return self.critic_groups
+        """Name the groups that `value` reads. Twin critics need the actor's action too."""
+        return self.groups if self.networks.critic == "twin" else self.critic_groups
 
     @property
     def actor_encoders(self) -> list[nn.Module]:
         return [branch.encoder for branch in self._branches[ACTOR]]
 
     def acting_state(self) -> dict[str, Tensor]:
-        """The part of `state_dict` that a collector needs."""
-        unused = () if "value" in self.recorded else ("critic.", "value_head.")
+        """Return the part of `state_dict` that a collector needs."""
+        unused = () if "value" in self.recorded else ("critic.", "value_head.", "twins.")
         return {name: values for name, values in self.state_dict().items() if not name.startswith(unused)}
+
+    def critic_parameters(self) -> dict[str, nn.Parameter]:
+        """Return the twin critics' parameters by name, with those of every encoder that they read."""
+        names = {parameter: name for name, parameter in self.named_parameters()}
+        modules = nn.ModuleList([self.twins, *(branch.encoder for branch in self._branches[CRITIC])])
+        return {names[parameter]: parameter for parameter in modules.parameters()}
+
+    def actor_parameters(self) -> dict[str, nn.Parameter]:
+        """Return all the others by name. So an encoder that both networks read is trained by the critics alone."""
+        critic = self.critic_parameters()
+        return {name: parameter for name, parameter in self.named_parameters() if name not in critic}
+
+    def set_exploration(self, **values: float) -> None:
+        """Set how the head explores while collecting: its `epsilon`, its `noise_std`, or whether it is `warming_up`."""
+        for name, value in values.items():
+            if not hasattr(self._head_parts[0], name):
+                raise ConfigError(f"A head of the kind '{self.networks.head}' has no '{name}' to explore with.")
+            for part in self._head_parts:
+                getattr(part, name).fill_(value)
+
+    @property
+    def _head_parts(self) -> list[Head]:
+        return list(self.head.part_of.values()) if isinstance(self.head, MixedHead) else [self.head]
 
     def initial_state(self, rows: int) -> Tensor | None:
         return self.return_scale.unit.new_zeros(rows, sum(self.state_widths)) if self.memories else None
@@ -102,32 +133,64 @@ class Policy(nn.Module):
     def forward(
         self, obs: Observations, state: Tensor | None = None, first: Tensor | None = None, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The action distribution's parameters [n, head.width], and the actor's part of the next state."""
+        """Return the head's outputs [n, head.width], such as means or logits, and the actor's next state."""
         features, state = self._features(ACTOR, self._encode(ACTOR, obs, {}), state, first)
         return self.head(features, mask), state
 
     def value(
         self, obs: Observations, state: Tensor | None = None, first: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        """The critic's estimate in units of `return_scale`: [n]."""
+        """Return the critic's estimate [n], in units of `return_scale`.
+
+        Critics of actions give that of the deterministic action: the twins' mean, or the best legal action's value.
+        """
+        if self.networks.head == "action_values":
+            best = self(obs, mask=mask)[0].amax(-1)
+            return best if mask is None else torch.where(mask.any(-1), best, 0.0)
+        if self.networks.critic == "twin":
+            return self.q_values(obs, self.action(obs)).mean(0)
+        if self.networks.critic == "none":
+            raise ConfigError("This policy has no critic, so it has no value to give.")
         network = ACTOR if self.critic is None else CRITIC
         return self._value_of(self._features(network, self._encode(network, obs, {}), state, first)[0])
+
+    def action(self, obs: Observations) -> Tensor:
+        """Return the deterministic raw action [n, ...]. A continuous one has a gradient."""
+        return self.head.mode(self(obs)[0])
+
+    def sample(self, obs: Observations, normal: Tensor, cache: Cache | None = None) -> tuple[Tensor, Tensor]:
+        """For a squashed head: turn standard normal noise [n, size] into raw actions and their log-density [n].
+
+        Both have gradients. Give `critic_features` the same `cache`, and an encoder that both read runs only once.
+        """
+        parameters = self.head(self._features(ACTOR, self._encode(ACTOR, obs, cache), None, None)[0])
+        halves = [own.chunk(2, -1) for own in parameters.split([part.width for part in self._head_parts], -1)]
+        mean, log_std = (torch.cat(half, -1) for half in zip(*halves, strict=True))
+        return squashed_gaussian(mean, log_std, normal)
+
+    def critic_features(self, obs: Observations, cache: Cache | None = None) -> Tensor:
+        """Return the observations as the critic reads them, normalised and encoded: [n, features]."""
+        return self._encode(len(self._branches) - 1, obs, cache)
+
+    def q_values(self, obs: Observations, action: Tensor) -> Tensor:
+        """Return each twin critic's value [2, n] of the raw actions, in units of `return_scale`."""
+        return self.twins.expected(self.twins(self.critic_features(obs), action))
 
     def forward_with_value(
         self, obs: Observations, state: Tensor | None = None, first: Tensor | None = None, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The parameters, the value and the whole next state, doing only once what the networks have in common."""
-        known: dict[object, Tensor] = {}
-        features, next_state = self._features(ACTOR, self._encode(ACTOR, obs, known), state, first)
+        """Return the head's outputs, the value and the whole next state. What the networks share is done once."""
+        cache: Cache = {}
+        features, next_state = self._features(ACTOR, self._encode(ACTOR, obs, cache), state, first)
         parameters = self.head(features, mask)
         if self.critic is not None:
-            features, critic_state = self._features(CRITIC, self._encode(CRITIC, obs, known), state, first)
+            features, critic_state = self._features(CRITIC, self._encode(CRITIC, obs, cache), state, first)
             if next_state is not None and critic_state is not None:
                 next_state = torch.cat([next_state, critic_state], -1)
         return parameters, self._value_of(features), next_state
 
     def input_fields(self, obs: Observations, mask: Tensor | None, valid: Tensor | None = None) -> dict[str, Tensor]:
-        """What the guard judges of a step's inputs."""
+        """Return what the guard judges of a step's inputs, by the name that its message would give each."""
         faults = {
             f"Observation '{name}' is outside its classes": group_input.strays(obs[name])
             for name, group_input in self.input_of.items()
@@ -205,19 +268,18 @@ class Policy(nn.Module):
         self.encoders.append(encoder)
         return Branch(groups, encoder)
 
-    def _encode(self, network: int, obs: Observations, known: dict[object, Tensor]) -> Tensor:
-        """`known` keeps what the other network may use again."""
-        branches = tuple(self._branches[network])
-        if branches not in known:
+    def _encode(self, network: int, obs: Observations, cache: Cache | None) -> Tensor:
+        branches, cache = tuple(self._branches[network]), {} if cache is None else cache
+        if branches not in cache:
             for branch in branches:
-                if branch not in known:
+                if branch not in cache:
                     inputs = [self.input_of[name](obs[name]) for name in branch.groups]
                     if isinstance(branch.encoder, SetEncoder) and inputs[0].ndim == 3:
                         inputs.append(present_rows(obs[branch.groups[0]]))
-                    known[branch] = branch.encoder(*inputs)
-            parts = [known[branch] for branch in branches]
-            known[branches] = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
-        return known[branches]
+                    cache[branch] = branch.encoder(*inputs)
+            parts = [cache[branch] for branch in branches]
+            cache[branches] = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        return cache[branches]
 
     def _features(
         self, network: int, encoded: Tensor, state: Tensor | None, first: Tensor | None
@@ -233,3 +295,37 @@ class Policy(nn.Module):
 
     def _value_of(self, features: Tensor) -> Tensor:
         return self.value_head(features).squeeze(-1).float()
+
+
+def build_policy(
+    spec: Spec, config: ModelConfig, networks: Networks, seed: int, encoder: EncoderSource | None = None
+) -> Policy:
+    """Build a policy whose weights follow from `seed`, without touching the caller's random state."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return Policy(spec, config, encoder, networks)
+
+
+def resolve_model(config: ModelConfig, spec: Spec, networks: Networks) -> ModelConfig:
+    """Name the groups that each network reads, after refusing the settings that these networks can't follow."""
+    if config.memory != "none" and (networks.head, networks.critic) != ("stochastic", "value"):
+        raise ConfigError("model.memory needs algo=ppo, which learns from sequences of steps.")
+    if networks.critic == "twin" and config.shared:
+        raise ConfigError("The critics of SAC and TD3 read the action, so model.shared=true is not possible.")
+    if networks.critic == "none":
+        if config.critic_hidden is not None or config.critic_groups not in (None, config.actor_groups):
+            raise ConfigError(
+                "DQN and PQN have one network, so model.critic_groups and model.critic_hidden don't apply."
+            )
+        config = config.model_copy(update={"shared": True})
+    return config.resolved(spec)
+
+
+def _make_head(features: int, spec: Spec, config: ModelConfig, networks: Networks) -> Head:
+    if networks.is_bounded:
+        return make_bounded_head(features, spec, networks, config.initial_std)
+    if networks.head == "stochastic":
+        return make_stochastic_head(features, spec.action, config.initial_std)
+    if not isinstance(spec.action, DiscreteAction):
+        raise ConfigError("DQN and PQN need one Discrete action. Use algo=ppo for any other, or algo=sac for a Box.")
+    return ActionValueHead(features, spec.action, networks)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from hotlap.envs.spaces import channels_come_first
 from hotlap.envs.spec import Action, ContinuousAction, Spec, mask_width
-from hotlap.nn.config import Design, ModelConfig
+from hotlap.nn.config import ModelConfig
 from hotlap.nn.critics import TWINS
 from hotlap.nn.encoders.cnn import NATURE_MIN_SIDE, default_layers
+from hotlap.nn.networks import Networks
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Layer:
     critic: bool = False
 
 
-def layers_of(spec: Spec | None, model: ModelConfig, design: Design) -> list[Layer]:
+def layers_of(spec: Spec | None, model: ModelConfig, networks: Networks) -> list[Layer]:
     """model: resolved, if there is a spec. With none, the policy has one input and one output."""
     actions = 1 if spec is None else sum(map(_width, spec.action_parts.values()))
     actor, critic = (model.actor_groups or (), model.critic_groups or ()) if spec else ((), ())
@@ -31,13 +32,13 @@ def layers_of(spec: Spec | None, model: ModelConfig, design: Design) -> list[Lay
 
     layers = [layer for name in actor for layer in encoded[name]]
     layers += _network("model.hidden", features(actor), model.hidden, actions, model)
-    if model.shared or design.kind == "q":
+    if model.shared or networks.critic == "none":
         return layers
     layers += [layer for name in critic if not (name in actor and model.share_encoders) for layer in encoded[name]]
     key = "model.hidden" if model.critic_hidden is None else "model.critic_hidden"
-    twins, inputs = (TWINS, features(critic) + actions) if design.kind == "soft" else (1, features(critic))
-    own = list(_network(key, inputs, model.critic_widths, design.atoms, model))
-    keys = [each.key for each in own[:-1]] + ["algo.atoms" if design.atoms > 1 else key]
+    twins, inputs = (TWINS, features(critic) + actions) if networks.critic == "twin" else (1, features(critic))
+    own = list(_network(key, inputs, model.critic_widths, networks.atoms, model))
+    keys = [each.key for each in own[:-1]] + ["algo.atoms" if networks.atoms > 1 else key]
     return layers + [
         Layer(name, twins * each.weights, twins * each.outputs, each.inputs, critic=True)
         for name, each in zip(keys, own, strict=True)

@@ -4,24 +4,36 @@ import torch
 from torch import Tensor
 
 from hotlap.errors import ConfigError
+from hotlap.nn.networks import Networks
 from hotlap.nn.policy import Policy
 
 TEMPERATURE = 0.1  # action values are logits times this, unless DQN's settings name one
-NOT_COPIED = ("epsilon", "warming_up", ".low", ".high")  # exploration, and the bounds of the new environment
-ALGORITHMS = {"value": "ppo or bc", "q": "dqn", "soft": "sac or fastsac"}
+NOT_COPIED = (
+    "epsilon",
+    "warming_up",
+    "noise_std",
+    ".low",
+    ".high",
+)  # exploration, and the bounds of the new environment
+USERS = {"stochastic": "ppo or bc", "action_values": "dqn or pqn", "squashed": "sac or fastsac", "deterministic": "td3"}
 
 
 def temperature_of(policy: Policy) -> float:
-    return policy.design.temperature or TEMPERATURE
+    return policy.networks.temperature or TEMPERATURE
+
+
+def can_start_from(source: Networks, networks: Networks) -> bool:
+    """Logits and action values convert into each other. The outputs of a bounded head suit only its own kind."""
+    return source.head == networks.head or not (source.is_bounded or networks.is_bounded)
 
 
 @torch.no_grad()
 def copy_weights(source: Policy, policy: Policy) -> None:
     """Afterwards it acts as `source` does. A critic that differs in shape stays as it is."""
-    kinds = (source.design.kind, policy.design.kind)
-    if kinds.count("soft") == 1:
+    kinds = (source.networks.head, policy.networks.head)
+    if not can_start_from(source.networks, policy.networks):
         raise ConfigError(
-            f"init: a run of {ALGORITHMS[kinds[0]]} can't start one of {ALGORITHMS[kinds[1]]}, whose outputs mean "
+            f"init: a run of {USERS[kinds[0]]} can't start one of {USERS[kinds[1]]}, whose outputs mean "
             "something else. algo=bc with algo.teacher=RUN can imitate any run."
         )
     if source.actor_groups != policy.actor_groups or source.config.activation != policy.config.activation:
@@ -56,14 +68,14 @@ def _actor_shapes(policy: Policy) -> dict[str, torch.Size]:
 
 def _converted(source: Policy, policy: Policy) -> dict[str, Tensor]:
     """Between logits with a value, and action values."""
-    if source.design.kind == policy.design.kind:
+    if source.networks.head == policy.networks.head:
         return {}
-    given, to_q = source.state_dict(), policy.design.kind == "q"
+    given, to_q = source.state_dict(), policy.networks.head == "action_values"
     scale = temperature_of(policy) if to_q else 1 / temperature_of(source)
     converted = {name: scale * values for name, values in given.items() if name.startswith("head.output.")}
     for part in ("weight", "bias"):
-        if to_q and source.config.shared:
+        if to_q and source.config.shared and source.networks.critic == "value":
             converted[f"head.state_value.{part}"] = source.return_scale.unit * given[f"value_head.{part}"]
-        elif not to_q and source.design.dueling:
+        elif not to_q and source.networks.dueling:
             converted[f"value_head.{part}"] = given[f"head.state_value.{part}"]
     return converted | ({"return_scale.unit": torch.ones(())} if to_q else {})

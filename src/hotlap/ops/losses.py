@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float | Tensor) -> Tensor:
     """The negated PPO surrogate, min(r A, clip(r) A) (Schulman et al., 2017)."""
     return -advantage * torch.where(advantage > 0, ratio.clamp(max=1 + clip), ratio.clamp(min=1 - clip))
 

@@ -22,3 +22,9 @@ class RandomStream:
     def next(self) -> torch.Generator:
         self.uses += 1
         return self._generator.manual_seed(derive_seed(self._seed, self._purpose, self.uses))
+
+    def state_dict(self) -> int:
+        return self.uses
+
+    def load_state_dict(self, uses: int) -> None:
+        self.uses = uses

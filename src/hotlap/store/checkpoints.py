@@ -16,12 +16,13 @@ from torch import Tensor
 from hotlap.data.blocks import Reader
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError, RunError, pass_again
-from hotlap.nn.config import Design, ModelConfig
+from hotlap.nn.config import ModelConfig
 from hotlap.nn.encoders.base import EncoderSource
-from hotlap.nn.policies import build_policy
-from hotlap.nn.policy import Policy
+from hotlap.nn.networks import Networks
+from hotlap.nn.policy import Policy, build_policy
 from hotlap.store import block_files
 from hotlap.store.files import SCRATCH_PREFIX, written_atomically
+from hotlap.store.migration import FORMAT, migrate_manifest, migrate_training
 from hotlap.store.state import join_state, split_state
 
 logger = logging.getLogger(__name__)
@@ -34,16 +35,21 @@ POLICY_FILES = (MANIFEST, POLICY, TRAINING)  # all but the blocks, which only tr
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
+    format: int
     spec: Spec
     model: ModelConfig
-    design: Design
+    networks: Networks
     weights: dict[str, Tensor]
     training: dict[str, Any]
     blocks: dict[str, int]  # the files that `training` reads as it needs them, with their checksums
 
     def policy(self, encoder: EncoderSource | None = None) -> Policy:
         self.require_encoder(encoder)
-        return self.fill(build_policy(self.spec, self.model, self.design, 0, encoder if self.model.encoder else None))
+        return self.fill(build_policy(self.spec, self.model, self.networks, 0, encoder if self.model.encoder else None))
+
+    def training_for(self, policy: Policy) -> dict[str, Any]:
+        """Return the state of training in today's format. Older formats need the policy, to name its parameters."""
+        return migrate_training(self.training, self.format, policy)
 
     def require_encoder(self, encoder: EncoderSource | None) -> None:
         if self.model.encoder and encoder is None:
@@ -84,12 +90,13 @@ class Checkpoints:
         tensors: dict[str, Tensor] = {}
         blocks: dict[str, Reader] = {}
         manifest = {
+            "format": FORMAT,
             "step": step,
             "score": score,
             "evaluated": evaluated,
             "spec": spec.model_dump(mode="json"),
             "model": policy.config.model_dump(mode="json"),
-            "design": policy.design.model_dump(mode="json"),
+            "networks": policy.networks.model_dump(mode="json"),
             "training": split_state(training, tensors, blocks),
         }
         files = {POLICY: safetensors.torch.save(weights), TRAINING: safetensors.torch.save(tensors)}
@@ -160,13 +167,15 @@ def read_checkpoint(path: Path, with_blocks: bool) -> Checkpoint:
     for name, checksum in _checksums(manifest, files).items():
         if checksum != saved[name]:
             raise ValueError(f"{name} doesn't match its checksum")
+    manifest = migrate_manifest(manifest)
     tensors = {name: safetensors.torch.load(content) for name, content in files.items()}
     blocks = block_files.readers(path, manifest.get("blocks", {})) if with_blocks else None
     return Checkpoint(
         path=path,
+        format=manifest["format"],
         spec=Spec.model_validate(manifest["spec"]),
         model=ModelConfig.model_validate(manifest["model"]),
-        design=Design.model_validate(manifest.get("design", {})),
+        networks=Networks.model_validate(manifest["networks"]),
         weights=tensors[POLICY],
         training=join_state(manifest["training"], tensors[TRAINING], blocks),
         blocks=manifest["blocks"] if blocks else {},

@@ -14,9 +14,8 @@ import filelock
 from hotlap.errors import ConfigError
 from hotlap.store.checkpoints import Checkpoints
 from hotlap.store.files import WriteError, reason, written_atomically
+from hotlap.store.migration import FORMAT
 
-# Every released format must keep opening. Each only adds fields, whose defaults describe a run of the one before.
-FORMAT = 4
 MARKER, CONFIG, METRICS, IMITATION, LOCK = "run.json", "config.yaml", "metrics.jsonl", "imitation", ".lock"
 CHECKPOINTS, INPUTS, INPUT_COPIES = "checkpoints", "inputs.json", "inputs"
 OWN_NAMES = (MARKER, CONFIG, METRICS, IMITATION, CHECKPOINTS, INPUTS, INPUT_COPIES)

@@ -6,13 +6,8 @@ from contextlib import contextmanager
 
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
-from hotlap.algos.bc import BCConfig
-from hotlap.algos.config import AlgoConfig
-from hotlap.algos.off_policy import OffPolicy
-from hotlap.algos.off_policy_config import OffPolicyConfig
-from hotlap.algos.ppo import PPO
-from hotlap.algos.ppo_config import PPOConfig
-from hotlap.algos.registry import CONFIGS
+from hotlap.algos.config import AlgorithmConfig
+from hotlap.algos.registry import allows_several_learners, build_algorithm, config_class
 from hotlap.config.idle import require_learning_settings_used
 from hotlap.config.modules import Modules
 from hotlap.config.run_config import RunConfig
@@ -28,8 +23,7 @@ from hotlap.evaluation.opponents import Opponent
 from hotlap.evaluation.periodic import Evaluator
 from hotlap.nn.cost import row_cost
 from hotlap.nn.encoders.base import UserEncoder
-from hotlap.nn.policies import build_policy
-from hotlap.nn.policy import Policy
+from hotlap.nn.policy import Policy, build_policy
 from hotlap.nn.transfer import copy_weights
 from hotlap.ops.randomness import derive_seed
 from hotlap.settings import validate
@@ -52,7 +46,7 @@ def assemble(
     """Writes nothing, so that a mistake found here leaves no folder behind. `start` has the first weights."""
     device, algorithm_class = hardware.choose_device(config.device), modules.algorithm(config.algo)
     given = config.algo.model_dump(exclude_unset=True, warnings=False)
-    algo = validate(CONFIGS.get(config.algo.name) or getattr(algorithm_class, "Config", PPOConfig), given, "algo.")
+    algo = validate(config_class(algorithm_class), given, "algo.")
     _require_divisible(algorithm_class, algo, group.world_size)
     hardware.require_capturable(config.compile, device)
     budget = Budget.of(config, algo, device, group)
@@ -67,7 +61,7 @@ def assemble(
         algo = _suited(algo, config, envs).knowing(config.changes)
         with hardware.using_threads(1):  # orthogonal initialisation rounds differently at each thread count
             seed = derive_seed(config.seed, "weights")
-            policy = build_policy(envs.whole, config.model, algo.design, seed, modules.encoder)
+            policy = build_policy(envs.whole, config.model, algo.networks, seed, modules.encoder)
         if start is not None:
             require_same_spaces(start.spec, envs.spec, start.actor_groups)
             copy_weights(start, policy)
@@ -97,10 +91,10 @@ def assemble(
 
         hardware.keep_freed_memory()
         with hardware.using_threads(int(config.threads)):
-            accel = Accelerator(device, config.precision, config.compile, algo.offloads, group)
+            accel = Accelerator(device, config.precision, config.compile, algo.needs.offloads, group)
             source = envs.source(config, policy, accel, work)
-            taught = [find_teacher(algo.teacher, target, modules, policy, accel)] if isinstance(algo, BCConfig) else []
-            algorithm = algorithm_class(policy.to(device), algo, accel, envs.seed, *taught)
+            taught = [find_teacher(config.teacher, target, modules, policy, accel)] if algo.needs.teacher else []
+            algorithm = build_algorithm(algorithm_class, policy.to(device), algo, accel, envs.seed, *taught)
             yield Loop(config, source, algorithm, accel, envs.whole.slots, stop, evaluator)
 
 
@@ -108,16 +102,16 @@ def initial_policy(config: RunConfig, modules: Modules) -> Policy | None:
     return None if config.init is None else load(config.init, modules={"encoder": modules.encoder})._policy
 
 
-def _require_divisible(algorithm_class: type, algo: AlgoConfig, learners: int) -> None:
-    if learners > 1 and not issubclass(algorithm_class, PPO | OffPolicy):
-        raise ConfigError("With several learners, your own algorithm must be a subclass of hotlap.PPO.")
-    if isinstance(algo, OffPolicyConfig) and algo.batch_size < learners:
+def _require_divisible(algorithm_class: type, algo: AlgorithmConfig, learners: int) -> None:
+    if learners > 1 and not allows_several_learners(algorithm_class):
         raise ConfigError(
-            f"algo.batch_size={algo.batch_size} is a total, and leaves some of {learners} learners no row."
+            "With several learners, your own algorithm must be a subclass of hotlap.PPO or hotlap.Algorithm."
         )
+    if 0 < (rows := algo.needs.batch_size) < learners:
+        raise ConfigError(f"algo.batch_size={rows} is a total, and leaves some of {learners} learners no row.")
 
 
-def _suited(algo: AlgoConfig, config: RunConfig, envs: Environments) -> AlgoConfig:
+def _suited(algo: AlgorithmConfig, config: RunConfig, envs: Environments) -> AlgorithmConfig:
     """With the defaults that depend on the environments, after checking that those fit the settings."""
     given, spec = algo.model_fields_set, envs.whole
     if config.num_envs not in ("auto", spec.num_envs):
@@ -126,23 +120,20 @@ def _suited(algo: AlgoConfig, config: RunConfig, envs: Environments) -> AlgoConf
         raise ConfigError(
             f"num_envs={config.num_envs}, but the environment is already a batch of {spec.num_envs}{over}."
         )
-    if spec.recorded and isinstance(algo, PPOConfig) and not isinstance(algo, BCConfig):
+    if spec.recorded and algo.needs.own_actions:
         raise ConfigError(
-            "PPO learns from its own moves, not from recorded games. Use algo=bc or algo=dqn, or give the games "
-            "to the first stage alone, as imitate.env.KEY=VALUE."
+            "This algorithm, like PPO, learns from its own moves, not from recorded games. Use algo=bc or "
+            "algo=dqn, or give the games to the first stage alone, as imitate.env.KEY=VALUE."
         )
     if "gamma" not in given and envs.agent_time_limit:
         # A value that looks far past the time limit is mostly guesswork, which agents learn to exploit.
         algo = algo.model_copy(update={"gamma": min(algo.gamma, max(0.9, 1 - 2.5 / envs.agent_time_limit))})
-    if isinstance(algo, OffPolicyConfig) and config.num_envs == "auto" and "updates_per_step" not in given:
-        added = max(1, envs.workers / algo.default_num_envs)  # workers must not thin out the updates
-        algo = algo.model_copy(update={"updates_per_step": added * algo.updates_per_step})
-    return algo
+    return algo.with_workers(envs.workers) if config.num_envs == "auto" else algo
 
 
-def _workload(algo: AlgoConfig, policy: Policy, slots: int, steps: int, learners: int) -> hardware.Workload:
+def _workload(algo: AlgorithmConfig, policy: Policy, slots: int, steps: int, learners: int) -> hardware.Workload:
     """Of one learner. slots: of all."""
-    acts = algo.rollout_steps * math.ceil(steps / (algo.rollout_steps * slots))
+    acts = algo.needs.rollout_steps * math.ceil(steps / (algo.needs.rollout_steps * slots))
     updates_per_act, rows = algo.updates(slots)
     multiplies, activations = row_cost(policy)
     return hardware.Workload(
@@ -151,5 +142,5 @@ def _workload(algo: AlgoConfig, policy: Policy, slots: int, steps: int, learners
         rows=rows // learners,
         multiplies=multiplies,
         activations=activations,
-        unrolled=algo.segment_length * len(policy.memories),
+        unrolled=algo.needs.segment_length * len(policy.memories),
     )

@@ -14,15 +14,13 @@ import torch
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
-from hotlap.algos.off_policy_config import OffPolicyConfig
-from hotlap.algos.ppo_config import PPOConfig
+from hotlap.algos.base import Algorithm
 from hotlap.collect.shared_sources import Divided
 from hotlap.config.run_config import RunConfig
 from hotlap.data.batch import Batch
 from hotlap.deploy.agent import require_masks
 from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError, HotlapError, RunError
-from hotlap.nn.policy import Policy
 from hotlap.store.checkpoints import Checkpoint
 from hotlap.store.folder import RunFolder, writing_to
 from hotlap.store.metrics import Metrics, MetricsLog, renamed
@@ -32,10 +30,10 @@ from hotlap.training.signals import StopRequest
 MAX_EMPTY_BATCHES = 1000
 MAX_SKIPPED_IN_A_ROW = 50
 
-# The names that hotlap's sources and evaluations log, and those that SAC and DQN log only once they update.
+# The names that hotlap's sources and evaluations log.
 COLLECTED = {"return_mean", "length_mean", "episodes", "policy_lag", "restarts", "deadlocks", "decisions"}
 EVALUATED = {"eval_return_mean", "eval_return_sem", "eval_length_mean"}
-AFTER_WARMUP = {"value_loss", "value_mean", "policy_loss", "cql_loss", "anchor_kl", "grad_norm", "entropy", "alpha"}
+
 
 Callback = Callable[[dict[str, Any]], Any]
 
@@ -47,13 +45,6 @@ class Stateful(Protocol):
 
 class Source(Stateful, Protocol):
     def next(self) -> Batch: ...
-
-
-class Algorithm(Stateful, Protocol):
-    policy: Policy
-
-    def observe(self, batch: Batch) -> None: ...
-    def update(self, progress: float) -> dict[str, Tensor]: ...
 
 
 class Order(IntEnum):
@@ -88,21 +79,22 @@ class Loop:
         self.compiler, self._group = accel.compile, accel.group
         self.saved_step: int | None = None
         self._evaluation_seconds = 0.0
-        self._learned_names = set(AFTER_WARMUP if isinstance(config.algo, OffPolicyConfig) else ())
+        self._learned_names = set(algorithm.late_metrics)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         policy = self.algorithm.policy
         require_same_spaces(checkpoint.spec, policy.spec, policy.groups)
         require_masks(checkpoint.spec, policy.spec.masked)
         regrouped = len(checkpoint.training["source"].get("learners", [None])) != self._group.world_size
-        if checkpoint.spec.slots != self._slots and not (regrouped and isinstance(self.config.algo, PPOConfig)):
+        if checkpoint.spec.slots != self._slots and not (regrouped and self.config.algo.needs.divides_envs):
             raise ConfigError("num_envs in config.yaml differs from the checkpoint's. Change it back.")
-        if checkpoint.design != policy.design:
+        if checkpoint.networks != policy.networks:
             raise ConfigError("algo.* in config.yaml describes other networks than the checkpoint's. Change it back.")
         checkpoint.fill(policy)
         self.agree(Order.RESTORE)
-        self._group.broadcast(lambda: (checkpoint.weights, checkpoint.training))
-        self._restore(checkpoint.training)
+        training = checkpoint.training_for(policy)
+        self._group.broadcast(lambda: (policy.state_dict(), training))
+        self._restore(training)
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(state["algorithm"])
@@ -166,8 +158,7 @@ class Loop:
 
     def _learn(self, batch: Batch) -> dict[str, float]:
         with self._group.watched():
-            self.algorithm.observe(batch)
-            return _to_host(self.algorithm.update(self.progress.step / self.config.steps))
+            return _to_host(self.algorithm.run_iteration(batch, self.progress.step / self.config.steps))
 
     def run(self, folder: RunFolder, display: Display, callback: Callback | None = None) -> None:
         """Train on from the saved checkpoint until `steps` is reached, the callback says stop, or a signal comes."""

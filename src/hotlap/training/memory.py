@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
-from hotlap.algos.config import AlgoConfig, Footprint
+from hotlap.algos.config import AlgorithmConfig, Needs
 from hotlap.config.run_config import RunConfig
 from hotlap.data.replay import row_bytes as replay_row_bytes
 from hotlap.distributed.group import LearnerGroup
@@ -23,7 +23,9 @@ from hotlap.envs.copies import watching_copies
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import ContinuousAction, Spec
 from hotlap.errors import ConfigError
-from hotlap.nn.config import Design, ModelConfig
+from hotlap.nn.config import ModelConfig
+from hotlap.nn.networks import Networks
+from hotlap.nn.policy import resolve_model
 from hotlap.nn.sizes import Layer, layers_of
 
 FLOAT = 4  # bytes
@@ -48,8 +50,8 @@ class Budget:
     """What decides a run's size, apart from its environment. It travels to collectors, so it holds no user's code."""
 
     model: ModelConfig
-    design: Design
-    footprint: Footprint
+    networks: Networks
+    needs: Needs
     device: str
     activation_bytes: int
     max_inputs: int  # observed numbers in one of PPO's backward passes
@@ -58,14 +60,14 @@ class Budget:
     processes: tuple[Need, ...]
 
     @classmethod
-    def of(cls, config: RunConfig, algo: AlgoConfig, device: str, group: LearnerGroup) -> Self:
+    def of(cls, config: RunConfig, algo: AlgorithmConfig, device: str, group: LearnerGroup) -> Self:
         halved = config.precision == "bf16" or (config.precision == "auto" and hardware.has_fast_bf16(device))
         here = 0 if config.cluster not in (None, "local") else group.local_world_size / group.world_size
         forked = config.num_envs if config.subprocesses and config.num_envs != "auto" else 0
         return cls(
             model=config.model,
-            design=algo.design,
-            footprint=algo.footprint,
+            networks=algo.networks,
+            needs=algo.needs,
             device=device,
             activation_bytes=2 if halved else FLOAT,
             max_inputs=Accelerator(device).max_inputs,
@@ -80,8 +82,8 @@ class Budget:
     def require(self, spec: Spec | None, num_envs: int, copy_bytes: float = 0, own_weights: int = 0) -> None:
         """spec: of any number of copies. num_envs: of the whole run. own_weights: of a user's encoder."""
         model = self.model if spec is None else self._resolved(spec)
-        layers = [*layers_of(spec, model, self.design), Layer("the size of model.encoder", own_weights, 0)]
-        share = 1 / self.learners if self.footprint.divides_envs else 1
+        layers = [*layers_of(spec, model, self.networks), Layer("the size of model.encoder", own_weights, 0)]
+        share = 1 / self.learners if self.needs.divides_envs else 1
         slots = share * num_envs * (1 if spec is None else spec.agents)
         networks, rollout = self._networks(layers), self._rollout(spec, model, slots)
         kept = [networks, *self._replay(spec, model)]
@@ -94,33 +96,34 @@ class Budget:
             working = [need._replace(size=self.neighbours * need.size) for need in (*kept, rollout, *passing)]
             _require("cpu", [*host, *working[:-1], max(working[-1], *saving)])
         else:
-            _require(self.device, [*kept, *passing, *[rollout] * (not self.footprint.offloads)])
-            _require("cpu", [*host, *saving, *[rollout] * self.footprint.offloads])
+            _require(self.device, [*kept, *passing, *[rollout] * (not self.needs.offloads)])
+            _require("cpu", [*host, *saving, *[rollout] * self.needs.offloads])
 
     def _resolved(self, spec: Spec) -> ModelConfig:
-        return self.model.model_copy(update={"shared": True} if self.design.kind == "q" else {}).resolved(spec)
+        return resolve_model(self.model, spec, self.networks)
 
     def _networks(self, layers: Sequence[Layer]) -> Need:
         """Adam keeps two moments of each weight."""
-        targeted = {"value": [], "q": layers, "soft": [layer for layer in layers if layer.critic]}[self.design.kind]
-        weights = (3 + self.footprint.anchored) * sum(layer.weights for layer in layers)
+        twins = self.networks.critic == "twin"
+        targeted = [layer for layer in layers if self.needs.target_network and (layer.critic or not twins)]
+        weights = (3 + self.needs.anchored) * sum(layer.weights for layer in layers)
         size = FLOAT * (weights + sum(layer.weights for layer in targeted))
         return Need(size, "The networks and their optimiser need", max(layers, key=lambda layer: layer.weights).key)
 
     def _rollout(self, spec: Spec | None, model: ModelConfig, slots: float) -> Need:
         row = ROLLOUT_ROW_BYTES + _observed(spec, model)[1]
-        size = self.footprint.rollout_steps * (ROLLOUT_STEP_BYTES + slots * row) + slots * row
+        size = self.needs.rollout_steps * (ROLLOUT_STEP_BYTES + slots * row) + slots * row
         return Need(size, "A rollout needs", "num_envs or algo.horizon")
 
     def _replay(self, spec: Spec | None, model: ModelConfig) -> Iterator[Need]:
-        if spec is not None and self.footprint.replay_rows:
+        if spec is not None and self.needs.replay_rows:
             parts = spec.action_parts.values()
             action = sum(FLOAT * len(part.low) if isinstance(part, ContinuousAction) else 8 for part in parts)
-            size = self.footprint.replay_rows * replay_row_bytes(spec, _groups(model), action)
+            size = self.needs.replay_rows * replay_row_bytes(spec, _groups(model), action)
             yield Need(size, "The replay buffer needs", "algo.buffer_size")
 
     def _passes(self, spec: Spec | None, model: ModelConfig, layers: Sequence[Layer], slots: float) -> Iterator[Need]:
-        plan, (numbers, observed) = self.footprint, _observed(spec, model)
+        plan, (numbers, observed) = self.needs, _observed(spec, model)
         widest, rollout_rows = max(layers, key=lambda layer: layer.outputs), plan.rollout_steps * slots
         if plan.batch_size:
             # The critics' step keeps their activations, and SAC's actor step those of both. Rows have two observations.
@@ -130,7 +133,7 @@ class Budget:
             rows = min(rollout_rows / plan.minibatches, self.max_inputs / numbers / 2)
             keys, row = "num_envs or algo.horizon (or raise algo.minibatches)", observed
         row += self.activation_bytes * sum(layer.outputs for layer in layers if layer.weights)
-        gradients = FLOAT * sum(layer.weights for layer in layers if layer.critic or self.design.kind != "soft")
+        gradients = FLOAT * sum(layer.weights for layer in layers if layer.critic or self.networks.critic != "twin")
         yield Need(rows * row + gradients, "An update needs", f"{keys}, or {widest.key}")
         yield Need(slots * self.activation_bytes * widest.outputs, "Acting needs", f"num_envs, or {widest.key}")
         dense = all(layer.inputs or not layer.weights for layer in layers) and not model.encoder

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hotlap.algos.ppo_config import PPOConfig
 from hotlap.config.configuring import with_checked_changes
 from hotlap.config.imports import importable_name
 from hotlap.config.modules import SETTINGS, Modules, by_role, importable_names, take_modules
@@ -118,7 +117,7 @@ def _take_group(settings: dict[str, Any], key: str) -> dict[str, Any]:
 def _changed(saved: RunConfig, changes: dict[str, Any]) -> RunConfig:
     regrouped = changes.get("learners", saved.learners) != saved.learners
     # A factory that returns a batch is called once by each learner, so their number decides num_envs.
-    allowed = (*RESUME_KEYS, *["num_envs"] * (regrouped and isinstance(saved.algo, PPOConfig)))
+    allowed = (*RESUME_KEYS, *["num_envs"] * (regrouped and saved.algo.needs.divides_envs))
     for key in changes:
         if key not in allowed:
             raise ConfigError(f"A resumed run can't change '{key}'. {suggest(key, RESUME_KEYS)}")

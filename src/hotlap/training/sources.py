@@ -8,8 +8,7 @@ from functools import partial
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.cuda_graphs import KERNEL_MODES
-from hotlap.algos.config import AlgoConfig
-from hotlap.algos.off_policy_config import OffPolicyConfig
+from hotlap.algos.config import AlgorithmConfig
 from hotlap.collect.pool import Pool
 from hotlap.collect.shared_sources import Divided, Mirrored, Own
 from hotlap.collect.turns import make_collector
@@ -56,10 +55,10 @@ class Environments:
             mode = config.compile if device == "cuda" else KERNEL_MODES.get(config.compile, config.compile)
             acting = {"device": device, "precision": precision, "compile_mode": mode}
             threads = hardware.choose_threads("auto", replace(work, rows=own.spec.slots // own.size), self.worker_cores)
-            own.start(policy, algo.rollout_steps, algo.segment_length, accel, acting, threads)
+            own.start(policy, algo.needs.rollout_steps, algo.needs.segment_length, accel, acting, threads)
         elif self.own is not None:
             with group.watched():
-                shape = (algo.rollout_steps, accel, self.seed, algo.segment_length)
+                shape = (algo.needs.rollout_steps, accel, self.seed, algo.needs.segment_length)
                 own = make_collector(self.own, policy.to(accel.device), *shape)
         if own is not None and (group.world_size == 1 or self.divided):
             return Divided(own, group, self.whole.slots) if self.divided else own
@@ -69,10 +68,10 @@ class Environments:
 
 @contextmanager
 def opened_environments(
-    config: RunConfig, algo: AlgoConfig, target: Target, opponent: Opponent, group: LearnerGroup,
+    config: RunConfig, algo: AlgorithmConfig, target: Target, opponent: Opponent, group: LearnerGroup,
     cluster: Cluster | None, budget: Budget, stopping: Callable[[], bool],
 ) -> Iterator[Environments]:  # fmt: skip
-    divided = group.world_size > 1 and not isinstance(algo, OffPolicyConfig)
+    divided = group.world_size > 1 and algo.needs.divides_envs
     collecting = group.world_size if divided else 1  # learners
     remote = cluster is not None and not (config.cluster_learners and group.world_size > 1)
     workers = max(config.workers, collecting) if config.workers or remote else 0

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.bc import Teacher
-from hotlap.algos.teachers import FunctionTeacher, PolicyTeacher
+from hotlap.algos.parts.teachers import FunctionTeacher, PolicyTeacher
 from hotlap.config.modules import Modules, names_code
 from hotlap.config.targets import Target
 from hotlap.deploy.agent import require_masks

@@ -1,28 +1,24 @@
-"""The network of DQN: a value for each action."""
+"""The head that gives a value to each discrete action, as DQN and PQN need."""
 
 import torch
 from torch import Tensor
 
-from hotlap.envs.protocol import Observations
 from hotlap.envs.spec import DiscreteAction
-from hotlap.errors import ConfigError
-from hotlap.nn.config import Design
-from hotlap.nn.encoders.base import EncoderSource
-from hotlap.nn.heads import ILLEGAL_LOGIT, CategoricalHead
+from hotlap.nn.heads.stochastic import ILLEGAL_LOGIT, CategoricalHead
 from hotlap.nn.layers import linear
-from hotlap.nn.policy import Policy
+from hotlap.nn.networks import Networks
 from hotlap.ops.sampling import explore
 
 
-class QHead(CategoricalHead):
+class ActionValueHead(CategoricalHead):
     """Outputs action values. A dueling one adds advantages, centred over legal actions, to a state's value."""
 
     epsilon: Tensor
 
-    def __init__(self, features: int, action: DiscreteAction, design: Design) -> None:
+    def __init__(self, features: int, action: DiscreteAction, networks: Networks) -> None:
         super().__init__(features, action)
-        self.state_value = linear(features, 1, gain=0.01) if design.dueling else None
-        self._temperature, self._top_p = design.temperature, design.top_p
+        self.state_value = linear(features, 1, gain=0.01) if networks.dueling else None
+        self._temperature, self._top_p = networks.temperature, networks.top_p
         self.register_buffer("epsilon", torch.zeros(()))
 
     @property
@@ -42,28 +38,13 @@ class QHead(CategoricalHead):
             values = values - center + self.state_value(features)
         return values if mask is None else torch.where(mask, values, ILLEGAL_LOGIT)
 
+    def chosen(self, values: Tensor, action: Tensor) -> Tensor:
+        """Pick each row's value [n] of `action` from `values` [n, actions]."""
+        # Selecting by comparison fuses when compiled, and the backward pass of a gather doesn't.
+        return torch.where(action[:, None] == torch.arange(self.width, device=action.device), values, 0.0).sum(-1)
+
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
         noise.uniform_(generator=generator)
 
     def sample(self, values: Tensor, noise: Tensor) -> Tensor:
         return explore(values, values > ILLEGAL_LOGIT, noise, self.epsilon, self._temperature, self._top_p)
-
-
-class QPolicy(Policy):
-    head: QHead
-
-    def _add_networks(self, encoder: EncoderSource | None) -> None:
-        if not isinstance(self.spec.action, DiscreteAction):
-            raise ConfigError("DQN needs one Discrete action. Use algo=ppo for any other, or algo=sac for a Box.")
-        self.actor, features = self._network(self.actor_groups, encoder, self.config.hidden)
-        self.head, self.critic = QHead(features, self.spec.action, self.design), None
-
-    @property
-    def recorded(self) -> tuple[str, ...]:
-        return ()
-
-    def value(
-        self, obs: Observations, state: Tensor | None = None, first: Tensor | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        """Of the best legal action."""
-        return self(obs, mask=mask)[0].amax(-1)

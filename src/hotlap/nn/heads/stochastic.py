@@ -242,7 +242,7 @@ class MixedHead(BaseHead):
 Head = SingleHead | MixedHead
 
 
-def make_head(features: int, action: Action | dict[str, Action], initial_std: float) -> Head:
+def make_stochastic_head(features: int, action: Action | dict[str, Action], initial_std: float) -> Head:
     if isinstance(action, dict):
         return MixedHead({name: _single_head(features, part, initial_std) for name, part in action.items()}, action)
     return _single_head(features, action, initial_std)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from hotlap.algos.optimizer import FlatAdam
+from hotlap.algos.parts.adam import Adam
 
 QUINTIC = (3.4445, -4.775, 2.0315)
 ITERATIONS = 5
@@ -24,21 +24,27 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x
 
 
-class FlatMuon(FlatAdam):
+class Muon(Adam):
     """Vectors and the `outputs` layers are left to Adam, as Muon's authors advise."""
 
     def __init__(
-        self, module: nn.Module, outputs: Iterable[nn.Module], lr: float, max_grad_norm: float, weight_decay: float
+        self,
+        module: nn.Module,
+        outputs: Iterable[nn.Module],
+        lr: float,
+        max_grad_norm: float,
+        epsilon: float,
+        weight_decay: float,
     ) -> None:
-        super().__init__(module, lr, max_grad_norm, weight_decay=weight_decay)
+        super().__init__(module, lr, max_grad_norm, epsilon=epsilon, weight_decay=weight_decay)
         left_to_adam = {parameter for layer in outputs for parameter in layer.parameters()}
-        self._is_matrix = [each.ndim > 1 and each not in left_to_adam for each in self._parameters]
+        self._is_matrix = [each.ndim > 1 and each not in left_to_adam for each in self.parameters.values()]
 
     def _step(self, rate: Tensor, epsilon: Tensor, gradient: Tensor, taken: Tensor) -> Tensor:
-        sizes, beta = [parameter.numel() for parameter in self._parameters], self._betas[0]
+        sizes, beta = [parameter.numel() for parameter in self.parameters.values()], self._betas[0]
         steps = list(super()._step(rate, epsilon, gradient, taken).split(sizes))
         ahead = (beta * self._mean + (1 - beta) * gradient).split(sizes)  # Nesterov's momentum
-        for index, parameter in enumerate(self._parameters):
+        for index, parameter in enumerate(self.parameters.values()):
             if self._is_matrix[index]:
                 matrix = ahead[index].view(len(parameter), -1)
                 size = taken * self.lr * ADAM_SIZE * math.sqrt(max(matrix.shape))

@@ -1,6 +1,7 @@
 """A frozen policy that reads the learner's batches: an anchor, or a teacher."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,17 +15,21 @@ from hotlap.nn.policy import Policy
 ROWS_AT_ONCE = 512
 
 
-class Follower:
-    """It has its own memory, which it carries from batch to batch."""
+class FrozenPolicy:
+    """A policy that no longer learns. If it is recurrent, it carries its own state from batch to batch."""
 
     def __init__(self, policy: Policy, slots: int, accel: Accelerator) -> None:
         self.policy, self._accel = policy.to(accel.device).eval().requires_grad_(False), accel
         self._state = policy.initial_state(slots)
         self._forward_step = accel.compile(self._forward)
 
+    @classmethod
+    def copy_of(cls, policy: Policy, accel: Accelerator) -> Self:
+        return cls(copy.deepcopy(policy), policy.spec.slots, accel)
+
     @torch.no_grad()
     def parameters(self, batch: Batch) -> Tensor:
-        """Of its action distribution: [T, slots, head.width]."""
+        """Return the parameters of its action distribution at each step of the batch: [T, slots, head.width]."""
         horizon, slots = batch.valid.shape
         most = 1 if self._state is not None else max(1, ROWS_AT_ONCE // slots)
         steps = next(count for count in range(most, 0, -1) if horizon % count == 0)

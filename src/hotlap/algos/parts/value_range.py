@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotlap.algos.off_policy_config import SACConfig
+from hotlap.algos.sac_config import SACConfig
 from hotlap.distributed.group import LearnerGroup
 from hotlap.errors import RunError
 from hotlap.nn.critics import TwinCritic
@@ -36,15 +36,15 @@ class ValueRange:
         self._clipping = twins.support.new_zeros(2)  # since the last check: the value lost, and 1 - discount
         twins.stretch.fill_(1)  # `init` may have copied another run's
 
-    def observe(self, steps: int, reward: Tensor, terminated: Tensor) -> None:
+    def observe(self, steps: int, reward: Tensor, terminated: Tensor, afresh: bool) -> None:
+        """Count a batch's rewards and terminations [T, slots], after forgetting the earlier ones if `afresh`."""
+        if afresh:
+            self._totals.zero_()
         self._totals[0] += steps
         self._totals[1:] += torch.stack([reward.sum(), terminated.sum()])
 
-    def forget(self) -> None:
-        self._totals.zero_()
-
     def follow(self, largest_return: Tensor, unit: Tensor, alpha: Tensor) -> None:
-        """largest_return: of the discounted sums so far, in the task's units."""
+        """Fit the atoms to the returns. `largest_return` is the largest discounted sum so far, in the task's units."""
         if not self._follows:
             return
         steps, rewards, ends = self._totals

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
-from hotlap.algos.follower import Follower
+from hotlap.algos.parts.frozen import FrozenPolicy
 from hotlap.data.batch import Batch
 from hotlap.envs.layouts import flat_layout, nested, parts_of
 from hotlap.envs.spec import MASK, Action, ContinuousAction, DiscreteAction, mask_width, require_same_spaces
@@ -18,7 +18,7 @@ from hotlap.nn.imitation import label_of
 from hotlap.nn.policy import Policy
 
 
-class PolicyTeacher(Follower):
+class PolicyTeacher(FrozenPolicy):
     """Labels are its deterministic actions."""
 
     def __init__(self, teacher: Policy, student: Policy, accel: Accelerator) -> None:

@@ -1,0 +1,156 @@
+"""The base of every algorithm."""
+
+from abc import ABCMeta, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.config import AlgorithmConfig
+from hotlap.algos.parts.adam import Adam
+from hotlap.algos.parts.state import Parts
+from hotlap.algos.parts.update import Update
+from hotlap.algos.schedule import Schedule
+from hotlap.data.batch import Batch
+from hotlap.errors import ConfigError
+from hotlap.nn.normalizer import pooled
+from hotlap.nn.policy import Policy
+from hotlap.ops.schedules import DECAYS
+
+Named = dict[str, Tensor]
+
+
+class _FinishedAfterInit(ABCMeta):
+    """Only when the outermost `__init__` has returned is it known what a subclass adds."""
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        algorithm = super().__call__(*arguments, **keywords)
+        algorithm._finish_init()
+        return algorithm
+
+
+class Algorithm(metaclass=_FinishedAfterInit):
+    """Learns a policy from batches of experience. A subclass gives `observe` and `update`, and a nested `Config`.
+
+    The attributes that `__init__` sets are looked after. A module is moved to the device, starts alike on all learners,
+    and is trained by each `Update` whose loss depends on it. Modules, tensors, numbers and anything with a `state_dict`
+    are checkpointed. Optimisers follow the rate's schedule. The policy's normalisers are kept up too.
+
+    Attributes:
+        policy: The networks that `Config.networks` asks for. Change their weights in place.
+        config: The resolved settings. One that was given a schedule is a tensor here, which holds its current value.
+            The exception is `lr`, which is the schedule's peak, as the optimisers scale it themselves.
+        accel: The device, the precision, the compiler and the group of learners.
+        steps_taken: The run's valid steps so far, including the batch at hand.
+        run_progress: The share of the run that came before the batch at hand, from 0 to 1.
+    """
+
+    Config: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
+    late_metrics: ClassVar[frozenset[str]] = frozenset()
+    """The metrics that `update` leaves out at first. No curve of the environment's takes one of these names."""
+    several_learners: ClassVar[bool] = True
+    """Whether it may run with `learners` above 1. It may if an `Update` makes every change to the weights."""
+
+    def __init__(self, policy: Policy, config: Any, accel: Accelerator, seed: int) -> None:
+        self.policy, self.accel = policy, accel
+        self.steps_taken, self.run_progress = 0, 0.0
+        self._schedules = {name: value for name, value in config if isinstance(value, Schedule)}
+        current: dict[str, Any] = {
+            name: torch.tensor(schedule.start, device=accel.device) for name, schedule in self._schedules.items()
+        }
+        if rate := self._schedules.get("lr"):
+            current["lr"] = max(rate.start, rate.end)
+        self.config = config.model_copy(update=current) if current else config
+
+    @abstractmethod
+    def observe(self, batch: Batch) -> None:
+        """Take in a batch. Its tensors are overwritten by the next one, so copy what must last longer."""
+
+    @abstractmethod
+    def update(self, progress: float) -> Mapping[str, Any]:
+        """Improve the policy, and return numbers to log. The metrics of each `Update` are added to them.
+
+        `progress` is the share of the run that came before this batch, from 0 to 1.
+        """
+
+    def explore(self) -> Mapping[str, Any]:
+        """Set how the next batch explores, through `policy.set_exploration`, and return numbers to log."""
+        return {}
+
+    def run_iteration(self, batch: Batch, progress: float) -> dict[str, Any]:
+        """Do all that the loop asks for one batch, and return its metrics."""
+        self.steps_taken, self.run_progress = self.steps_taken + batch.steps + batch.steps_elsewhere, progress
+        scheduled = self._follow_schedules(progress)
+        self._count_observations(batch)
+        self.observe(batch)
+        metrics = self.update(progress)
+        if not isinstance(metrics, Mapping):
+            raise ConfigError(f"An algorithm's `update` must return a dict of single numbers, not {metrics!r}.")
+        self._refresh_normalizers()
+        left = self.update_metrics() if "skipped_updates" not in metrics else {}
+        return {**left, **scheduled, **self.explore(), **metrics}
+
+    def update_metrics(self) -> Named:
+        """Return the mean metrics of every `Update` since the last call, with the counts of steps taken and skipped.
+
+        `updates` and `grad_norm` are those of the first `Update` that was made.
+        """
+        metrics: Named = {}
+        skipped = []
+        for number, (attribute, update) in enumerate(self._all_updates.items()):
+            means, skips = update.drain()
+            skipped.append(skips)
+            if number:
+                means.pop("grad_norm", None)
+            metrics |= {f"{attribute.strip('_')}/{name}" if name in metrics else name: means[name] for name in means}
+        if not skipped:
+            return {}
+        first = next(iter(self._all_updates.values()))
+        return metrics | {"updates": first.taken, "skipped_updates": sum(skipped[1:], skipped[0])}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return everything that resuming needs but the policy, which is saved on its own."""
+        return self._parts.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
+        self._parts.load_state_dict(state)
+
+    def _finish_init(self) -> None:
+        if not hasattr(self, "_schedules"):
+            raise ConfigError(
+                f"{type(self).__name__}.__init__ must call super().__init__(policy, config, accel, seed)."
+            )
+        parts = Parts(self, self.policy)
+        parts.place(self.accel)
+        limit = getattr(self.config, "max_grad_norm", None)
+        # One optimiser each, so that an update moves only the modules that its own loss depends on.
+        self._added = {name: Adam(each, self.config.lr, limit) for name, each in parts.unoptimized().items()}
+        self._parts = Parts(self, self.policy)
+        self._all_updates, self._all_optimizers = self._parts.of_type(Update), self._parts.of_type(Adam)
+        for attribute, update in self._all_updates.items():
+            update.added = list(self._added.values())
+            self._all_optimizers[f"{attribute}.optimizer"] = update.optimizer
+        self.explore()
+
+    def _follow_schedules(self, progress: float) -> dict[str, float]:
+        """Return the value of each setting that was given a schedule."""
+        values = {name: schedule.at(progress) for name, schedule in self._schedules.items()}
+        for name in values.keys() - {"lr"}:
+            getattr(self.config, name).fill_(values[name])
+        if "lr" in values or self.config.schedule in DECAYS:
+            share = values["lr"] / (self.config.lr or 1) if "lr" in values else DECAYS[self.config.schedule](progress)
+            for optimizer in set(self._all_optimizers.values()):
+                optimizer.lr.fill_(optimizer.peak_lr * share)
+        return values
+
+    @torch.no_grad()
+    def _count_observations(self, batch: Batch) -> None:
+        with pooled(self.policy, self.accel.group):
+            self.policy.observe({name: values[:-1] for name, values in batch.obs.items()}, batch.valid)
+
+    def _refresh_normalizers(self) -> None:
+        """This comes after the update, which so sees observations exactly as the acting policy did."""
+        self.policy.refresh_normalizers()

@@ -1,0 +1,88 @@
+"""The base of the algorithms that learn from each rollout for a few epochs, and then discard it."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.base import Algorithm, Named
+from hotlap.algos.config import AlgorithmConfig, Needs
+from hotlap.algos.parts.estimator import Estimator, Outcomes
+from hotlap.algos.parts.samplers import Sampler
+from hotlap.data.batch import Batch
+from hotlap.data.flat_rollout import FlatRollout, Layout, Selection
+from hotlap.errors import ConfigError
+from hotlap.nn.policy import Policy
+from hotlap.settings import Count, Positive
+
+
+class OnPolicyConfig(AlgorithmConfig):
+    """The settings that every `OnPolicy` algorithm has."""
+
+    epochs: Count = 5
+    """Passes over a rollout."""
+    minibatches: Count = 4
+    """Optimiser steps per pass."""
+    max_grad_norm: Positive = 1.0
+    """Limit on the norm of the whole gradient."""
+    normalize_reward: bool = True
+    """Divide rewards by the running root mean square of discounted returns."""
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(rollout_steps=self.horizon, minibatches=self.minibatches)
+
+    def resolved_for(self, policy: Policy, steps: int) -> Self:
+        if self.minibatches > (rows := self.horizon * policy.spec.slots):
+            raise ConfigError(f"algo.minibatches={self.minibatches} is more than a rollout's {rows} rows.")
+        return self
+
+    def updates(self, slots: int) -> tuple[float, int]:
+        return self.epochs * self.minibatches / self.horizon, self.horizon * slots // self.minibatches
+
+
+class OnPolicy(Algorithm):
+    """Turns each rollout into rows to learn from. A subclass gives `estimate`, and an `update` over `minibatches`."""
+
+    Config: ClassVar[type[AlgorithmConfig]] = OnPolicyConfig
+
+    def __init__(self, policy: Policy, config: Any, accel: Accelerator, seed: int) -> None:
+        super().__init__(policy, config, accel, seed)
+        needs, slots = config.needs, policy.spec.slots
+        segments = needs.rollout_steps // needs.segment_length * slots
+        self._layout = Layout(slots, segments, needs.segment_length, accel.offload, accel.max_inputs)
+        self._estimator = Estimator(self.estimate, policy, config.gamma, config.normalize_reward, accel)
+        self._sampler: Any = Sampler(self.config, self._layout, accel, seed)
+        self._rollout_metrics: Named = {}
+
+    @abstractmethod
+    def estimate(self, outcomes: Outcomes) -> Named:
+        """Compute what the loss needs from a whole rollout, such as targets. This is compiled, like a loss.
+
+        Each result [T, slots, ...] becomes a column of the minibatches, and each single number is logged. A column
+        "used" narrows the rows to learn from, which are otherwise the valid ones.
+        """
+
+    def extra_columns(self, batch: Batch) -> Named:
+        """Return more columns [T, slots, ...] for the minibatches. This is not compiled, and sees the whole batch."""
+        return {}
+
+    def minibatches(self) -> Iterator[Selection]:
+        """Yield the minibatches of one epoch over the rollout, each to be passed to an `Update`."""
+        return self._sampler.epoch()
+
+    @torch.no_grad()
+    def observe(self, batch: Batch) -> None:
+        results = self._estimator(batch)
+        self._rollout_metrics = {name: results.pop(name) for name in list(results) if results[name].ndim == 0}
+        rollout = FlatRollout(batch, results | self.extra_columns(batch), self._layout)
+        self._sampler.start(rollout, self.run_progress)
+
+    def update_metrics(self) -> dict[str, Tensor]:
+        return super().update_metrics() | self._rollout_metrics | self._sampler.metrics
+
+    def _count_observations(self, batch: Batch) -> None:
+        """The estimator counts them, as its compiled step reads every observation anyway."""

@@ -1,0 +1,58 @@
+"""The scale of the rewards that are learned from replay."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotlap.algos.parts.outliers import Outliers
+from hotlap.data.batch import Batch
+from hotlap.nn.policy import Policy
+from hotlap.ops.returns import episode_sums
+
+LARGEST_RETURN = 10.0  # with normalize_reward, in the critic's units
+
+
+class RewardScale:
+    """Follows the largest discounted return, with freak rewards capped, and sets the policy's unit of value by it."""
+
+    def __init__(self, policy: Policy, gamma: float, normalizes: bool, measures: bool, device: torch.device) -> None:
+        """`measures` asks for `largest_return` even if rewards are not normalised by it."""
+        self._unit, self._gamma, self._normalizes = policy.return_scale.unit, gamma, normalizes
+        self._measures, self.outliers = measures or normalizes, Outliers()
+        self._running_return = torch.zeros(policy.spec.slots, device=device)
+        self.largest_return = torch.zeros((), device=device)
+
+    def observe(self, batch: Batch) -> tuple[Tensor, bool]:
+        """Return the batch's rewards [T, slots] with outliers capped, and whether earlier statistics were dropped."""
+        largest_before, cap_before = max(self.outliers.largest, default=0.0), self.outliers.cap()
+        self.outliers.observe(batch.reward)
+        cap = self.outliers.cap()
+        reward = batch.reward if cap == math.inf else batch.reward.clamp(-cap, cap)
+        # An outlier that came before there were rewards to compare it with has gone into the statistics whole.
+        if afresh := cap_before == math.inf and cap < largest_before:
+            self._running_return.zero_()
+            self.largest_return.zero_()
+        if self._measures:
+            # Sums run on through time limits, as the values that bootstrap there do.
+            sums, carry = episode_sums(reward, batch.terminated, self._running_return, self._gamma)
+            self._running_return.copy_(carry)
+            largest = self.largest_return.clamp_(min=sums.abs().amax())
+            if self._normalizes:
+                self._unit.copy_(torch.where(largest > 1e-12, largest / LARGEST_RETURN, 1.0))
+        return reward, afresh
+
+    def scaled(self, summed: Tensor, steps: int | None) -> Tensor:
+        """Turn sums of that many rewards, or of whole episodes, into the critic's units."""
+        cap = self.outliers.cap(steps or 1 / max(1 - self._gamma, 1e-9))
+        return (summed if cap == math.inf else summed.clamp(-cap, cap)) / self._unit
+
+    def state_dict(self) -> dict[str, Any]:
+        returns = {"running_return": self._running_return, "largest_return": self.largest_return}
+        return returns | {"largest_rewards": self.outliers.largest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._running_return.copy_(state["running_return"])
+        self.largest_return.copy_(state["largest_return"])
+        self.outliers.largest = state["largest_rewards"]

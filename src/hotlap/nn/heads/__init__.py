@@ -1,0 +1,1 @@
+"""Heads, which turn features into actions: distributions, bounded actions, and action values."""

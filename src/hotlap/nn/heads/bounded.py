@@ -1,0 +1,124 @@
+"""Heads whose raw actions pass through tanh, so that a critic of actions sees them between -1 and 1."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hotlap.envs.spec import CLIPS, UNBOUNDED, ContinuousAction, Spec
+from hotlap.errors import ConfigError
+from hotlap.nn.heads.stochastic import ContinuousHead, MixedHead
+from hotlap.nn.layers import linear
+from hotlap.nn.networks import Networks
+from hotlap.ops.sampling import squashed_gaussian
+
+LOG_STD_RANGE = (-5.0, 1.0)
+FIRST_LOG_STD_RANGE = (-4.94, 0.94)  # all but the last hundredth at each end, where the sigmoid would hardly learn
+
+
+class BoundedHead(ContinuousHead):
+    """What the two heads share. Their first `size` parameters are the likeliest action, before the tanh."""
+
+    warming_up: Tensor
+
+    def __init__(self, action: ContinuousAction, bounds: np.ndarray) -> None:
+        super().__init__(action)
+        self.scale.mul_(torch.from_numpy(bounds))
+        self.size = len(action.low)
+        self.register_buffer("warming_up", torch.tensor(False))
+
+    def sample(self, parameters: Tensor, noise: Tensor) -> Tensor:
+        """Draw raw actions [n, size] from standard normal noise. During the warm-up they are uniform."""
+        normal = noise[:, : self.size]
+        uniform = (normal * math.sqrt(0.5)).erf()
+        return torch.where(self.warming_up, uniform, self._explore(parameters, normal))
+
+    def mode(self, parameters: Tensor) -> Tensor:
+        return parameters[:, : self.size].tanh()
+
+    def control(self, parameters: Tensor, action: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The guard judges the action before the tanh, which would hide an infinity."""
+        control, fields = super().control(parameters, action)
+        return control, {"action": parameters[:, : self.size], "control": fields["control"]}
+
+    def _explore(self, parameters: Tensor, normal: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class SquashedHead(BoundedHead):
+    """A Gaussian through tanh. Its parameters [n, 2 * size] are the mean, and then the log of the spread."""
+
+    def __init__(self, features: int, action: ContinuousAction, bounds: np.ndarray, initial_std: float) -> None:
+        super().__init__(action, bounds)
+        self.width = 2 * self.size
+        self.output = linear(features, self.width, gain=0.01)
+        low, high = LOG_STD_RANGE
+        start = torch.tensor((math.log(initial_std) - low) / (high - low)).logit(0.01)
+        nn.init.constant_(self.output.bias[self.size :], float(start))
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        mean, spread = self.output(features).float().chunk(2, -1)
+        low, high = LOG_STD_RANGE
+        return torch.cat([mean, low + (high - low) * spread.sigmoid()], -1)
+
+    def _explore(self, parameters: Tensor, normal: Tensor) -> Tensor:
+        mean, log_std = parameters.chunk(2, -1)
+        return squashed_gaussian(mean, log_std, normal)[0]
+
+
+class DeterministicHead(BoundedHead):
+    """One action for each observation. While collecting, Gaussian noise of `noise_std` is added to it."""
+
+    noise_std: Tensor
+
+    def __init__(self, features: int, action: ContinuousAction, bounds: np.ndarray) -> None:
+        super().__init__(action, bounds)
+        self.width = self.size
+        self.output = linear(features, self.width, gain=0.01)
+        self.register_buffer("noise_std", torch.zeros(()))
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.output(features).float()
+
+    def _explore(self, parameters: Tensor, normal: Tensor) -> Tensor:
+        return (self.mode(parameters) + self.noise_std * normal).clamp(-1, 1)
+
+
+def make_bounded_head(features: int, spec: Spec, networks: Networks, initial_std: float) -> BoundedHead | MixedHead:
+    actions, bounds = continuous_parts(spec), _bounds(spec, networks.action_bounds)
+    parts: dict[str, BoundedHead] = {
+        name: SquashedHead(features, action, bounds[name], initial_std)
+        if networks.head == "squashed"
+        else DeterministicHead(features, action, bounds[name])
+        for name, action in actions.items()
+    }
+    return MixedHead(parts, spec.action) if isinstance(spec.action, dict) else parts["action"]
+
+
+def continuous_parts(spec: Spec) -> dict[str, ContinuousAction]:
+    """Return the parts of the action by name, or refuse an action that has a discrete one."""
+    parts = {name: part for name, part in spec.action_parts.items() if isinstance(part, ContinuousAction)}
+    if others := set(spec.action_parts) - set(parts):
+        raise ConfigError(f"SAC and TD3 need continuous actions, but '{min(others)}' is discrete. Use algo=ppo or dqn.")
+    return parts
+
+
+def _bounds(spec: Spec, given: tuple[float, ...] | None) -> dict[str, np.ndarray]:
+    """Return how many of its own raw units each dimension of each part reaches to either side."""
+    parts = continuous_parts(spec)
+    clips = spec.deployment.get(CLIPS)  # such a limit may lie far beyond any useful action
+    for name, part in parts.items():
+        if given is None and (clips or np.abs([part.low, part.high]).max() >= UNBOUNDED):
+            raise ConfigError(
+                f"SAC and TD3 need finite action bounds, and '{name}' lacks some. Give the action space its real "
+                "bounds, or say how far actions may reach with algo.action_bounds."
+            )
+    edges = np.cumsum([len(part.low) for part in parts.values()])
+    if given is not None and len(given) not in (1, edges[-1]):
+        raise ConfigError(f"algo.action_bounds needs one number, or {edges[-1]}, not {len(given)}.")
+    bounds = np.resize(given or 1.0, edges[-1])
+    unbounded = np.concatenate([np.abs([part.low, part.high]).max(0) >= UNBOUNDED for part in parts.values()])
+    if given is not None and len(given) == 1 and unbounded.any():
+        bounds[~unbounded] = 1
+    return dict(zip(parts, np.split(bounds, edges[:-1]), strict=True))
