@@ -63,19 +63,11 @@ def test_filler_rows_reach_no_count_or_statistic(mode):
     assert metrics["length_mean"] == pytest.approx((2 * short + 3 * long) / (short + long))
 
 
-class Alternating(Counter):
-    """A user's single environment is scored in one copy, so this one has both lengths in turn."""
-
-    def reset(self, **options):
-        self.length = 5 - self.length
-        return super().reset(**options)
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_evaluation_is_the_same_in_every_mode_and_does_not_favour_short_episodes(mode):
     agent = hotlap.train(Counter, **TINY, steps=1)
-    episodes = 20
-    results = hotlap.evaluate(agent, Alternating if mode is None else counters(mode), episodes=episodes)
+    episodes = 2 if mode is None else 20
+    results = hotlap.evaluate(agent, counters(mode), episodes=episodes)
     sem = 1.5 / np.sqrt(episodes - 1)
     assert results == pytest.approx({"episodes": episodes, "return_mean": 4.5, "return_sem": sem, "length_mean": 2.5})
 

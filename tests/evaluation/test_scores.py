@@ -179,3 +179,9 @@ def test_gymnasiums_own_environments_are_scored_side_by_side():
     agent = hotlap.train("gym:CartPole-v1", **tiny("ppo"), steps=32)
     hotlap.evaluate(agent, lambda: made.append(None) or gym.make("CartPole-v1"), episodes=7)
     assert len(made) == 7
+
+
+def test_copies_that_are_made_differently_are_all_scored():
+    rewards = iter(range(10))
+    agent = hotlap.train(Constant, **tiny("ppo"), steps=32)
+    assert hotlap.evaluate(agent, lambda: Constant(reward=next(rewards), length=1), episodes=10)["return_mean"] == 4.5

@@ -5,11 +5,13 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from helpers import TINY
 from pydantic import BaseModel
 from test_mjcf_fidelity import config_for, dog
 
 import hotlap
 from hotlap.config.overrides import as_tree
+from hotlap.config.targets import RecipeTarget
 from hotlap.tasks.locomotion.config import RewardWeights, WalkConfig
 from hotlap.tasks.locomotion.go1 import GO1
 from hotlap.tasks.locomotion.walk import WalkEnv
@@ -126,3 +128,13 @@ def test_evaluation_uses_the_trained_commands():
 )
 def test_what_makes_another_task_is_kept_in_evaluation(trained, commands, randomize):
     assert configured(trained).kept_in_evaluation() == {"commands": commands, "randomize": randomize}
+
+
+def test_evaluation_and_best_draw_commands_as_training_did(monkeypatch):
+    opened, make = [], RecipeTarget.make
+    monkeypatch.setattr(RecipeTarget, "make", lambda self, env, *rest: opened.append(env) or make(self, env, *rest))
+    env = {"commands": {"standing": 1.0}}
+    run = hotlap.train("go1-walk", **TINY, env=env, steps=1, compile="off", eval_every=1, eval_episodes=1).folder
+    hotlap.evaluate(run, episodes=1, env={"episode_seconds": 0.1})
+    scored = [each for each in opened if each.get("physics") == "reference"]
+    assert len(scored) == 3 and all(each["commands"]["standing"] == 1 for each in scored)

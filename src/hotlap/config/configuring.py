@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hotlap.algos.off_policy_config import UNSTRETCHED_RANGE
 from hotlap.algos.ppo_config import PPOConfig
+from hotlap.algos.sac_config import UNSTRETCHED_RANGE
 from hotlap.config.changes import changed_keys
 from hotlap.config.idle import require_run_settings_used, require_task_settings_used
 from hotlap.config.modules import Modules, named_settings, take_modules

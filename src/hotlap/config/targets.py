@@ -114,6 +114,10 @@ class Target(ABC):
         """The `env.*` settings with their defaults filled in, where those are known."""
         return dict(env)
 
+    def for_evaluation(self, env: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the `env.*` settings with which a policy that was trained on `env` is scored."""
+        return merge(env, self.evaluation)
+
     def rendering(self, mode: str) -> dict[str, Any]:
         """The `env.*` settings that make it draw, in one of Gymnasium's render modes."""
         return {}
@@ -133,6 +137,11 @@ class RecipeTarget(Target):
 
     def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
         return validate(self._recipe.env_config, env, "env.").model_dump(mode="json")
+
+    def for_evaluation(self, env: Mapping[str, Any]) -> dict[str, Any]:
+        """The task's config may keep some trained settings, so that the recipe doesn't test another task."""
+        kept: Any = getattr(validate(self._recipe.env_config, env, "env."), "kept_in_evaluation", dict)()
+        return merge(env, self.evaluation, as_tree(kept))
 
     def needing_trust(self, env: Mapping[str, Any]) -> Mapping[str, Any]:
         return {}  # the recipe's own config checks them

@@ -3,7 +3,6 @@
 import copy
 
 from hotlap.accel.hardware import using_threads
-from hotlap.config.overrides import merge
 from hotlap.config.run_config import RunConfig
 from hotlap.config.targets import Target
 from hotlap.envs.adapters.adapt import share_an_environment
@@ -19,7 +18,7 @@ class Evaluator:
     """Scores the policy as `hotlap eval` would: on the CPU, in a new environment, and always from the same seed."""
 
     def __init__(self, config: RunConfig, target: Target, policy: Policy, training_env: Env | None) -> None:
-        self._target, self._settings = target, merge(config.env, target.evaluation)
+        self._target, self._settings = target, target.for_evaluation(config.env)
         self._trial, self._subprocesses = Trial(episodes=config.eval_episodes), config.subprocesses
         self._num_envs = min(config.eval_episodes, policy.spec.num_envs if config.subprocesses else MAX_ENVS)
         self._policy, self._frozen = policy, copy.deepcopy(policy).cpu().eval()

@@ -84,8 +84,7 @@ def trial_env(
     target = reopening.target
     target.inputs = target.inputs.without({"env": trial.env, "opponent": trial.opponent})
     settings = merge(
-        reopening.inherited,
-        target.evaluation,
+        target.for_evaluation(reopening.inherited),
         target.rendering(render_mode) if render_mode else {},
         trial.env,
     )

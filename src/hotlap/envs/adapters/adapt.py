@@ -13,24 +13,20 @@ from hotlap.envs.adapters.aec import AECTables
 from hotlap.envs.adapters.envpool import SeededPool, is_pool, require_lockstep
 from hotlap.envs.adapters.gym import GymEnvs, GymVectorEnv
 from hotlap.envs.adapters.pettingzoo import ParallelEnvs
+from hotlap.envs.adapters.scoring_copies import is_from_a_library, were_made_alike
 from hotlap.envs.adapters.statistics import refuse_learned_statistics
 from hotlap.envs.adapters.subprocesses import SubprocessEnvs
-from hotlap.envs.adapters.wrappers import layers
 from hotlap.envs.copies import describe_copy, further_copies
 from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError
 
 ONLY_GYMNASIUM = "subprocesses=true is for a target that makes one Gymnasium Env, which this one does not."
 
-# Libraries whose environments and wrappers draw each episode from the seed, so that their copies are independent.
-DRAW_EACH_EPISODE = ("gymnasium.", "pettingzoo.", "mpe2.", "ale_py.")
-
 
 def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False, scoring: bool = False) -> Env:
     """A single Gymnasium or PettingZoo environment is made `copies` times; a batched one keeps its own size.
 
-    For `scoring`, a user's own environment is made once. It may go through a list of scenarios, of which every copy
-    would play the same first few, and no trial can rule that out.
+    For `scoring`, only one copy of a user's own environment is kept, unless they differ. `scoring_copies` says why.
     """
     made = make_env()
     opened = [made]
@@ -46,8 +42,12 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False, 
                 "The factory returned a Gymnasium Env that is a batch itself. For Isaac Lab or mjlab, wrap it in their "
                 "RslRlVecEnvWrapper; otherwise make it a gymnasium.vector.VectorEnv."
             )
-        if scoring and not all(type(layer).__module__.startswith(DRAW_EACH_EPISODE) for layer in layers(made)):
-            copies = 1
+        in_doubt = scoring and copies > 1 and (single or _is_pettingzoo(made)) and not is_from_a_library(made)
+        if in_doubt and _core(second := make_env()) is not _core(made):
+            opened.append(second)
+            copies = 1 if were_made_alike(made, second) else copies
+            if copies == 1 or subprocesses:
+                opened.pop().close()
         if subprocesses:
             if not single:
                 raise ConfigError(ONLY_GYMNASIUM)
@@ -56,7 +56,7 @@ def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False, 
             return SubprocessEnvs(make_env, made, copies)
         if not (single or _is_pettingzoo(made)):
             return _batched(made)
-        for _ in further_copies(copies, lambda: _together([made], make_env).spec):
+        for _ in further_copies(copies + 1 - len(opened), lambda: _together([made], make_env).spec):
             if _core(another := make_env()) is _core(made):
                 if not single:
                     break  # its agents are a batch already
