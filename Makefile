@@ -12,7 +12,7 @@ EXTRAS_demo = robots,export
 EXTRAS_test = classic,robots,driving,mahjong,export,pettingzoo,envpool,ray,dev
 EXTRAS_bench = classic,robots,driving,mahjong,ray,bench
 
-.PHONY: demo test types pytest bench test-gpu bench-gpu test-release docs
+.PHONY: demo test types pytest bench test-gpu bench-gpu test-release docs manual
 
 demo: .venv-demo/installed
 	.venv-demo/bin/hotlap train go1-walk "out=$(RUN)"
@@ -24,6 +24,7 @@ test: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/lint-imports
+	$(MAKE) --no-print-directory manual
 	$(MAKE) --no-print-directory --jobs 2 types pytest
 
 types: .venv-test/installed
@@ -37,6 +38,10 @@ test-release:
 
 docs: .venv-test/installed
 	.venv-test/bin/python docs/write_reference.py
+
+# Not with --quiet, which would hide the warnings from strict mode too.
+manual: .venv-test/installed
+	.venv-test/bin/mkdocs build --strict
 
 test-gpu: .venv-test/installed
 	.venv-test/bin/python -c 'import torch; torch.zeros(1, device="cuda")'

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
+import hotlap
 from hotlap.algos.registry import CONFIGS
 from hotlap.config.recipes import load_recipe
 from hotlap.config.run_config import Imitation, RunConfig
@@ -16,9 +17,13 @@ PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """\
 # Reference of settings
 
-Every key of `hotlap train`, but for `out`, the run folder. [Settings](settings.md) says how to give them. A recipe has
-defaults of its own, which its run's `config.yaml` shows. `make docs` writes this page from the config classes.
+This page lists every key of `hotlap train` except `out`, which names the run folder. [Settings](settings.md) says how
+to give them, and [concepts](concepts.md) defines words such as slot and rollout. A recipe has defaults of its own,
+which its run's `config.yaml` shows. `make docs` writes this page from the config classes.
 """
+SCHEDULES = """\
+[`hotlap.Schedule`](api.md). Where a key above takes a schedule, give these in place of a number, as in
+`algo.entropy_coef.start=0.01 algo.entropy_coef.end=0`"""
 LIMITS = {
     "≥": ("minimum", "ge"),
     ">": ("exclusiveMinimum", "gt"),
@@ -29,6 +34,7 @@ WORDS = {"integer": "integer", "number": "number", "string": "text", "boolean": 
 
 
 def meanings(config):
+    """Return the docstring below each field, which a subclass inherits unless it writes its own."""
     found = {}
     for kind in reversed(config.__mro__[: config.__mro__.index(BaseModel)]):
         for field, after in itertools.pairwise(ast.parse(inspect.getsource(kind)).body[0].body):
@@ -38,7 +44,9 @@ def meanings(config):
 
 
 def allowed(schema):
-    """A JSON schema in a few words."""
+    """Say in a few words what a JSON schema allows."""
+    if schema.get("$ref", "").endswith("/Schedule"):
+        return "a [schedule](#schedules)"
     if choices := schema.get("enum", [schema["const"]] if "const" in schema else None):
         return ", ".join(f"`{choice}`" for choice in choices)
     if "anyOf" in schema:
@@ -71,7 +79,7 @@ def shown(value):
 
 
 def rows(prefix, settings, only):
-    """settings: instances of one class, or of its subclasses, whose values are the columns of defaults."""
+    """Yield a row for each key that `only` accepts. Each of `settings` gives a column of defaults."""
     config = type(settings[0])
     meaning = meanings(config)
     for name, field in config.model_fields.items():
@@ -82,7 +90,8 @@ def rows(prefix, settings, only):
             yield from rows(f"{prefix}{name}.", values, lambda _: True)
         else:
             takes = allowed(TypeAdapter(field.rebuild_annotation()).json_schema())
-            yield [f"`{prefix}{name}`", *map(shown, values), takes, meaning[name]]
+            defaults = ["required" if field.is_required() else shown(value) for value in values]
+            yield [f"`{prefix}{name}`", *defaults, takes, meaning[name]]
 
 
 def section(title, page, prefix, columns, only=lambda name: True):
@@ -101,7 +110,7 @@ def algorithms(*names):
 
 
 def reference():
-    run, shared = {"Default": RunConfig()}, CONFIGS["sac"].__base__.model_fields
+    run, shared = {"Default": RunConfig()}, hotlap.OffPolicyConfig.model_fields
     changes = [
         f"| `{name}` | {config.default_num_envs} | {shown(defaults.steps)} | {shown(defaults.model.hidden)} | "
         f"{shown(defaults.model.activation)} | {shown(defaults.model.layer_norm)} |\n"
@@ -118,6 +127,7 @@ def reference():
             *changes,
             section("The model", "[networks](networks.md)", "model.", {"Default": RunConfig().model}),
             section("PPO", "[PPO](ppo.md)", "algo.", algorithms("ppo")),
+            section("PQN", "[PPO and PQN](ppo.md)", "algo.", algorithms("pqn")),
             section(
                 "Imitation", "[imitation](imitation.md). The other keys are PPO's, but for `anchor`", "algo.",
                 algorithms("bc"), lambda name: name in ("teacher", "epochs", "minibatches"),
@@ -126,16 +136,18 @@ def reference():
                 "A first stage", "[imitation](imitation.md#both-in-one-command)", "imitate.", {"Default": Imitation()}
             ),
             section(
-                "Learning from replay", "[SAC, FastSAC and DQN](off-policy.md)", "algo.",
-                algorithms("sac", "fastsac", "dqn"), lambda name: name in shared,
+                "Learning from replay", "[SAC, TD3 and DQN](off-policy.md)", "algo.",
+                algorithms("sac", "fastsac", "td3", "dqn"), lambda name: name in shared,
             ),
             section(
                 "SAC and FastSAC", "[their page](off-policy.md#sac-and-fastsac)", "algo.", algorithms("sac", "fastsac"),
                 lambda name: name not in shared,
             ),
+            section("TD3", "[its page](off-policy.md)", "algo.", algorithms("td3"), lambda name: name not in shared),
             section(
                 "DQN", "[its page](off-policy.md#dqn)", "algo.", algorithms("dqn"), lambda name: name not in shared
             ),
+            section("Schedules", SCHEDULES, "algo.KEY.", {"Default": hotlap.Schedule(start=1, end=1)}),
             section("Walking", "[walking robots](locomotion.md)", "env.", task("go1-walk", "g1-walk")),
             section("Driving", "[driving](driving.md)", "env.", task("drive", "drive-gpu")),
             section("Mahjong", "[mahjong](mahjong.md)", "env.", task("mahjong")),

@@ -128,7 +128,7 @@ def follow(page, command, shorten=shortened):
 
 
 QUICK = ("README.md", "usage.md", "environments.md", "migrating.md", "networks.md", "ppo.md", "off-policy.md")
-QUICK += ("classic.md", "imitation.md", "reports.md")
+QUICK += ("index.md", "concepts.md", "classic.md", "imitation.md", "reports.md")
 SLOW = ("adapters.md", "driving.md", "games.md", "locomotion.md", "mahjong.md", "own-robot.md", "profiling.md")
 SLOW += ("workers.md",)
 ELSEWHERE = ("quickstart.md", "scaling.md", "extending.md", "exports.md")
