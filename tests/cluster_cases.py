@@ -19,9 +19,11 @@ from helpers import (
     wait_for_iterations,
 )
 from processes import descendants, gone
+from test_source_calls import levels_in, started_pool
 from toys import Aim
 
 import hotlap
+from hotlap.distributed.cluster import opened_cluster
 
 if "HOTLAP_LOOPBACK_ONLY" not in os.environ:
     pytest.skip("Ray is started only under tests/loopback-only", allow_module_level=True)
@@ -85,6 +87,21 @@ class TestTwoNodes:
         assert [line["step"] for line in lines] == list(range(32, 1601, 32)) and lines[-1]["restarts"] == 3
         assert {line["policy_lag"] for line in lines} == {0, 1} and len(pids()) == 5
         assert lines[-1]["return_mean"] > lines[0]["return_mean"] / 2 and "died from signal 9" in caplog.text
+
+    @pytest.mark.slow
+    def test_a_replacement_catches_up_with_the_curriculum(self, cluster):
+        with (
+            opened_cluster(cluster.address, 60) as opened,
+            started_pool(partial(opened.hire, ["Collector 0"], 1, 1, 0, 60, 1), [0]) as pool,
+        ):
+            state = pool.state_dict()
+            state["workers"][0]["env"] = {"envs": [{"level": 10}] * 2}
+            pool.load_state_dict(state)
+            for by in (1, 2):
+                pool.call_envs("raise_level", (by,), {})
+            os.kill(pool.call_envs("pid", (), {})[0], signal.SIGKILL)
+            batch = pool.next()
+        assert batch.metrics["restarts"] == 1 and levels_in(batch) == [13, 13]
 
     @pytest.mark.slow
     @pytest.mark.parametrize("name", ["ppo", "sac"])

@@ -141,6 +141,6 @@ def test_variance_includes_the_difference_between_learners(ranks):
 
 @pytest.mark.parametrize(("count", "size", "shares"), [(5, 2, [3, 2]), (8, 3, [3, 3, 2]), (2, 2, [1, 1])])
 def test_shares_cover_everything_once(count, size, shares):
-    teams = [type("Some", (LearnerGroup,), {"rank": rank, "size": size})() for rank in range(size)]
+    teams = [type("Some", (LearnerGroup,), {"rank": rank, "world_size": size})() for rank in range(size)]
     assert [group.share(count) for group in teams] == shares
     assert [each for group in teams for each in range(count)[group.part(count)]] == list(range(count))

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -82,6 +82,15 @@ class BaseCollector(ABC):
         self._between_rollouts = self._continues = True
         return batch
 
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Call a method of every environment and return the answers in order. It takes effect in the next batch."""
+        return self.env.call_envs(name, args, kwargs)
+
+    def restart_episodes(self) -> None:
+        """Reset the environment, and drop the episodes that were in progress."""
+        self._latest = self._reset_env()
+        self._start_episodes(self._latest)
+
     def _after_step(self) -> None:
         if self._first_steps is not None and not self._first_steps.over:
             self._first_steps.see(self._latest)
@@ -136,5 +145,4 @@ class BaseCollector(ABC):
                 restore_generators(state["generators"])
         elif self._env_steps:
             logger.warning(RESTARTING.format(", except its step counters" if isinstance(self.env, RslRlEnv) else ""))
-            self._latest = self._reset_env()
-            self._start_episodes(self._latest)
+            self.restart_episodes()

@@ -6,7 +6,7 @@ collectors back when the learner is slower, and makes a run repeat whatever the 
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -19,8 +19,10 @@ from hotlap.collect.episodes import EpisodeTracker
 from hotlap.data.batch import Batch
 from hotlap.data.joining import side_by_side
 from hotlap.distributed.messages import decode, encode
+from hotlap.distributed.outcomes import answers_in
 from hotlap.distributed.processes import Request, WorkerGroup
 from hotlap.distributed.requests import portable, preparation
+from hotlap.envs.calls import CallHistory, encode_call
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import side_by_side_spec
 from hotlap.errors import ConfigError, HotlapError
@@ -39,6 +41,8 @@ class Pool:
         self._ready: list[tuple[Batch, list[float]]] | None = None  # collected, and not handed over yet
         self._failure: BaseException | None = None
         self._batches = self._version = 0  # handed over; and that count when the weights in use were sent
+        self._history = CallHistory()
+        self._resumed_envs: dict[int, Any] = {}  # the state that each worker's environment resumed from
         self._in_flight = self._continues = False
 
     def open(self, openers: Sequence[Callable[[], AbstractContextManager[Env]]], seed: int) -> None:
@@ -62,7 +66,8 @@ class Pool:
 
         def briefing(number: int, restarts: int) -> list[Request]:
             seed = derive_seed(self._seed, f"collector {number} from batch {self._batches}", restarts)
-            return [*preparation([seed]), self._openings[number], starting(seed)]
+            catch_up = encode(("catch_up", (self._resumed_envs.get(number), self._history.calls())))
+            return [*preparation([seed]), self._openings[number], starting(seed), catch_up]
 
         masked = set(self._ask(starting(derive_seed(self._seed, "collector", number)) for number in range(self.size)))
         if len(masked) > 1:
@@ -90,6 +95,26 @@ class Pool:
             batch.metrics["restarts"] = self._worker_group.restarts
         self._batches, self._continues = self._batches + 1, True
         return batch
+
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Call a method of every environment and return the answers in order.
+
+        The call waits for the batch that is under way, so it always takes effect in the one after that.
+        """
+        if self._failure is not None:
+            raise self._failure
+        call = encode_call(name, args, kwargs)
+        try:
+            if self._in_flight:
+                self._collected()
+            outcomes = self._ask([encode(("call_envs", (call,)))] * self.size)
+        except BaseException as error:
+            self._failure = error
+            raise
+        answers = answers_in(outcomes)
+        if self._worker_group.restarts is not None:
+            self._history.add(call)
+        return answers
 
     @cached_property
     def _weights(self) -> list[Tensor]:
@@ -133,6 +158,8 @@ class Pool:
             workers = [{"env": None, "env_steps": state["env_steps"], "noise": state["noise"]}] * self.size
         if self._batches and any(worker["env"] is None for worker in workers):
             logger.warning(RESTARTING)
+        if self._worker_group.restarts is not None:
+            self._resumed_envs = {number: worker["env"] for number, worker in enumerate(workers)}
         self._ask(encode(("load", (worker,))) for worker in workers)
 
     def close(self) -> None:

@@ -1,6 +1,8 @@
 """Sources of batches for several learners."""
 
 import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from hotlap.collect.pool import Pool
 from hotlap.data.batch import Batch
 from hotlap.data.joining import mean_metrics, side_by_side
 from hotlap.distributed.group import LearnerGroup
+from hotlap.distributed.outcomes import answers_in, outcome_of
 from hotlap.errors import HotlapError, RunError
 
 Own = BaseCollector | Pool
@@ -43,6 +46,10 @@ class Divided:
         batch.steps_elsewhere = sum(report[1] for report in reports) - batch.steps
         return batch
 
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Call a method of every learner's environments. All learners call this, and all get every answer or error."""
+        return answers_in(self._group.all_gather(_call(self._own, self._group, name, args, kwargs)))
+
     def state_dict(self) -> dict[str, Any]:
         """One learner's source can load it too."""
         learners = self._group.all_gather(self._own.state_dict())
@@ -68,6 +75,10 @@ class Mirrored:
         batch = self._group.broadcast(lambda: _next(self._own, self._group))
         return batch if self._own else side_by_side([batch], self._device)
 
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Call a method of rank 0's environments. All learners call this, and all get every answer or error."""
+        return answers_in([self._group.broadcast(lambda: _call(self._own, self._group, name, args, kwargs))])
+
     def state_dict(self) -> dict[str, Any]:
         return self._own.state_dict() if self._own else {}
 
@@ -77,10 +88,18 @@ class Mirrored:
 
 
 def _next(source: Any, group: LearnerGroup) -> Batch:
-    if isinstance(source, Pool):  # which has deadlines of its own
+    with _deadline(source, group):
         return source.next()
-    with group.watched():
-        return source.next()
+
+
+def _call(source: Any, group: LearnerGroup, *call: Any) -> bytes:
+    with _deadline(source, group):
+        return outcome_of(source.call_envs, *call)
+
+
+def _deadline(source: Any, group: LearnerGroup) -> AbstractContextManager[None]:
+    """Apply `learner_timeout` to an inline collector. A pool has deadlines of its own."""
+    return nullcontext() if isinstance(source, Pool) else group.watched()
 
 
 def _position(state: dict[str, Any]) -> dict[str, Any]:

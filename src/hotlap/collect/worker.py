@@ -25,6 +25,7 @@ from hotlap.collect.turns import make_collector
 from hotlap.data.batch import Batch
 from hotlap.distributed import heartbeat
 from hotlap.distributed.messages import decode, encode
+from hotlap.distributed.outcomes import outcome_of
 from hotlap.envs.global_generators import seed_generators
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec
@@ -76,6 +77,19 @@ class Worker:
         for own, new in zip(self._weights, weights, strict=True):
             own.copy_(new)  # in place, where the compiled step reads them
         return self._collector.next(), self._collector.finished
+
+    def call_envs(self, call: bytes) -> bytes:
+        return outcome_of(lambda: self._env.call_envs(*decode(call)))
+
+    def catch_up(self, env_state: dict[str, Any] | None, calls: list[bytes]) -> None:
+        """Bring a replacement's environment to where the lost one was in its curriculum."""
+        if env_state is not None:
+            self._env.load_state_dict(env_state)
+        for call in calls:
+            self._env.call_envs(*decode(call))
+            heartbeat.beat()
+        if env_state is not None or calls:
+            self._collector.restart_episodes()
 
     def save(self) -> dict[str, Any]:
         return self._collector.state_dict()

@@ -15,11 +15,16 @@ UNPICKLABLE = (pickle.PicklingError, TypeError, ValueError, RuntimeError)
 
 def portable(what: str, method: str, *arguments: Any) -> memoryview:
     """`what` names the user's part of the arguments, for the message."""
+    return encode_user_code(what, (method, arguments))
+
+
+def encode_user_code(what: str, message: Any) -> memoryview:
+    """Encode a message that holds objects of the user's. `what` names them if they can't be sent."""
     try:
-        return encode((method, arguments))
+        return encode(message)
     except UNPICKLABLE as error:
         raise ConfigError(
-            f"With workers or learners, the {what} is sent to other processes, but it holds something that can't be: "
+            f"The {what} is sent to other processes, but it holds something that can't be: "
             f"{error}. Make that inside it instead."
         ) from None
 

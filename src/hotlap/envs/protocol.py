@@ -1,7 +1,7 @@
 """The one environment protocol: a batch of slots, each holding one agent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hotlap.envs.calls import call_each
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 
@@ -73,6 +74,13 @@ class Env(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore `state_dict`. It is called after `reset`, and tensors come back on the CPU."""
         raise NotImplementedError(f"{type(self).__name__} has a state_dict but no load_state_dict")
+
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Call the method `name` for a callback, and return a list with one answer for each environment within.
+
+        By default that is this object's own method. An `Env` that holds other environments passes the call on to them.
+        """
+        return call_each([self], name, args, kwargs)
 
     def render(self) -> np.ndarray:
         """A picture of the first slot: [height, width, 3] uint8."""

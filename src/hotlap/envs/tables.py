@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from random import Random
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from hotlap.distributed.heartbeat import beat
+from hotlap.distributed.messages import decode
 from hotlap.envs.adapters.base import Adapter, native_actions
+from hotlap.envs.calls import CallHistory, call_each, encode_call
 from hotlap.envs.layouts import row_of
 from hotlap.envs.protocol import Control, Step
 from hotlap.envs.table import Table
@@ -57,6 +59,7 @@ class Tables(Adapter):
         self.endings: list[Ending] = []
         self.results = np.full((len(first.result_names), slots), np.nan, np.float32)
         self._step.metrics = dict(zip(first.result_names, torch.from_numpy(self.results), strict=True))
+        self._history = CallHistory()
         self.deadlocks = self.decisions = 0
         self._recent: deque[bool] = deque(maxlen=RECENT_GAMES)
 
@@ -85,6 +88,16 @@ class Tables(Adapter):
             self._play(slot, row_of(actions, slot))
         self._advance()
         return self._step
+
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        call = encode_call(name, args, kwargs)
+        answers = call_each(map(self._callee, self.tables), name, args, kwargs)
+        self._history.add(call)
+        return answers
+
+    def _callee(self, table: Any) -> Any:
+        """Return the user's object, whose methods `call_envs` calls."""
+        return table
 
     def _require_legal(self, actions: np.ndarray) -> None:
         """Some engines answer an illegal move by stalling."""
@@ -193,6 +206,8 @@ class Tables(Adapter):
         broken, self.tables[slot] = self.tables[slot], self._make_table()
         if self.tables[slot] is not broken:
             broken.close()
+            for call in self._history.calls():
+                call_each([self._callee(self.tables[slot])], *decode(call))
         self._start(slot)
 
     def state_dict(self) -> dict[str, Any] | None:

@@ -91,3 +91,6 @@ class AECTable(Table):
 class AECTables(Tables):
     def __init__(self, envs: Sequence[Any], make_env: Callable[[], Any]) -> None:
         super().__init__([AECTable(env) for env in envs], lambda: AECTable(make_env()))
+
+    def _callee(self, table: AECTable) -> Any:
+        return table.env

@@ -10,6 +10,7 @@ import torch
 
 from hotlap.envs.adapters.mask_sources import observed_mask
 from hotlap.envs.adapters.wrappers import clipping_bounds
+from hotlap.envs.calls import call_each
 from hotlap.envs.layouts import nested, parts_of
 from hotlap.envs.masks import LATE_MASK, flat_mask
 from hotlap.envs.protocol import Env, Observations, Step
@@ -147,6 +148,9 @@ class Adapter(Env):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for env, saved in zip(self.wrapped, state["envs"], strict=True):
             env.load_state_dict(saved)
+
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        return call_each(self.wrapped, name, args, kwargs)
 
     def render(self) -> np.ndarray:
         self._require_render_mode("rgb_array")

@@ -7,12 +7,14 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from hotlap.distributed.outcomes import answers_in
 from hotlap.envs.adapters.base import Adapter, native_actions
 from hotlap.envs.adapters.mask_sources import INFO_NAMES, NO_INFO, MaskFinder
 from hotlap.envs.adapters.vector_copies import prepare_copy
 from hotlap.envs.adapters.wrappers import in_each_copy
+from hotlap.envs.calls import call_copy, call_each, encode_call, find_method
 from hotlap.envs.global_generators import seed_generators
 from hotlap.envs.layouts import parts_of, row_of
 from hotlap.envs.masks import flat_masks
@@ -122,6 +124,16 @@ class GymVectorEnv(Adapter):
             self._valid[:] = ~done  # the slot's next step only resets it
         self._step.final_obs = self._finish_episodes(obs, info, done) if np.count_nonzero(done) else None
         return self._step
+
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """A method of the VectorEnv or its wrappers gives one answer. Otherwise each copy within gives one."""
+        (env,) = self.wrapped
+        if find_method(env, name) is None:
+            if isinstance(env.unwrapped, SyncVectorEnv):
+                return call_each(env.unwrapped.envs, name, args, kwargs)
+            if isinstance(env.unwrapped, AsyncVectorEnv):
+                return answers_in(in_each_copy(env, partial(call_copy, encode_call(name, args, kwargs))))
+        return call_each([env], name, args, kwargs)
 
     def render(self) -> np.ndarray:
         return super().render()[0]

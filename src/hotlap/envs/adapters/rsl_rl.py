@@ -1,6 +1,6 @@
 """The adapter from rsl_rl's `VecEnv`, which Isaac Lab and mjlab speak. Tensors stay on the environment's device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hotlap.envs.adapters.base import saved_state
 from hotlap.envs.adapters.wrappers import layers
+from hotlap.envs.calls import call_each
 from hotlap.envs.layouts import Layout, parts_of
 from hotlap.envs.protocol import Env, Observations, Step
 from hotlap.envs.spaces import is_image
@@ -146,6 +147,9 @@ class RslRlEnv(Env):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.wrapped[0].load_state_dict(state)
         self._obs = self._groups(self.wrapped[0].get_observations())
+
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        return call_each(self.wrapped, name, args, kwargs)
 
     def close(self) -> None:
         if hasattr(self.wrapped[0], "close"):

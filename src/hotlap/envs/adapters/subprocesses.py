@@ -11,7 +11,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -20,8 +20,10 @@ import numpy as np
 import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
+from hotlap.distributed.outcomes import answers_in
 from hotlap.envs.adapters.base import saved_state
 from hotlap.envs.adapters.gym import GymEnvs, Outcome, SingleEnv
+from hotlap.envs.calls import call_copy, encode_call
 from hotlap.envs.global_generators import generator_states, restore_generators, seed_generators
 from hotlap.errors import HotlapError, RunError
 
@@ -62,6 +64,9 @@ class SubprocessEnvs(GymEnvs):
         self._call(_load, state["envs"])
         if "generators" in state:
             self._call(_load_generators, state["generators"])
+
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        return answers_in(self._call(_call_copy, [encode_call(name, args, kwargs)] * self.spec.slots))
 
     def _call(self, function: Callable[[Any, Any], Any], arguments: Iterable[Any]) -> list[Any]:
         for worker, argument in zip(self._workers, arguments, strict=True):
@@ -178,6 +183,10 @@ def _exit_with_parent() -> None:
 def _reset(single: SingleEnv, seed: int) -> tuple[Any, Any]:
     seed_generators(seed)
     return single.reset(seed)
+
+
+def _call_copy(single: SingleEnv, call: bytes) -> bytes:
+    return call_copy(call, single.env)
 
 
 def _save_generators(*_: Any) -> dict[str, Any]:
