@@ -92,7 +92,7 @@ class TestTwoNodes:
     def test_a_replacement_catches_up_with_the_curriculum(self, cluster):
         with (
             opened_cluster(cluster.address, 60) as opened,
-            started_pool(partial(opened.hire, ["Collector 0"], 1, 1, 0, 60, 1), [0]) as pool,
+            started_pool(partial(opened.start_workers, ["Collector 0"], 1, 1, 0, 60, 1), [0]) as pool,
         ):
             state = pool.state_dict()
             state["workers"][0]["env"] = {"envs": [{"level": 10}] * 2}

@@ -13,8 +13,8 @@ from test_learner_group import in_two_processes
 from hotlap import ConfigError, RunError
 from hotlap.accel.accelerator import Accelerator
 from hotlap.collect.pool import Pool
-from hotlap.collect.shared_sources import Divided, Mirrored
-from hotlap.distributed.processes import Processes
+from hotlap.collect.shared_sources import ReplicatedSource, ShardedSource
+from hotlap.distributed.processes import LocalWorkerGroup
 from hotlap.envs.adapters.adapt import adapt
 
 
@@ -46,7 +46,7 @@ def test_inline_a_call_takes_effect_in_the_next_batch_and_is_saved():
 
 
 def test_with_workers_it_takes_effect_after_the_batch_that_is_under_way():
-    with started_pool(partial(Processes, ["Collector 0", "Collector 1"], 1, 60), [0, 100]) as pool:
+    with started_pool(partial(LocalWorkerGroup, ["Collector 0", "Collector 1"], 1, 60), [0, 100]) as pool:
         seen = []
         for interlude in (lambda: None, partial(time.sleep, 0.2), pool.state_dict):
             seen.append(levels_in(pool.next()))
@@ -63,9 +63,9 @@ def test_with_workers_it_takes_effect_after_the_batch_that_is_under_way():
 
 def calls_among(group):
     collector = partial(engine, type("Started", (Paid,), {"level": 100 * group.rank}), 2)
-    mirrored = Mirrored(None if group.rank else collector()[0], group, torch.device("cpu"))
+    mirrored = ReplicatedSource(None if group.rank else collector()[0], group, torch.device("cpu"))
     found = []
-    for source in (Divided(collector()[0], group, 4), mirrored):
+    for source in (ShardedSource(collector()[0], group, 4), mirrored):
         with pytest.raises(ConfigError, match="has no method 'missing'"):
             source.call_envs("missing", (), {})
         found += [source.call_envs("raise_level", (1,), {}), levels_in(source.next())]

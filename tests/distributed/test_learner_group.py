@@ -15,7 +15,7 @@ from hotlap.data.joining import side_by_side
 from hotlap.distributed.collectives import LOOPBACK
 from hotlap.distributed.group import LearnerGroup
 from hotlap.distributed.learners import spawned_group
-from hotlap.distributed.processes import Processes
+from hotlap.distributed.processes import LocalWorkerGroup
 from hotlap.nn.networks import Networks
 from hotlap.nn.normalizer import Moments, pooled
 from hotlap.nn.policy import build_policy
@@ -109,7 +109,7 @@ def after_a_thousand_updates(group):
 
 
 def in_two_processes(job):
-    with spawned_group(partial(Processes, ["Learner 1"], 1, math.inf), 2, LOOPBACK, 120, 0, job) as group:
+    with spawned_group(partial(LocalWorkerGroup, ["Learner 1"], 1, math.inf), 2, LOOPBACK, 120, 0, job) as group:
         return job(group)
 
 
@@ -142,5 +142,5 @@ def test_variance_includes_the_difference_between_learners(ranks):
 @pytest.mark.parametrize(("count", "size", "shares"), [(5, 2, [3, 2]), (8, 3, [3, 3, 2]), (2, 2, [1, 1])])
 def test_shares_cover_everything_once(count, size, shares):
     teams = [type("Some", (LearnerGroup,), {"rank": rank, "world_size": size})() for rank in range(size)]
-    assert [group.share(count) for group in teams] == shares
-    assert [each for group in teams for each in range(count)[group.part(count)]] == list(range(count))
+    assert [group.shard_size(count) for group in teams] == shares
+    assert [each for group in teams for each in range(count)[group.shard_slice(count)]] == list(range(count))

@@ -42,7 +42,10 @@ class OffPolicy(Algorithm):
         self.replay = Replay(policy.spec, policy.groups, example, rows, config.gamma, config.summed_steps, accel.group)
         has_atoms = policy.networks.atoms > 1
         self._rewards = RewardScale(policy, config.gamma, config.normalize_reward, has_atoms, accel.device)
-        self._draws, self._own_rows = RandomStream(seed, "replay", accel.device), accel.group.part(config.batch_size)
+        self._draws, self._own_rows = (
+            RandomStream(seed, "replay", accel.device),
+            accel.group.shard_slice(config.batch_size),
+        )
         self.minibatches_drawn = 0
 
     @abstractmethod

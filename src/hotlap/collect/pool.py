@@ -35,8 +35,8 @@ logger = logging.getLogger(__name__)
 class Pool:
     """`open`, `start`, and then `next`. Whatever happens, `close`."""
 
-    def __init__(self, hire: Callable[[], WorkerGroup], timeout: float, stopping: Callable[[], bool]) -> None:
-        self._hire, self._timeout, self._stopping = hire, timeout, stopping
+    def __init__(self, start_workers: Callable[[], WorkerGroup], timeout: float, stopping: Callable[[], bool]) -> None:
+        self._start_workers, self._timeout, self._stopping = start_workers, timeout, stopping
         self.finished: list[float] = []  # as a collector's
         self._ready: list[tuple[Batch, list[float]]] | None = None  # collected, and not handed over yet
         self._failure: BaseException | None = None
@@ -48,7 +48,7 @@ class Pool:
     def open(self, openers: Sequence[Callable[[], AbstractContextManager[Env]]], seed: int) -> None:
         """One for each of the worker_group. Afterwards `spec` describes all their slots."""
         self._openings = [portable("environment's factory", "open", opened) for opened in openers]
-        self._seed, self.size, self._worker_group = seed, len(openers), self._hire()
+        self._seed, self.size, self._worker_group = seed, len(openers), self._start_workers()
         self._ask(preparation(derive_seed(seed, "globals", number) for number in range(self.size)))
         specs, limits = zip(*self._ask(self._openings), strict=True)
         self.spec, self.agent_time_limit = side_by_side_spec(specs), limits[0]
@@ -64,7 +64,7 @@ class Pool:
         def starting(seed: int) -> Request:
             return portable("encoder", "start", policy, horizon, segment, seed, acting, threads)
 
-        def briefing(number: int, restarts: int) -> list[Request]:
+        def replacement_requests(number: int, restarts: int) -> list[Request]:
             seed = derive_seed(self._seed, f"collector {number} from batch {self._batches}", restarts)
             catch_up = encode(("catch_up", (self._resumed_envs.get(number), self._history.calls())))
             return [*preparation([seed]), self._openings[number], starting(seed), catch_up]
@@ -73,7 +73,7 @@ class Pool:
         if len(masked) > 1:
             raise ConfigError("Some collectors' environments give an action_mask, and others don't.")
         policy.spec = policy.spec.model_copy(update={"masked": masked.pop()})
-        self._worker_group.briefing = briefing
+        self._worker_group.replacement_requests = replacement_requests
 
     def next(self) -> Batch:
         if self._failure is not None:

@@ -16,20 +16,20 @@ from hotlap.distributed.group import LearnerGroup
 from hotlap.distributed.outcomes import answers_in, outcome_of
 from hotlap.errors import HotlapError, RunError
 
-Own = BaseCollector | Pool
+LocalSource = BaseCollector | Pool
 
 
-class Divided:
+class ShardedSource:
     """On-policy: each learner collects from its own environments, and all get the same metrics."""
 
-    def __init__(self, own: Own, group: LearnerGroup, slots: int) -> None:
+    def __init__(self, own: LocalSource, group: LearnerGroup, slots: int) -> None:
         """slots: of all learners."""
         self._own, self._group = own, group
         self._episodes = EpisodeTracker(slots, torch.device("cpu"))
-        self.in_step = True  # whether all learners have left `next`, and so can save together
+        self.synchronized = True  # whether all learners have left `next`, and so can save together
 
     def next(self) -> Batch:
-        self.in_step = False
+        self.synchronized = False
         try:
             batch = _next(self._own, self._group)
             own: Any = (batch.metrics, batch.steps, self._own.finished)
@@ -37,7 +37,7 @@ class Divided:
             own = type(error)(f"Learner {self._group.rank}: {error}")
         except Exception:  # passed on too, so that the run is saved before it ends
             own = RunError(f"Learner {self._group.rank} failed. {traceback.format_exc().rstrip()}")
-        reports, self.in_step = self._group.all_gather(own), True
+        reports, self.synchronized = self._group.all_gather(own), True
         for report in reports:
             if isinstance(report, HotlapError):
                 raise report
@@ -65,10 +65,10 @@ class Divided:
         )
 
 
-class Mirrored:
+class ReplicatedSource:
     """Off-policy: the first learner collects, and all get its batches, so each has the same replay on its device."""
 
-    def __init__(self, own: Own | None, group: LearnerGroup, device: torch.device) -> None:
+    def __init__(self, own: LocalSource | None, group: LearnerGroup, device: torch.device) -> None:
         self._own, self._group, self._device = own, group, device
 
     def next(self) -> Batch:
@@ -99,7 +99,7 @@ def _call(source: Any, group: LearnerGroup, *call: Any) -> bytes:
 
 def _deadline(source: Any, group: LearnerGroup) -> AbstractContextManager[None]:
     """Apply `learner_timeout` to an inline collector. A pool has deadlines of its own."""
-    return nullcontext() if isinstance(source, Pool) else group.watched()
+    return nullcontext() if isinstance(source, Pool) else group.watchdog()
 
 
 def _position(state: dict[str, Any]) -> dict[str, Any]:

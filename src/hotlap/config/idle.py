@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from hotlap.algos.config import AlgorithmConfig
 from hotlap.config.changes import changed_keys
 from hotlap.config.run_config import RunConfig
-from hotlap.distributed.learners import torchrun_size
+from hotlap.distributed.learners import torchrun_world_size
 from hotlap.envs.spec import ContinuousAction
 from hotlap.errors import ConfigError
 from hotlap.nn.encoders.cnn import CNN
@@ -23,7 +23,7 @@ from hotlap.settings import Idle, idle_unless, validate
 
 def require_run_settings_used(config: RunConfig) -> None:
     """For those that can be judged before there is an environment."""
-    group = config.learners > 1 or torchrun_size() > 1
+    group = config.learners > 1 or torchrun_world_size() > 1
     # A cluster has a collector unless it is there for the learners.
     collectors = config.workers or (config.cluster and not (config.cluster_learners and group))
     _refuse(

@@ -74,22 +74,22 @@ class Cluster:
                 time.sleep(0.5)
 
     @property
-    def own_host(self) -> str:
+    def node_address(self) -> str:
         """This machine's address, as the other nodes know it."""
         import ray
 
         return ray.util.get_node_ip_address()
 
-    def hire(
+    def start_workers(
         self, names: Sequence[str], cores: int, cpus: int, gpus: float, timeout: float, restarts: int
     ) -> WorkerGroup:
-        from hotlap.distributed.ray_actors import Actors, Needs
+        from hotlap.distributed.ray_actors import Needs, RayWorkerGroup
 
         resources = {"num_cpus": cpus, "num_gpus": gpus}
-        return Actors(names, Needs(cores, resources, self.variables, timeout, self.timeout, restarts))
+        return RayWorkerGroup(names, Needs(cores, resources, self.variables, timeout, self.timeout, restarts))
 
     @contextmanager
-    def own_gpu(self) -> Iterator[int]:
+    def reserved_gpu(self) -> Iterator[int]:
         """Reserve one on this node, so that no actor is given the same. Yields its index."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

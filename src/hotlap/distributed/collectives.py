@@ -58,7 +58,7 @@ class DistributedGroup(LearnerGroup):
         self._pending: Any = None
         self._summing, self._sending = distributed.AllreduceOptions(), distributed.BroadcastOptions()
         self._summing.timeout = self._sending.timeout = LONGEST_WAIT
-        self._watched = self._compiling = self._aborted = False
+        self._under_watchdog = self._compiling = self._aborted = False
         self._closed = threading.Event()
         self._reporter = threading.Thread(target=self._report, args=(threading.get_ident(),), daemon=True)
         self._reporter.start()
@@ -93,12 +93,12 @@ class DistributedGroup(LearnerGroup):
         return decode(self._sent(content).numpy().data)
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
-        before, self._watched = self._watched, True
+    def watchdog(self) -> Iterator[None]:
+        before, self._under_watchdog = self._under_watchdog, True
         try:
             yield
         finally:
-            self._watched = before
+            self._under_watchdog = before
         if self._aborted:  # a sum may have been cut short, so nothing that came of it may be saved
             raise LostContact("The learners lost contact.")
 
@@ -154,7 +154,7 @@ class DistributedGroup(LearnerGroup):
             for count in itertools.count():
                 if self._pending is not None:
                     doing = WAITING
-                elif self._compiling or not self._watched:
+                elif self._compiling or not self._under_watchdog:
                     doing = BUSY
                 else:
                     doing = "".join(traceback.format_stack(sys._current_frames().get(thread), limit=6))

@@ -10,7 +10,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-def share_of(count: int, number: int, among: int) -> int:
+def shard_size_of(count: int, number: int, among: int) -> int:
     """How many of `count` things go to one of several takers. The first takers get any that are left over."""
     return count // among + (number < count % among)
 
@@ -40,7 +40,7 @@ class LearnerGroup:
     def connect(self, device: str) -> None:
         """Before the first sum of tensors on that device."""
 
-    def watched(self) -> AbstractContextManager[None]:
+    def watchdog(self) -> AbstractContextManager[None]:
         """Within this, a learner that keeps the others waiting for too long counts as hung."""
         return nullcontext()
 
@@ -54,19 +54,19 @@ class LearnerGroup:
         places = torch.arange(self.world_size, device=value.device).view(-1, *[1] * value.ndim)
         return self.all_reduce(torch.where(places == self.rank, value, 0)).amax(0)
 
-    def part(self, count: int) -> slice:
+    def shard_slice(self, count: int) -> slice:
         """This learner's share of `count` things. Lower ranks get no fewer than higher ones."""
         start = self.rank * (count // self.world_size) + min(self.rank, count % self.world_size)
-        return slice(start, start + self.share(count))
+        return slice(start, start + self.shard_size(count))
 
-    def share(self, count: int) -> int:
-        return share_of(count, self.rank, self.world_size)
+    def shard_size(self, count: int) -> int:
+        return shard_size_of(count, self.rank, self.world_size)
 
-    def joined(self, rows: Tensor) -> Tensor:
+    def all_gather_rows(self, rows: Tensor) -> Tensor:
         """Every learner's rows [slots, ...], end to end, so that a checkpoint suits any number of learners."""
         return torch.cat(self.all_gather(rows.cpu()))
 
-    def restore(self, rows: Tensor, joined: Tensor) -> None:
+    def load_own_rows(self, rows: Tensor, joined: Tensor) -> None:
         """The reverse, in place. With another number of slots in all, they start from zero."""
         pieces = self.all_gather(len(rows))
         rows.copy_(joined.split(pieces)[self.rank]) if sum(pieces) == len(joined) else rows.zero_()

@@ -29,7 +29,7 @@ class _Interrupted(BaseException):
     """Not an Exception, which an environment or the compiler might catch."""
 
 
-def torchrun_size() -> int:
+def torchrun_world_size() -> int:
     return int(os.environ["WORLD_SIZE"]) if distributed.is_available() and distributed.is_torchelastic_launched() else 1
 
 
@@ -43,7 +43,7 @@ def torchrun_group(timeout: float) -> Iterator[DistributedGroup]:
 
 @contextmanager
 def spawned_group(
-    hire: Callable[[], WorkerGroup],
+    start_workers: Callable[[], WorkerGroup],
     size: int,
     host: str,
     timeout: float,
@@ -53,7 +53,7 @@ def spawned_group(
     """The workers become ranks 1 and up, and do `job`. If one fails, its error replaces whatever that causes here."""
     portable("environment's factory, encoder or algorithm", "call", job)
     with ExitStack() as stack:
-        worker_group, ranks = hire(), range(1, size)
+        worker_group, ranks = start_workers(), range(1, size)
         stack.callback(worker_group.close, 0)
         worker_group.send(preparation(derive_seed(seed, "learner's globals", rank) for rank in ranks))
         worker_group.answers(lambda: False)

@@ -33,7 +33,9 @@ class WorkerGroup(Protocol):
     """Processes that run `worker.py`, on this machine or on a cluster. Whatever happens, `close`."""
 
     restarts: int | None  # None where lost members are not replaced
-    briefing: Callable[[int, int], list[Request]] | None  # for a replacement, from its number and its restarts
+    replacement_requests: (
+        Callable[[int, int], list[Request]] | None
+    )  # for a replacement, from its number and its restarts
     compiling_seconds: float  # of the last wait
 
     def send(self, requests: Iterable[Request]) -> None:
@@ -142,11 +144,11 @@ class Process:
                 self._process.stdin.close()
 
 
-class Processes:
+class LocalWorkerGroup:
     """A `WorkerGroup` on this machine."""
 
     restarts: int | None = None
-    briefing: Callable[[int, int], list[Request]] | None = None
+    replacement_requests: Callable[[int, int], list[Request]] | None = None
 
     def __init__(
         self, names: Sequence[str], cores: int, timeout: float, variables: Mapping[str, str] | None = None

@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from hotlap.distributed.processes import CLOSE_SECONDS, POLL_SECONDS, Processes, Request, require_running
+from hotlap.distributed.processes import CLOSE_SECONDS, POLL_SECONDS, LocalWorkerGroup, Request, require_running
 from hotlap.errors import ConfigError, HotlapError, Lost, RunError
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ FETCH_SECONDS = 300.0  # for an answer that is ready, but on another node
 
 class Host:
     def __init__(self, name: str, cores: int, timeout: float, variables: Mapping[str, str]) -> None:
-        self._worker_group = Processes([name], cores, timeout, variables)
+        self._worker_group = LocalWorkerGroup([name], cores, timeout, variables)
 
     def ask(self, *requests: bytes) -> tuple[bytes, float] | Exception:
         """The last one's answer, and its seconds of compiling. Ray would wrap an error that is raised."""
@@ -67,16 +67,16 @@ class _Member:
     ping: Any = None
 
 
-class Actors:
+class RayWorkerGroup:
     restarts: int | None
 
     def __init__(self, names: Sequence[str], needs: Needs) -> None:
         self._needs, self.restarts, self.compiling_seconds = needs, 0, 0.0
-        self.briefing: Callable[[int, int], list[Request]] | None = None
+        self.replacement_requests: Callable[[int, int], list[Request]] | None = None
         self._hosts: Any = ray.remote(Host).options(max_concurrency=3, **needs.resources)
-        self._members = [self._hire(name) for name in names]
+        self._members = [self._start_member(name) for name in names]
 
-    def _hire(self, name: str, restarts: int = 0) -> _Member:
+    def _start_member(self, name: str, restarts: int = 0) -> _Member:
         needs = self._needs
         actor = self._hosts.remote(name, needs.cores, needs.timeout, needs.variables)
         return _Member(name, actor, time.monotonic(), restarts)
@@ -143,14 +143,16 @@ class Actors:
         """Its rollout is collected again from the start."""
         lost, limit = self._members[number], self._needs.max_restarts
         ray.kill(lost.actor)
-        if self.briefing is None:
+        if self.replacement_requests is None:
             raise cause
         if lost.restarts >= limit:
             raise Lost(f"{cause}\nIt has been replaced {limit} times already, which is max_restarts.")
         logger.warning("%s\nA new one takes its place (restart %d of %d).", cause, lost.restarts + 1, limit)
-        self._members[number] = member = self._hire(lost.name, lost.restarts + 1)
+        self._members[number] = member = self._start_member(lost.name, lost.restarts + 1)
         member.request, self.restarts = lost.request, sum(each.restarts for each in self._members)
-        member.answer = member.actor.ask.remote(*map(bytes, self.briefing(number, member.restarts)), lost.request)
+        member.answer = member.actor.ask.remote(
+            *map(bytes, self.replacement_requests(number, member.restarts)), lost.request
+        )
 
     def close(self, seconds: float) -> None:
         members, self._members = self._members, []

@@ -13,7 +13,7 @@ from hotlap.config.modules import Modules
 from hotlap.config.overrides import as_tree, merge
 from hotlap.config.trust.reopening import Reopening
 from hotlap.deploy.agent import Agent, guarded_control, load, require_masks
-from hotlap.distributed.group import share_of
+from hotlap.distributed.group import shard_size_of
 from hotlap.envs import guard
 from hotlap.envs.adapters.gym import GymVectorEnv
 from hotlap.envs.global_generators import seed_generators, seeded_generators
@@ -124,7 +124,7 @@ def score(policy: Policy, env: Env, trial: Trial) -> dict[str, float]:
     """Play `trial.episodes` episodes, and return their mean results."""
     step, envs = first_step(env, trial), env.spec.num_envs
     # Each environment owes a fixed share. Taking whichever episodes end first would favour short ones.
-    shared = Tally(env, [share_of(trial.episodes, number, envs) for number in range(envs)])
+    shared = Tally(env, [shard_size_of(trial.episodes, number, envs) for number in range(envs)])
     # Copies that have never differed are one environment played many times, so then the first owes every episode.
     alone = Tally(env, [trial.episodes] + [0] * (envs - 1))
     alike = isinstance(env, GymVectorEnv) and envs > 1 and _slots_are_alike(step)

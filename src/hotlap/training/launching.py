@@ -17,8 +17,8 @@ from hotlap.distributed.cluster import Cluster, opened_cluster
 from hotlap.distributed.collectives import LOOPBACK, DistributedGroup
 from hotlap.distributed.cores import usable_cores
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
-from hotlap.distributed.learners import spawned_group, torchrun_group, torchrun_size
-from hotlap.distributed.processes import Processes, WorkerGroup
+from hotlap.distributed.learners import spawned_group, torchrun_group, torchrun_world_size
+from hotlap.distributed.processes import LocalWorkerGroup, WorkerGroup
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 from hotlap.training.assembly import assemble
@@ -55,7 +55,7 @@ class Site:
 @contextmanager
 def joined(learners: object, folder: object) -> Iterator[LearnerGroup]:
     """The group that torchrun started, if it did. learners: the setting, if the call gave it."""
-    if (size := torchrun_size()) == 1 or learners == 1:
+    if (size := torchrun_world_size()) == 1 or learners == 1:
         yield SINGLE_LEARNER
         return
     if learners not in (None, size):
@@ -92,16 +92,19 @@ def launched(config: RunConfig, target: Target, modules: Modules, group: Learner
                 stack.enter_context(torch.cuda.device(int(os.environ["LOCAL_RANK"])))
         elif spawning:
             names, host = [f"Learner {rank}" for rank in range(1, config.learners)], LOOPBACK
-            hire: Callable[[], WorkerGroup] = partial(Processes, names, usable_cores(), math.inf)
+            start_workers: Callable[[], WorkerGroup] = partial(LocalWorkerGroup, names, usable_cores(), math.inf)
             if on_cluster and cluster is not None:
                 cores, cpus = worker_share(config, cluster, usable_cores())
-                hire, host = partial(cluster.hire, names, cores, cpus, int(on_gpus), math.inf, 0), cluster.own_host
+                start_workers, host = (
+                    partial(cluster.start_workers, names, cores, cpus, int(on_gpus), math.inf, 0),
+                    cluster.node_address,
+                )
             if on_gpus:
-                index = stack.enter_context(cluster.own_gpu()) if on_cluster and cluster else 0
+                index = stack.enter_context(cluster.reserved_gpu()) if on_cluster and cluster else 0
                 stack.enter_context(torch.cuda.device(index))
             job = partial(_follow, target, modules, cluster, on_gpus and not on_cluster)
             group = stack.enter_context(
-                spawned_group(hire, config.learners, host, config.learner_timeout, config.seed, job)
+                spawned_group(start_workers, config.learners, host, config.learner_timeout, config.seed, job)
             )
         yield Site(target, modules, group, cluster)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.base import Algorithm
-from hotlap.collect.shared_sources import Divided
+from hotlap.collect.shared_sources import ShardedSource
 from hotlap.config.run_config import RunConfig
 from hotlap.data.batch import Batch
 from hotlap.deploy.agent import require_masks
@@ -107,8 +107,8 @@ class Loop:
         progress = self.progress
         if self.saved_step == progress.step:
             return
-        if isinstance(self.source, Divided):  # the others hold part of the state
-            if not self.source.in_step:
+        if isinstance(self.source, ShardedSource):  # the others hold part of the state
+            if not self.source.synchronized:
                 return
             self.agree(Order.SAVE)
         policy, state = self.algorithm.policy, self._state()
@@ -150,14 +150,14 @@ class Loop:
         try:
             batch = self.source.next()
         except HotlapError:
-            if isinstance(self.source, Divided) and self.source.in_step:
+            if isinstance(self.source, ShardedSource) and self.source.synchronized:
                 return  # the first learner has the error too, and saves before it reports it
             raise
         self._learn(batch)
         self.progress.step += batch.steps + batch.steps_elsewhere
 
     def _learn(self, batch: Batch) -> dict[str, float]:
-        with self._group.watched():
+        with self._group.watchdog():
             return _to_host(self.algorithm.run_iteration(batch, self.progress.step / self.config.steps))
 
     def run(self, folder: RunFolder, display: Display, callback: Callback | None = None) -> None:

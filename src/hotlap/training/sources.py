@@ -10,14 +10,14 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.cuda_graphs import KERNEL_MODES
 from hotlap.algos.config import AlgorithmConfig
 from hotlap.collect.pool import Pool
-from hotlap.collect.shared_sources import Divided, Mirrored, Own
+from hotlap.collect.shared_sources import LocalSource, ReplicatedSource, ShardedSource
 from hotlap.collect.turns import make_collector
 from hotlap.config.run_config import RunConfig
 from hotlap.config.targets import EnvPoolTarget, RecipeTarget, Target
 from hotlap.distributed.cluster import Cluster
 from hotlap.distributed.cores import CORES_VARIABLE, divide_cores, usable_cores, using_variables
-from hotlap.distributed.group import LearnerGroup, share_of
-from hotlap.distributed.processes import Processes, WorkerGroup
+from hotlap.distributed.group import LearnerGroup, shard_size_of
+from hotlap.distributed.processes import LocalWorkerGroup, WorkerGroup
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec, side_by_side_spec
 from hotlap.errors import ConfigError
@@ -48,7 +48,7 @@ class Environments:
     def source(self, config: RunConfig, policy: Policy, accel: Accelerator, work: hardware.Workload) -> Source:
         """Sets `policy.spec.masked`, which only a reset shows."""
         algo, group = config.algo, self.group
-        own: Own | None = None
+        own: LocalSource | None = None
         if isinstance(self.own, Pool):
             own, device = self.own, "cuda" if _gpu_share(config) else "cpu"
             precision = config.precision if device == config.device else "fp32"
@@ -57,13 +57,13 @@ class Environments:
             threads = hardware.choose_threads("auto", replace(work, rows=own.spec.slots // own.size), self.worker_cores)
             own.start(policy, algo.needs.rollout_steps, algo.needs.segment_length, accel, acting, threads)
         elif self.own is not None:
-            with group.watched():
+            with group.watchdog():
                 shape = (algo.needs.rollout_steps, accel, self.seed, algo.needs.segment_length)
                 own = make_collector(self.own, policy.to(accel.device), *shape)
         if own is not None and (group.world_size == 1 or self.divided):
-            return Divided(own, group, self.whole.slots) if self.divided else own
+            return ShardedSource(own, group, self.whole.slots) if self.divided else own
         policy.spec = group.broadcast(lambda: policy.spec)
-        return Mirrored(own, group, accel.device)
+        return ReplicatedSource(own, group, accel.device)
 
 
 @contextmanager
@@ -98,16 +98,16 @@ def opened_environments(
             open_some = partial(budget.opened, open_some, num_envs=num_envs)
         own: Env | Pool | None = None
         if workers and group.rank < collecting:
-            numbers = range(workers)[group.part(workers) if divided else slice(None)]
+            numbers = range(workers)[group.shard_slice(workers) if divided else slice(None)]
             if cluster is not None:
                 stack.enter_context(cluster.connected())
             names = [f"Collector {number}" for number in numbers]
-            hire = partial(_hire, config, cluster, names, worker_cores, reserved)
-            own = pool = stack.enter_context(closing(Pool(hire, config.worker_timeout, stopping)))
-            pool.open([partial(open_some, share_of(num_envs, each, workers)) for each in numbers], seed)
+            start_workers = partial(_start_workers, config, cluster, names, worker_cores, reserved)
+            own = pool = stack.enter_context(closing(Pool(start_workers, config.worker_timeout, stopping)))
+            pool.open([partial(open_some, shard_size_of(num_envs, each, workers)) for each in numbers], seed)
         elif group.rank < collecting:
-            with group.watched():
-                own = stack.enter_context(open_some(group.share(num_envs) if divided else num_envs))
+            with group.watchdog():
+                own = stack.enter_context(open_some(group.shard_size(num_envs) if divided else num_envs))
         found = [each for each in group.all_gather(own and (own.spec, own.agent_time_limit)) if each]
         whole = side_by_side_spec([spec for spec, _ in found])
         yield Environments(
@@ -135,8 +135,10 @@ def _gpu_share(config: RunConfig) -> float:
     return config.worker_gpus or float(config.worker_device == "cuda")
 
 
-def _hire(config: RunConfig, cluster: Cluster | None, names: list[str], cores: int, reserved: int) -> WorkerGroup:
+def _start_workers(
+    config: RunConfig, cluster: Cluster | None, names: list[str], cores: int, reserved: int
+) -> WorkerGroup:
     if cluster is None:
         hardware.choose_device(config.worker_device, "worker_device")
-        return Processes(names, cores, config.worker_timeout)
-    return cluster.hire(names, cores, reserved, _gpu_share(config), config.worker_timeout, config.max_restarts)
+        return LocalWorkerGroup(names, cores, config.worker_timeout)
+    return cluster.start_workers(names, cores, reserved, _gpu_share(config), config.worker_timeout, config.max_restarts)

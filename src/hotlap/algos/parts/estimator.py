@@ -87,10 +87,13 @@ class Estimator:
         return ({name: each.clone() for name, each in ({"used": valid} | results).items()},)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"running_return": self._accel.group.joined(self._running_return), "reward_peaks": self._spikes.peaks}
+        return {
+            "running_return": self._accel.group.all_gather_rows(self._running_return),
+            "reward_peaks": self._spikes.peaks,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._accel.group.restore(self._running_return, state["running_return"])
+        self._accel.group.load_own_rows(self._running_return, state["running_return"])
         self._spikes.peaks[:] = state["reward_peaks"]
 
 

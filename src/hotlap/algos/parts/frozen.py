@@ -52,10 +52,10 @@ class FrozenPolicy:
         return (parameters,)
 
     def state_dict(self) -> dict[str, Any]:
-        state = None if self._state is None else self._accel.group.joined(self._state)
+        state = None if self._state is None else self._accel.group.all_gather_rows(self._state)
         return {"weights": self.policy.state_dict(), "state": state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.policy.load_state_dict(state["weights"])
         if self._state is not None:
-            self._accel.group.restore(self._state, state["state"])
+            self._accel.group.load_own_rows(self._state, state["state"])
