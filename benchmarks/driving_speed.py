@@ -70,7 +70,8 @@ def filtering() -> None:
     batch = Collector(env, policy, 32, accel, 0).next()
     plain = PPO(policy, config(), accel, 0)
     update_seconds(plain, batch)
-    sizes = plain._rows["advantage"][plain._rows["used"]].abs()
+    columns = plain._sampler.rollout.columns
+    sizes = columns["advantage"][columns["used"]].abs()
     share = float(sizes.quantile(0.8) / sizes.max())
     twin = build_policy(env.spec, ModelConfig(**PUBLISHED["model"]), Networks(), 0)
     filtered = PPO(twin, config(advantage_filter=share), accel, 0)

@@ -1,13 +1,16 @@
 import logging
+import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
 from hotlap import cli
-from hotlap.accel import inductor
+from hotlap.accel.compiler import STRICT_VARIABLE
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,6 +18,38 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="Run the slow tests too, and build every traced step.")
+    parser.addoption("--compile-cache", metavar="DIR", help="Keep what is compiled here, for the next run of tests.")
+
+
+def pytest_configure(config):
+    """Forbid the compiler's fallbacks, and give the run its own caches. Workers and child processes inherit both."""
+    if hasattr(config, "workerinput"):
+        return
+    patch, usual = pytest.MonkeyPatch(), tempfile.gettempdir()
+    config.add_cleanup(patch.undo)
+    patch.setenv(STRICT_VARIABLE, "1")
+    if folder := config.getoption("--compile-cache"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    else:
+        temporary = tempfile.TemporaryDirectory(prefix="tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(temporary.cleanup)
+        folder = temporary.name
+    # Without these, hotlap's cache follows XDG_CACHE_HOME, and so does Numba's if it can't lie beside the source.
+    # Inductor's follows TMPDIR, which is also the only way to move its precompiled headers.
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR"):
+        patch.delenv(name, raising=False)
+    for name in ("XDG_CACHE_HOME", "TMPDIR"):
+        patch.setenv(name, str(Path(folder).absolute()))
+    patch.setattr(tempfile, "tempdir", None)
+    # The folders of failed tests should outlast the run, and the paths of Ray's sockets must stay short.
+    for name in ("PYTEST_DEBUG_TEMPROOT", "RAY_TMPDIR"):
+        patch.setenv(name, os.environ.get(name, usual))
+
+
+@pytest.fixture
+def fallback_allowed(monkeypatch):
+    """Let a step that fails to compile fall back, as it does for users. Only tests of the fallback ask for this."""
+    monkeypatch.delenv(STRICT_VARIABLE)
 
 
 def pytest_runtest_setup(item):
@@ -32,7 +67,11 @@ def pytest_collection_modifyitems(config, items):
 def _traced_steps_run_as_graphs(request, monkeypatch):
     """Tracing and rewriting take seconds, and the C++ compiler a minute or two."""
     if request.node.get_closest_marker("traced") and not request.config.getoption("--all"):
-        monkeypatch.setattr(inductor, "shared_library", lambda graph, *_: torch.no_grad()(lambda given: graph(*given)))
+        monkeypatch.setattr("hotlap.accel.inductor.shared_library", _interpreted)
+
+
+def _interpreted(graph, *_):
+    return torch.no_grad()(lambda given: graph(*given))
 
 
 @pytest.fixture(autouse=True, scope="session")

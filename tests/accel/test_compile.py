@@ -144,6 +144,7 @@ def test_a_compiled_run_resumes_bit_for_bit_after_kill():
     assert_same_state(hotlap.resume("cut", checkpoint_seconds=60, quiet=True), whole)
 
 
+@pytest.mark.usefixtures("fallback_allowed")
 def test_without_a_compiler_there_is_one_warning_and_an_unharmed_eager_run(tmp_path):
     arguments = ["train", "toys:Aim", *TINY_ARGUMENTS, "steps=96", "compile=default", "out=run"]
     result = finish(start(*arguments, CXX="/no/such/compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")))
@@ -153,6 +154,7 @@ def test_without_a_compiler_there_is_one_warning_and_an_unharmed_eager_run(tmp_p
     assert_same_state(hotlap.load("run"), hotlap.train(Aim, **TINY, steps=96, compile="off"))
 
 
+@pytest.mark.usefixtures("fallback_allowed")
 def test_code_that_fails_halfway_is_undone_and_torch_compile_takes_over(monkeypatch):
     def broken(graph, inputs, mode):
         def code(tensors):
@@ -170,12 +172,28 @@ def test_code_that_fails_halfway_is_undone_and_torch_compile_takes_over(monkeypa
         step(torch.ones(4))
 
 
+@pytest.mark.usefixtures("fallback_allowed")
 def test_a_step_that_reads_the_host_runs_eagerly(caplog):
     total, compiler = torch.zeros(()), Compiler("default")
     step = compiler(lambda value: (total.add_(1 if value > 0 else -1).clone(),))
     with caplog.at_level(logging.WARNING):
         assert [step(torch.tensor(value))[0].item() for value in (1.0, 1.0, -1.0)] == [1, 2, 1]
     assert len(caplog.records) == 1
+
+
+def test_no_other_test_can_pass_on_a_fallback(monkeypatch):
+    with pytest.raises(Exception, match="data-dependent"):
+        Compiler("default")(lambda value: (value + 1 if value > 0 else value,))(torch.ones(()))
+    monkeypatch.setattr(inductor, "shared_library", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        Compiler("default")(lambda value: (value + 7,))(torch.ones(()))
+
+
+@pytest.mark.slow
+def test_nor_can_a_process_that_a_test_starts():
+    arguments = ["train", "toys:Aim", *TINY_ARGUMENTS, "steps=96", "compile=default"]
+    result = finish(start(*arguments, CXX="/no/such/compiler"))
+    assert result.returncode == 1 and "C++ compiler" in result.stderr
 
 
 def test_tracing_changes_nothing_and_keeps_views_tied_to_their_base():

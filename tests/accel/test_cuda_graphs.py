@@ -1,11 +1,10 @@
 """CUDA graphs. Those marked `gpu` need one; the rest use fake tensors, or a stand-in for the recorder."""
 
 from contextlib import nullcontext
-from functools import partial
 
 import pytest
 import torch
-from helpers import engine, iterate, off_policy, read_metrics, slow, tiny, weights
+from helpers import iterate, read_metrics, slow, tiny, weights
 from test_compile import EVERYTHING, Everything
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -17,16 +16,38 @@ import hotlap
 from hotlap.accel import cuda_graphs, inductor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Compiler
+from hotlap.algos.registry import ALGORITHMS
 from hotlap.collect.actor import Actor
+from hotlap.collect.collector import Collector
+from hotlap.envs.adapters.adapt import adapt
 from hotlap.nn.policy import build_policy
 
-ENGINES = {
-    "ppo": partial(engine, Aim, schedule="adaptive", normalize_advantage=True, advantage_filter=0.1),
-    "everything": partial(engine, Everything, **EVERYTHING, horizon=2, priority=0.5, vtrace=True, optimizer="muon"),
-    "sac": partial(off_policy, Aim, "sac", schedule="linear"),
-    "fastsac": partial(off_policy, Aim, "fastsac", updates_per_step=0.5),
-    "dqn": partial(off_policy, Echo, "dqn", cql=0.1, temperature=1.0, top_p=0.9, anchor=0.1),
+ON_POLICY = {"horizon": 8, "epochs": 2, "minibatches": 2}
+OFF_POLICY = {"horizon": 8, "batch_size": 16, "warmup_steps": 0, "buffer_size": 1000}
+FALLING = {"start": 0.3, "end": 0.001}
+# Each case has an algorithm, an environment and settings.
+CASES = {
+    "ppo": ("ppo", Aim, ON_POLICY | {"schedule": "adaptive", "normalize_advantage": True, "advantage_filter": 0.1}),
+    "scheduled": ("ppo", Aim, ON_POLICY | {"schedule": "linear", "lr": 0.02, "clip": FALLING, "entropy_coef": FALLING}),
+    "everything": ("ppo", Everything, ON_POLICY | {"horizon": 2, "priority": 0.5, "vtrace": True, "optimizer": "muon"}),
+    "bc": ("bc", Aim, ON_POLICY),
+    "pqn": ("pqn", Echo, ON_POLICY),
+    "sac": ("sac", Aim, OFF_POLICY | {"schedule": "linear"}),
+    "fastsac": ("fastsac", Aim, OFF_POLICY | {"updates_per_step": 0.5}),
+    "td3": ("td3", Aim, OFF_POLICY),
+    "dqn": ("dqn", Echo, OFF_POLICY | {"cql": 0.1, "temperature": 1.0, "top_p": 0.9, "anchor": 0.1}),
 }
+
+
+def build(case, accel):
+    """Return the case's collector and algorithm, and the settings as the algorithm's constructor takes them."""
+    name, make_env, settings = CASES[case]
+    env, config = adapt(make_env, 4), ALGORITHMS[name].Config(**settings)
+    model = hotlap.ModelConfig(hidden=(16,), **(EVERYTHING["model"] if make_env is Everything else {}))
+    policy = build_policy(env.spec, model, config.networks, 0).to(accel.device)
+    config = config.resolved_for(policy, 1000)
+    collector = Collector(env, policy, config.horizon, accel, 0, config.needs.segment_length)
+    return collector, ALGORITHMS[name](policy, config, accel, 0), config
 
 
 class Listing(Compiler):
@@ -74,9 +95,13 @@ def require_capturable(step, calls):
         assert all(each.is_cuda for each in tree_leaves(OnFakeCuda(graph).run(tree_map(fake_cuda, arguments))))
 
 
-@pytest.mark.parametrize("name", ["ppo", slow("everything"), slow("sac"), "fastsac", "dqn"])
+def test_every_built_in_algorithm_has_a_case():
+    assert {name for name, *_ in CASES.values()} == set(ALGORITHMS)
+
+
+@pytest.mark.parametrize("name", [slow(each) if each in ("everything", "sac", "bc") else each for each in CASES])
 def test_every_step_keeps_to_fixed_shapes_on_the_gpu(name, monkeypatch):
-    collector, learner = ENGINES[name](accel=(real := listing("cpu")))
+    collector, learner, config = build(name, real := listing("cpu"))
     for _ in range(2):
         iterate(collector, learner)
     monkeypatch.setattr("hotlap.ops.randomness.RandomStream.__init__", lambda *_: None)
@@ -84,10 +109,11 @@ def test_every_step_keeps_to_fixed_shapes_on_the_gpu(name, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     policy = build_policy(learner.policy.spec, learner.policy.config, learner.policy.networks, 0).to("meta")
     Actor(policy, fake := listing("meta"))
-    type(learner)(policy, learner.config, fake, 0)
+    twin = type(learner)(policy, config, fake, 0)
+    for attribute, update in twin._all_updates.items():  # An update learns the form of its rows at its first call.
+        called = learner._all_updates[attribute]
+        update._unpack, update._total_rows = called._unpack, called._total_rows
     steps, called = ([*each.compile.steps] for each in (fake, real))
-    if isinstance(learner, hotlap.PPO):  # `engine` makes its collector last
-        steps.append(steps.pop(0))
     used = [(step, calls) for (step, _), (_, calls) in zip(steps, called, strict=True) if calls]
     assert len(used) >= 2
     for step, calls in used:
@@ -127,21 +153,20 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setattr(StandInRecorder, "captures", 0)
         monkeypatch.setattr(cuda_graphs, "Recorder", StandInRecorder)
-        monkeypatch.setattr(inductor, "shared_library", None)
         monkeypatch.setattr(inductor, "torch_compile", lambda graph, *_: torch.no_grad()(lambda given: graph(*given)))
     return request.param
 
 
-@pytest.mark.parametrize("name", [slow("ppo"), "sac", slow("dqn")])
+@pytest.mark.parametrize("name", [slow("ppo"), slow("scheduled"), "sac", slow("dqn")])
 def test_replays_follow_new_noise_weights_and_rates(name, device):
-    replayed = ENGINES[name](accel=(accel := Accelerator(device, compile_mode="reduce-overhead")))
-    eager = ENGINES[name](accel=Accelerator(device))
+    replayed = build(name, accel := Accelerator(device, compile_mode="reduce-overhead"))[:2]
+    eager = build(name, Accelerator(device))[:2]
     for progress in (0, 0.3, 0.6):
         assert iterate(*replayed, progress) == pytest.approx(iterate(*eager, progress), rel=1e-3, abs=1e-5)
     assert_close(replayed[1].policy.state_dict(), eager[1].policy.state_dict(), rtol=1e-3, atol=1e-4)
     captures, before = StandInRecorder.captures, weights(replayed[1].policy)
     iterate(*replayed, progress=1)
-    assert torch.equal(weights(replayed[1].policy), before) == (name != "ppo")  # whose rate is adaptive
+    assert torch.equal(weights(replayed[1].policy), before) == (replayed[1].config.schedule == "linear")
     assert StandInRecorder.captures == captures and accel.compile.mode == "reduce-overhead"
 
 

@@ -9,11 +9,12 @@ from helpers import slow, tiny
 from test_compile import Everything
 from test_export import Noise
 from torch import nn
-from toys import box
+from toys import Aim, Echo, box
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import using_threads
 from hotlap.algos.parts.adam import Adam
+from hotlap.algos.registry import ALGORITHMS, IMITATION
 from hotlap.config.configuring import configure
 from hotlap.config.recipes import recipe_names
 from hotlap.training.assembly import assemble
@@ -70,16 +71,14 @@ def require_same_gradients(target, settings, precision, device, monkeypatch, imi
         for _ in range(3):
             batch = eager.source.next()
             for loop in loops:
-                loop.algorithm.observe(batch)
-                assert loop.algorithm.update(0.0)["skipped_updates"] == 0
+                assert loop.algorithm.run_iteration(batch, 0.0)["skipped_updates"] == 0
         assert compiled.compiler.mode == "default" and compiled.compiler.graphs > 0
     for ours, theirs in zip(made[: len(made) // 2], made[len(made) // 2 :], strict=True):
-        sizes = [parameter.numel() for parameter in ours._parameters]
         expected, found = (each.state_dict()["mean"] for each in (ours, theirs))
-        assert expected.norm() > 0
-        for number, (right, given) in enumerate(zip(expected.split(sizes), found.split(sizes), strict=True)):
-            error = (given - right).norm() / (right.norm() + 0.01 * expected.norm())
-            assert error < TOLERANCE[precision], f"parameter {number} of {sizes}"
+        whole = torch.cat([each.flatten() for each in expected.values()]).norm()
+        assert whole > 0
+        for name, right in expected.items():
+            assert (found[name] - right).norm() / (right.norm() + 0.01 * whole) < TOLERANCE[precision], name
 
 
 @torch.no_grad()
@@ -119,6 +118,16 @@ def test_every_recipe(recipe, precision, device, monkeypatch):
 def test_imitation(precision, device, monkeypatch):
     settings = shortened("mahjong") | {"imitate": {"algo": {"horizon": 16, "minibatches": 1}}}
     require_same_gradients("mahjong", settings, precision, device, monkeypatch, imitating=True)
+
+
+@pytest.mark.slow
+@on_each_device
+@in_each_precision
+@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {IMITATION}))
+def test_every_algorithm(name, precision, device, monkeypatch):
+    algo = {"horizon": 8} | ({"epochs": 2} if name in ("ppo", "pqn") else {"batch_size": 32, "warmup_steps": 32})
+    settings = {"num_envs": 16, "algo": {"name": name, **algo}, "model": {"hidden": [32]}}
+    require_same_gradients(Echo if name in ("dqn", "pqn") else Aim, settings, precision, device, monkeypatch)
 
 
 class Pooling(nn.Module):

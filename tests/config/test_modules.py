@@ -158,6 +158,7 @@ def test_an_encoder_of_several_groups_exports(format):
         np.testing.assert_allclose(run_file(path, **obs), agent.act(obs), atol=1e-5)
 
 
+@pytest.mark.usefixtures("fallback_allowed")
 def test_an_untraceable_encoder_runs_eagerly_and_exports_only_as_torchscript(caplog):
     agent = train(Branching, compile="default", **{"algo.lr": 0.02})
     (warning,) = (record.getMessage() for record in caplog.records if record.name.startswith("hotlap"))

@@ -6,11 +6,11 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import TINY, assert_same_state, engine, iterate, slow
-from hotlap.algos.parts.values import bootstrap_values
 from torch.testing import assert_close
 from toys import Aim, Scripted
 
 import hotlap
+from hotlap.algos.parts.estimator import bootstrap_values
 from hotlap.nn.memory import Memory
 
 KINDS = pytest.mark.parametrize("kind", ["lstm", "gru"])
@@ -90,11 +90,11 @@ def test_only_the_slot_that_ended_forgets_and_bootstrapping_advances_nothing(kin
     assert_close(starts[2], torch.cat([remembered(slot, start, 8)[0] for slot, start in enumerate([3, 6, 4, 0])]))
 
     with torch.no_grad():
-        known = bootstrap_values(policy, batch)
+        bootstrap = bootstrap_values(policy, batch)
     (row,) = (batch.final_rows == 5 * 4 + 1).nonzero()
     final = policy.value({name: values[row] for name, values in batch.final_obs.items()}, remembered(1, 0, 6)[0])
-    assert_close(known["final"][5, 1], final[0])
-    assert_close(known["every"][8, 3], remembered(3, 0, 9)[1][0])
+    assert_close(bootstrap["final"][5, 1], final[0])
+    assert_close(bootstrap["every"][8, 3], remembered(3, 0, 9)[1][0])
     ppo.observe(batch)
     assert_close(collector.next().memories.starts[0], starts[2], rtol=0, atol=0)
 

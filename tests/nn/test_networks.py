@@ -108,10 +108,11 @@ def test_flat_adam_matches_torch_with_clipping():
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
     theirs = copy.deepcopy(ours)
-    flat, adam = Adam(ours, 0.01, 0.5), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
+    flat, adam = Adam(ours, 0.01, 0.5, epsilon=1e-5), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
     for size in (0.01, 10, 0.1, 3, 1) * 4:
         inputs = torch.randn(8, 3)
-        norm, _ = flat.apply(flat.gradient(size * ours(inputs).square().mean()), YES)
+        gradients = torch.autograd.grad(size * ours(inputs).square().mean(), list(ours.parameters()))
+        norm, _ = flat.apply(torch.nn.utils.parameters_to_vector(gradients), YES)
         adam.zero_grad()
         (size * theirs(inputs).square().mean()).backward()
         assert_close(norm, torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5))

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from hotlap.accel.fingerprint import fingerprint
 from hotlap.errors import ConfigError
 
 logger = logging.getLogger(__name__)
+
+STRICT_VARIABLE = "HOTLAP_STRICT_COMPILE"  # Set to 1, it makes a failure to compile an error, with no fallback.
 
 Argument = Tensor | dict[str, Tensor]
 StepFunction = TypeVar("StepFunction", bound=Callable[..., tuple[Any, ...]])
@@ -67,6 +70,8 @@ class _CompiledStep:
         except Exception as error:
             if self._compiler.mode in KERNEL_MODES:
                 raise refusal(error) from error
+            if _is_strict():
+                raise
             self._compiler.mode = "off"
             logger.warning("Compiling failed, so this run continues eagerly. %s", summary(error))
             logger.debug("The compiler's traceback:", exc_info=True)
@@ -84,8 +89,9 @@ class _CompiledStep:
             return tuple(flatten(outputs))
 
         tensors, mode = flatten(arguments), self._compiler.mode
-        known = fingerprint(flat_step, tensors) if tensors[0].is_cpu else None
-        if known and (cached := libraries.recall(known, mode)):
+        as_library = tensors[0].is_cpu and mode not in KERNEL_MODES
+        identity = fingerprint(flat_step, tensors) if as_library else None
+        if identity and (cached := libraries.recall(identity, mode)):
             return self._adopt(*cached, tensors)
 
         # These take seconds to import, which neither an eager run nor a cached one should pay.
@@ -93,13 +99,15 @@ class _CompiledStep:
         from hotlap.accel.rewrites import CPU_REWRITES
         from hotlap.accel.trace import trace
 
-        graph, state = trace(flat_step, tensors, CPU_REWRITES if known else {})
-        if known:
+        graph, state = trace(flat_step, tensors, CPU_REWRITES if as_library else {})
+        if identity:
             try:
                 library = shared_library(graph, tensors + state, mode)
-                libraries.remember(known, mode, library_path(graph, tensors + state, mode), state)
+                libraries.remember(identity, mode, library_path(graph, tensors + state, mode), state)
                 return self._adopt(library, state, tensors)
             except Exception:
+                if _is_strict():
+                    raise
                 logger.debug("Building a library failed; trying torch.compile.", exc_info=True)
         code = torch_compile(graph, tensors + state, KERNEL_MODES.get(mode, mode))
         return self._adopt(Replayed(code, len(tensors)) if mode in KERNEL_MODES else code, state, tensors)
@@ -110,6 +118,10 @@ class _CompiledStep:
             outputs = unflatten(code(tensors + state), self._outputs)
         self._code, self._state, self._layout = code, state, _layout(tensors)
         return outputs
+
+
+def _is_strict() -> bool:
+    return os.environ.get(STRICT_VARIABLE) == "1"
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """From a traced graph to machine code, through Inductor's private interfaces or else its public one."""
 
+import os
 import tempfile
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,7 @@ def shared_library(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -
     path = library_path(graph, inputs, mode)
     with suppress(*libraries.MISSES):
         return libraries.load(path)
-    # Inductor quotes no path for the C++ compiler, so it builds away from the cache, whose path may have a space.
-    with tempfile.TemporaryDirectory() as scratch:
+    with _build_folder() as scratch:
         return libraries.keep(_build(graph, inputs, mode, scratch), path)
 
 
@@ -58,6 +58,26 @@ def library_path(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> 
     return libraries.cached_path((code, layout, mode, CPU_OPTIONS), ".so")
 
 
+@contextmanager
+def _build_folder() -> Iterator[str]:
+    """Yield a temporary folder to build in, such that every path that Inductor uses meanwhile is a single shell word.
+
+    Inductor quotes no path for the C++ compiler. So if its cache or the temporary folder has a space or a quotation
+    mark in its path, the whole build moves to /tmp. Only the precompiled headers can't be moved, so none are used.
+    """
+    from torch._inductor import config
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+    paths = tempfile.gettempdir() + str(Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "/")).absolute())
+    if os.name == "nt" or not any(each.isspace() or each in "'\"\\" for each in paths):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield scratch
+        return
+    no_headers = {"aot_inductor.precompile_headers": False, "cpp_cache_precompile_headers": False}
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch, temporary_cache_dir(scratch), config.patch(no_headers):
+        yield scratch
+
+
 def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str, folder: str) -> Path:
     from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx_aot
@@ -69,6 +89,6 @@ def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str, folder: s
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own internals
         options = {**list_mode_options(mode), **CPU_OPTIONS, "aot_inductor.output_path": f"{folder}/step.so"}
-        known = config.get_config_copy()  # PyTorch 2.11 has no setting for line tables
-        options = {name: value for name, value in options.items() if name in known}
+        existing = config.get_config_copy()  # PyTorch 2.11 has no setting for line tables
+        options = {name: value for name, value in options.items() if name in existing}
         return Path(str(compile_fx_aot(graph, examples, config_patches=options)))
