@@ -1,21 +1,25 @@
 """Record run folders in the format of the hotlap that is imported, with what it made of them.
 
-For each released format, run this once with that release on PYTHONPATH: python tests/runs/record.py
+For each released format, run this once with that release on PYTHONPATH: python tests/runs/record.py NAME...
 """
 
 import json
 import shutil
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 
 import hotlap
 
-KINDS = {"grouped": "grouped", "plain": "plain", "dqn": "grouped", "sac": "plain"}  # the first two are PPO
+# The kind of `Panel` that each run trains on. The first two runs are PPO.
+KINDS = {"grouped": "grouped", "plain": "plain", "dqn": "grouped", "sac": "plain", "fastsac": "plain"}
+KINDS |= {"anchored": "grouped", "nested": "plain", "own": "plain", "workers": "plain"}
 
 
 class Panel(gym.Env):
@@ -49,6 +53,39 @@ class Panel(gym.Env):
         self.np_random.bit_generator.state, self.dial, self.age = state["rng"], state["dial"], state["age"]
 
 
+class Drift:
+    """An algorithm without a base, which moves the actions further in each iteration."""
+
+    def __init__(self, policy, config, accel, seed):
+        self.policy, self.count = policy, 0
+
+    def observe(self, batch):
+        self.count += 1
+
+    @torch.no_grad()
+    def update(self, progress):
+        for weights in self.policy.parameters():
+            weights += 0.001 * self.count
+        return {}
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Nested(hotlap.PPO):
+    def state_dict(self):
+        return {"inside": [super().state_dict()]}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["inside"][0])
+
+
+CLASSES = {"nested": Nested, "own": Drift}
+
+
 def observations(kind):
     rows = [Panel(kind).reset(seed=seed)[0] for seed in range(8)]
     return {name: np.array([row[name] for row in rows]) for name in rows[0]} if kind == "grouped" else np.array(rows)
@@ -63,18 +100,24 @@ def behaviour(agent, kind):
 
 def record(kind, name, scratch):
     algo = {"horizon": 64, "lr": 0.02 if kind == "plain" else 0.002, "schedule": "constant"}
-    if name != kind:
+    settings = {"num_envs": 2, "steps": 384, "model": {"hidden": [4]}} | ({"workers": 1} if name == "workers" else {})
+    if name in ("dqn", "sac", "fastsac", "anchored"):
         algo |= {"name": name, "warmup_steps": 128, "batch_size": 16, "buffer_size": 300, "updates_per_step": 0.25}
+    if name == "anchored":
+        algo |= {"name": "dqn", "anchor": 1.0}
+        settings["imitate"] = {"steps": 128, "algo": {"teacher": lambda obs: obs["dial"], "horizon": 64}}
+    if name in CLASSES:
+        algo["name"] = CLASSES[name]
     run = scratch / name
-    agent = hotlap.train(lambda: Panel(kind), num_envs=2, steps=384, algo=algo, model={"hidden": [4]}, out=run)
+    agent = hotlap.train(lambda: Panel(kind), algo=algo, out=run, **settings)
     kept = Path(__file__).parent / f"format-{json.loads((run / 'run.json').read_text())['format']}-{name}"
     shutil.copytree(run, kept, ignore=shutil.ignore_patterns("events.*", ".lock", "0" * 15))
     saved = behaviour(agent, kind)
-    resumed = behaviour(hotlap.resume(run, lambda: Panel(kind), steps=512), kind)
+    resumed = behaviour(hotlap.resume(run, lambda: Panel(kind), steps=512, modules=CLASSES.get(name)), kind)
     kept.with_suffix(".json").write_text(json.dumps({"saved": saved, "resumed": resumed}) + "\n")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for name, kind in KINDS.items():
-            record(kind, name, Path(scratch))
+        for name in sys.argv[1:]:
+            record(KINDS[name], name, Path(scratch))

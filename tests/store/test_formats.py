@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,11 @@ from hotlap.store.folder import FORMAT
 RUNS = Path(__file__).parents[1] / "runs"
 RECORDER = runpy.run_path(str(RUNS / "record.py"))
 
-pytestmark = pytest.mark.parametrize("folder", sorted(path.name for path in RUNS.glob("format-*/")))
+FOLDERS = sorted(path.name for path in RUNS.glob("format-*/"))
+
+pytestmark = pytest.mark.parametrize(
+    "folder", [pytest.param(name, marks=[pytest.mark.slow] if "workers" in name else []) for name in FOLDERS]
+)
 
 
 @pytest.fixture
@@ -36,7 +41,8 @@ def assert_behaves(agent, kind, expected):
 
 
 def test_it_acts_and_scores_as_it_did(recorded, folder, kind):
-    assert np.ptp(recorded["saved"]["values"]) > 0
+    if not folder.endswith("own"):  # nothing normalised that class's observations, so all were clipped to one value
+        assert np.ptp(recorded["saved"]["values"]) > 0
     for checkpoint in ("last", "best"):
         assert_behaves(hotlap.load("run", checkpoint=checkpoint), kind, recorded["saved"])
     assert json.loads(Path("run/run.json").read_text())["format"] == int(folder.split("-")[1])
@@ -48,11 +54,12 @@ def test_it_exports_with_the_inputs_that_it_had(recorded, kind):
     np.testing.assert_allclose(actions, recorded["saved"]["actions"], atol=1e-4)
 
 
-def test_it_resumes_as_it_would_have(recorded, kind, caplog):
+def test_it_resumes_as_it_would_have(recorded, folder, kind, caplog):
     def make_env():
         return RECORDER["Panel"](kind)
 
-    assert_behaves(hotlap.resume("run", make_env, steps=512, quiet=True), kind, recorded["resumed"])
-    hotlap.resume("run", make_env, steps=640, quiet=True)  # now from a checkpoint of today
+    resume = partial(hotlap.resume, "run", make_env, modules=RECORDER["CLASSES"].get(folder.split("-")[2]), quiet=True)
+    assert_behaves(resume(steps=512), kind, recorded["resumed"])
+    resume(steps=640)  # now from a checkpoint of today
     assert [line["step"] for line in read_metrics("run")] == [128, 256, 384, 512, 640]
     assert json.loads(Path("run/run.json").read_text())["format"] == FORMAT and not caplog.text

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.algos.ppo_config import PPOConfig
-from hotlap.algos.sac_config import UNSTRETCHED_RANGE
 from hotlap.config.changes import changed_keys
 from hotlap.config.idle import require_run_settings_used, require_task_settings_used
 from hotlap.config.modules import Modules, named_settings, take_modules
@@ -16,6 +15,7 @@ from hotlap.config.targets import RecipeTarget, Target, resolve_target
 from hotlap.errors import ConfigError
 from hotlap.settings import validate
 from hotlap.store.folder import CONFIG, MARKER, RunFolder
+from hotlap.store.migration import FORMER_DEFAULTS
 
 # Every config.yaml has these keys, and a file that was written by hand has hardly ever all of them.
 ALWAYS_SAVED = {"seed", "env", "device", "precision", "compile", "threads", "learners", "cluster", "checkpoint_seconds"}
@@ -72,9 +72,7 @@ def _recorded(file: Path, written: dict[str, Any]) -> dict[str, Any]:
     filled: dict[str, Any] = {key: {"groups": _section(model, key).get("groups")} for key in ("cnn", "sets")}
     filled |= {"shared": model.get("shared")}
     filled["sets"]["types"] = _section(model, "sets").get("types")
-    # Earlier runs saved defaults that are now null, even where they had no atoms or no randomisation.
-    earlier = {"algo": {"value_range": UNSTRETCHED_RANGE}, "env": {"randomize": {"friction": [0.5, 1.2]}}}
-    return merge(earlier, {"algo": {"epsilon_steps": algo.get("epsilon_steps")}, "model": filled})
+    return merge(FORMER_DEFAULTS, {"algo": {"epsilon_steps": algo.get("epsilon_steps")}, "model": filled})
 
 
 def _own_defaults(algorithm: Any) -> dict[str, Any]:

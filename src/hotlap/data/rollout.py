@@ -130,7 +130,7 @@ class Rollout:
         for name, row in self.obs_at[-1].items():
             row.copy_(state["obs"][name])
         for name, row in self.context_at[-1].items():
-            row.copy_(state.get("context", {}).get(name, True))  # format 1 has none, and allowed every action
+            row.copy_(state["context"].get(name, True))  # the environment may have gained a mask since
 
     def begin(self) -> None:
         """Start where the previous rollout ended."""

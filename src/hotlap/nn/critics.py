@@ -1,7 +1,5 @@
 """Two critics of observation and action, whose layers are stacked so that one batched matmul serves both."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -64,8 +62,3 @@ class TwinCritic(nn.Module):
     def expected(self, outputs: Tensor) -> Tensor:
         """[2, n]"""
         return outputs.squeeze(-1) if self.atoms == 1 else (outputs.softmax(-1) * self.support).sum(-1) * self.stretch
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
-        if self.atoms > 1:  # runs of formats 1 to 3 have fixed atoms
-            state_dict.setdefault(f"{prefix}stretch", torch.ones(()))
-        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from hotlap.algos.base import Algorithm
 from hotlap.data.blocks import Reader
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError, RunError, pass_again
@@ -22,7 +23,7 @@ from hotlap.nn.networks import Networks
 from hotlap.nn.policy import Policy, build_policy
 from hotlap.store import block_files
 from hotlap.store.files import SCRATCH_PREFIX, written_atomically
-from hotlap.store.migration import FORMAT, migrate_manifest, migrate_training
+from hotlap.store.migration import FORMAT, migrate_manifest, migrate_training, migrate_weights
 from hotlap.store.state import join_state, split_state
 
 logger = logging.getLogger(__name__)
@@ -47,9 +48,9 @@ class Checkpoint:
         self.require_encoder(encoder)
         return self.fill(build_policy(self.spec, self.model, self.networks, 0, encoder if self.model.encoder else None))
 
-    def training_for(self, policy: Policy) -> dict[str, Any]:
-        """Return the state of training in today's format. Older formats need the policy, to name its parameters."""
-        return migrate_training(self.training, self.format, policy)
+    def training_for(self, algorithm: Algorithm) -> dict[str, Any]:
+        """Return the state of training in today's format, once `fill` has given the algorithm's policy its weights."""
+        return migrate_training(self.training, self.format, self.spec, algorithm)
 
     def require_encoder(self, encoder: EncoderSource | None) -> None:
         if self.model.encoder and encoder is None:
@@ -149,8 +150,8 @@ class Checkpoints:
 def _score(path: Path) -> tuple[bool, float]:
     """An evaluation outranks any return from training."""
     try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
-        return bool(manifest.get("evaluated")), float(manifest["score"])
+        manifest = migrate_manifest(json.loads((path / MANIFEST).read_bytes()))
+        return bool(manifest["evaluated"]), float(manifest["score"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):  # damaged, or saved before any episode ended
         return False, -math.inf
 
@@ -169,14 +170,14 @@ def read_checkpoint(path: Path, with_blocks: bool) -> Checkpoint:
             raise ValueError(f"{name} doesn't match its checksum")
     manifest = migrate_manifest(manifest)
     tensors = {name: safetensors.torch.load(content) for name, content in files.items()}
-    blocks = block_files.readers(path, manifest.get("blocks", {})) if with_blocks else None
+    blocks = block_files.readers(path, manifest["blocks"]) if with_blocks else None
     return Checkpoint(
         path=path,
         format=manifest["format"],
         spec=Spec.model_validate(manifest["spec"]),
         model=ModelConfig.model_validate(manifest["model"]),
         networks=Networks.model_validate(manifest["networks"]),
-        weights=tensors[POLICY],
+        weights=migrate_weights(tensors[POLICY], manifest["format"]),
         training=join_state(manifest["training"], tensors[TRAINING], blocks),
         blocks=manifest["blocks"] if blocks else {},
     )

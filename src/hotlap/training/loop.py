@@ -92,7 +92,7 @@ class Loop:
             raise ConfigError("algo.* in config.yaml describes other networks than the checkpoint's. Change it back.")
         checkpoint.fill(policy)
         self.agree(Order.RESTORE)
-        training = checkpoint.training_for(policy)
+        training = checkpoint.training_for(self.algorithm)
         self._group.broadcast(lambda: (policy.state_dict(), training))
         self._restore(training)
 
