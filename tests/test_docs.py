@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 from helpers import TINY, finish, slow, start
 
 import hotlap
+from hotlap.algos.registry import CONFIGS
 from hotlap.config.configuring import configure
 from hotlap.config.overrides import parse_overrides
 
@@ -170,11 +173,38 @@ def test_the_reference_is_up_to_date():
     assert written == PAGES["reference.md"].read_text(encoding="utf-8"), "Run `make docs`."
 
 
-@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
-        linked = page.parent / file if file else page
+@pytest.mark.parametrize("algo", CONFIGS)
+def test_the_reference_has_every_setting_of_an_algorithm(algo):
+    written = runpy.run_path(str(ROOT / "docs/write_reference.py"))["reference"]()
+    assert set(CONFIGS[algo].model_fields) - {"name"} <= set(re.findall(r"^\| `algo\.(\w+)`", written, re.MULTILINE))
+
+
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\]\(docs/([\w-]+\.md)", PAGES["README.md"].read_text(encoding="utf-8"))
+    assert set(linked) == set(PAGES) - {"README.md"}
+
+
+def test_the_readmes_links_lead_somewhere():
+    """MkDocs checks those of the other pages."""
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", PAGES["README.md"].read_text(encoding="utf-8")):
+        linked = ROOT / (file or "README.md")
         assert linked.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file
+
+
+def test_the_api_page_has_every_public_name_once():
+    written = runpy.run_path(str(ROOT / "docs/hooks.py"))["api_sections"]()
+    assert sorted(re.findall(r"^::: hotlap\.(\w+)$", written, re.MULTILINE)) == sorted(hotlap.__all__)
+
+
+def test_the_manuals_build_fails_on_broken_links_and_on_other_hosts():
+    """This builds one page with the manual's own settings and hooks. A build fetches nothing that a page names."""
+    Path("docs").mkdir()
+    shutil.copy(ROOT / "docs/hooks.py", "docs")
+    Path("mkdocs.yml").write_text(f"INHERIT: {ROOT / 'mkdocs.yml'}\nnav: [index.md]\nplugins: []")
+    Path("docs/index.md").write_text("# Home\n[a](gone.md) [b](#nowhere) ![c](https://example.invalid/c.png)")
+    build = subprocess.run([sys.executable, "-m", "mkdocs", "build"], capture_output=True, text=True, timeout=120)
+    assert build.returncode == 1 and "Aborted with 3 warnings" in build.stdout + build.stderr, build.stderr
+    assert all(cause in build.stderr for cause in ("gone.md", "#nowhere", "c.png from another host"))
