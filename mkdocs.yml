@@ -37,9 +37,11 @@ plugins:
             docstring_style: google
             docstring_section_style: list
             heading_level: 3
-            filters: ["!^_"]
+            filters: ["!^_", "!^model_(config|post_init)$"]
             members_order: source
             merge_init_into_class: true
+            show_if_no_docstring: true # so that every field of a class is listed
+            show_labels: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
