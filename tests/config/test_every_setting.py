@@ -72,6 +72,8 @@ RUNS = {
     "imitate": {"algo": PPO, "imitate": {"steps": 32, "algo": BC}, "env": {"discrete": True}},
     "sac": {"algo": REPLAY | {"name": "sac"}},
     "fastsac": {"algo": REPLAY | {"name": "fastsac"}},
+    "td3": {"algo": REPLAY | {"name": "td3", "target_noise": 1.0}},
+    "pqn": {"algo": PPO | {"name": "pqn", "epsilon_share": 1.0}, "env": {"discrete": True}},
     "dqn": {"algo": DQN, "env": SMALL_PAY},
     "boltzmann dqn": {"algo": DQN | {"temperature": 1.0, "monte_carlo": True}, "env": SMALL_PAY},
 }
@@ -125,7 +127,7 @@ def keys_of(kind, prefix=""):
 
 
 def is_section(kind):
-    return isinstance(kind, type) and issubclass(kind, BaseModel)
+    return isinstance(kind, type) and issubclass(kind, BaseModel) and kind is not hotlap.Schedule
 
 
 def cases():

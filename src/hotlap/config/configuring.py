@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hotlap.algos.ppo_config import PPOConfig
+from hotlap.algos.config import AlgorithmConfig
+from hotlap.algos.registry import config_class
 from hotlap.config.changes import changed_keys
 from hotlap.config.idle import require_run_settings_used, require_task_settings_used
-from hotlap.config.modules import Modules, named_settings, take_modules
+from hotlap.config.modules import Modules, algorithm_in, named_settings, take_modules
 from hotlap.config.overrides import as_tree, merge, own_fields, read_yaml
 from hotlap.config.run_config import RunConfig
 from hotlap.config.targets import RecipeTarget, Target, resolve_target
@@ -37,16 +38,20 @@ def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, T
     if not isinstance(out, str | None):
         raise ConfigError(f"Bad value {out!r} for 'out': expected a path, in quotes if it looks like a number.")
     _make_runs_absolute(values)
-    defaults = _defaults(source, values)
-    values, given = merge(defaults, values), values
-    own, staged = take_modules(values), take_modules(_section(values, "imitate"), ("teacher",))
+    algorithm = algorithm_in(source.settings, values)
+    defaults, given = _defaults(source, algorithm, values), merge(_declared_defaults(algorithm), values)
+    values = merge(defaults, given)
+    own = take_modules(values)
+    values = merge(values, named_settings(own))
+    if "imitate" in defaults and (values.get("init") or _checked_algo(values, algorithm).needs.teacher):
+        values = merge(values | {"imitate": None}, {key: given[key] for key in given.keys() & {"imitate"}})
+    staged = take_modules(_section(values, "imitate"), ("teacher",))
     modules = Modules.given(own | staged)
-    chosen = _own_defaults(modules.algo)
-    chosen = {"algo": {key: value for key, value in chosen.items() if key not in _section(given, "algo")}}
-    names = named_settings(own) | ({"imitate": named_settings(staged)} if staged else {})
-    config = validate(RunConfig, merge(values, chosen if chosen["algo"] else {}, names))
+    config = validate(RunConfig, merge(values, {"imitate": named_settings(staged)} if staged else {}))
+    config = config.checked(algorithm)
+    _require_one_start(config)
     beneath = merge(defaults, recorded)
-    config = with_checked_changes(config, merge(chosen, given), beneath)
+    config = with_checked_changes(config, given, beneath)
     if isinstance(source, RecipeTarget):
         require_task_settings_used(source._recipe.env_config, config, _section(given, "env"), _section(beneath, "env"))
     if config.algo.needs.anchored and not (config.init or config.imitate):  # it was a recipe's or a saved run's
@@ -75,26 +80,33 @@ def _recorded(file: Path, written: dict[str, Any]) -> dict[str, Any]:
     return merge(FORMER_DEFAULTS, {"algo": {"epsilon_steps": algo.get("epsilon_steps")}, "model": filled})
 
 
-def _own_defaults(algorithm: Any) -> dict[str, Any]:
-    """The settings of PPO to which the `Config` of a user's algorithm gives other defaults."""
-    kind = getattr(algorithm, "Config", PPOConfig)
-    if not (isinstance(kind, type) and issubclass(kind, PPOConfig)):
-        return {}
-    fields = {name: kind.model_fields[name] for name in own_fields(kind) & PPOConfig.model_fields.keys() - {"name"}}
-    return {
+def _checked_algo(values: Mapping[str, Any], algorithm: type) -> AlgorithmConfig:
+    return validate(RunConfig, {"algo": values.get("algo", {})}).checked(algorithm).algo
+
+
+def _require_one_start(config: RunConfig) -> None:
+    if config.imitate and (config.init or config.algo.needs.teacher or config.algo.networks.is_bounded):
+        other = "init" if config.init else f"algo={config.algo.name}"
+        raise ConfigError(f"imitate gives PPO or DQN its first weights, and can't go with {other}. Set imitate=off.")
+
+
+def _declared_defaults(algorithm: type) -> dict[str, Any]:
+    """Return the inherited settings to which a user's `Config` gives other defaults. These outrank a recipe's."""
+    kind = config_class(algorithm)
+    base: Any = next(each for each in kind.__mro__ if each.__module__.startswith("hotlap."))
+    fields = {name: kind.model_fields[name] for name in own_fields(kind) & base.model_fields.keys() - {"name"}}
+    defaults = {
         name: each.get_default(call_default_factory=True) for name, each in fields.items() if not each.is_required()
     }
+    return as_tree({"algo": defaults}) if defaults else {}
 
 
-def _defaults(source: Target, values: dict[str, Any]) -> dict[str, Any]:
-    algorithm, workers = _section(values, "algo").get("name"), values.get("workers")
-    defaults = source.defaults(algorithm)
+def _defaults(source: Target, algorithm: type, values: dict[str, Any]) -> dict[str, Any]:
+    defaults, workers = source.defaults(algorithm), values.get("workers")
     if source.envs_per_worker and isinstance(workers, int) and workers > 0 and "num_envs" not in values:
         defaults = _resized(defaults, workers * source.envs_per_worker)
     if isinstance(num_envs := values.get("num_envs"), int) and 0 < num_envs < defaults.get("workers", 0):
         defaults["workers"] = num_envs
-    if algorithm == "bc" or values.get("init"):
-        defaults.pop("imitate", None)
     if isinstance(init := values.get("init"), str):
         model = RunFolder.open(init).checkpoints.load().model
         defaults["model"] = model.model_dump(exclude={"encoder"})
@@ -104,7 +116,7 @@ def _defaults(source: Target, values: dict[str, Any]) -> dict[str, Any]:
 def _resized(settings: dict[str, Any], num_envs: int) -> dict[str, Any]:
     """With rollouts and the update ratio as they were."""
     algo, before = dict(settings.get("algo", {})), settings.get("num_envs", num_envs)
-    if "horizon" in algo:
+    if isinstance(algo.get("horizon"), int):
         algo["horizon"] = max(1, round(algo["horizon"] * before / num_envs))
     if "updates_per_step" in algo:
         algo["updates_per_step"] *= num_envs / before

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from hotlap.algos.config import AlgorithmConfig
-from hotlap.algos.registry import ALGORITHMS, is_algorithm
+from hotlap.algos.registry import ALGORITHMS, DEFAULT, config_class, family_of, is_algorithm
 from hotlap.config.imports import import_named, importable_name
 from hotlap.config.overrides import merge
-from hotlap.config.run_config import RunConfig
+from hotlap.config.run_config import RunConfig, unknown_algorithm
 from hotlap.errors import ConfigError, pass_again, suggest
 from hotlap.nn.encoders.base import EncoderSource
 
@@ -38,6 +38,24 @@ class Modules:
         if self.algo is None:
             raise ConfigError(pass_again("algorithm", config.name, "algo"))
         return self.algo
+
+
+def algorithm_in(*layers: Mapping[str, Any]) -> type:
+    """Return the class of the algorithm that the last of these trees of settings names. A user's own is imported."""
+    sections = [layer["algo"] for layer in layers if isinstance(layer.get("algo"), Mapping)]
+    name = merge(*sections).get("name", DEFAULT)
+    if callable(name) or (isinstance(name, str) and ":" in name):
+        config_class(code := _code(name))  # This refuses what is no algorithm.
+        return code
+    if not (isinstance(name, str) and name in ALGORITHMS):
+        raise unknown_algorithm(name)
+    return ALGORITHMS[name]
+
+
+def shares_tuning(algorithm: type, tuned: type) -> bool:
+    """Tell whether `algo.*` settings that were chosen for the second algorithm also suit the first."""
+    family = family_of(algorithm)
+    return family == family_of(tuned) and (family is not None or issubclass(algorithm, tuned))
 
 
 def by_role(modules: Any) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def follow_moves(config: RunConfig, target: Target, env: Mapping[str, Any], stag
     if stage_env:
         if config.imitate is None:
             raise ConfigError("A resumed run can't change 'imitate', and this one has no imitation stage.")
-        moves = _moves(target, config.imitation().env, stage_env, "imitate.env.")
+        moves = _moves(target, config.imitation_env, stage_env, "imitate.env.")
         config = _with_stage_env(config, merge(config.imitate.env, moves))
     return config
 

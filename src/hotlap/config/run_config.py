@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NoReturn, Self
 
 from pydantic import (
     ConfigDict,
@@ -12,13 +12,14 @@ from pydantic import (
     SerializeAsAny,
     field_serializer,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
 from hotlap.algos.bc import BCConfig
 from hotlap.algos.config import AlgorithmConfig
 from hotlap.algos.ppo_config import PPOConfig
-from hotlap.algos.registry import CONFIGS
+from hotlap.algos.registry import CONFIGS, DEFAULT, config_class
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.config import ModelConfig
 from hotlap.settings import Count, File, Fraction, Integer, NonNegative, Positive, Settings, validate
@@ -26,10 +27,32 @@ from hotlap.settings import Count, File, Fraction, Integer, NonNegative, Positiv
 NumEnvs = Annotated[Count, Field(le=2**20)]
 
 
-class UncheckedAlgo(PPOConfig):
-    """The settings of a user's algorithm. Only its class can check them, and reading a config imports nothing."""
+def unknown_algorithm(name: object) -> ConfigError:
+    if name is None:
+        return ConfigError("These `algo` settings name no algorithm. Give yours as `Class.Config(name=Class, ...)`.")
+    hint = suggest(str(name).lower(), CONFIGS)
+    return ConfigError(f"Bad value {name!r} for 'algo'. {hint} Your own is package.module:Class.")
+
+
+class UncheckedAlgo(AlgorithmConfig):
+    """The settings of a user's algorithm, as they were written.
+
+    Only its class can check them, and reading a config imports nothing. `RunConfig.checked` puts the real ones here.
+    """
 
     model_config = ConfigDict(extra="allow")
+
+    @model_serializer
+    def _as_written(self) -> dict[str, Any]:
+        return {key: value for key, value in self if key in self.model_fields_set or key in (self.model_extra or {})}
+
+    @property
+    def needs(self) -> NoReturn:
+        raise TypeError(f"What {self.name} needs is not known until its class has checked its settings.")
+
+    @property
+    def networks(self) -> NoReturn:
+        raise TypeError(f"The networks of {self.name} are not known until its class has checked its settings.")
 
 
 class Imitation(Settings):
@@ -133,12 +156,11 @@ class RunConfig(Settings):
     def _by_name(cls, algo: Any) -> Any:
         if not isinstance(algo, dict):
             return algo
-        name = algo.get("name", "ppo")
+        name = algo.get("name", DEFAULT)
         if isinstance(name, str) and ":" in name:
             return UncheckedAlgo.model_construct(**algo)
         if not isinstance(name, str) or name not in CONFIGS:
-            hint = suggest(str(name).lower(), CONFIGS)
-            raise ConfigError(f"Bad value {name!r} for 'algo'. {hint} Your own is package.module:Class.")
+            raise unknown_algorithm(name)
         return validate(CONFIGS[name], algo, "algo.")
 
     @field_validator("imitate", mode="before")
@@ -150,14 +172,15 @@ class RunConfig(Settings):
     def _only_what_differs(self, imitate: Imitation | None) -> dict[str, Any] | None:
         return None if imitate is None else imitate.model_dump(mode="json", exclude_unset=True)
 
-    @model_validator(mode="after")
-    def _one_start(self) -> Self:
-        if self.imitate and (self.init or self.algo.needs.teacher or self.algo.networks.is_bounded):
-            other = "init" if self.init else f"algo={self.algo.name}"
-            raise ConfigError(
-                f"imitate gives PPO or DQN its first weights, and can't go with {other}. Set imitate=off."
-            )
-        return self
+    def checked(self, algorithm: type) -> Self:
+        """Return this config with the `algo.*` settings checked and completed by the algorithm's own `Config`."""
+        if not isinstance(self.algo, UncheckedAlgo):
+            return self
+        return self.model_copy(update={"algo": validate(config_class(algorithm), self.algo.model_dump(), "algo.")})
+
+    @property
+    def imitation_env(self) -> dict[str, Any]:
+        return self.env | (self.imitate.env if self.imitate else {})
 
     @property
     def teacher(self) -> str | None:
@@ -168,7 +191,7 @@ class RunConfig(Settings):
         assert self.imitate is not None
         own = self.imitate.model_dump(exclude_unset=True, exclude_none=True)
         algo = {"gamma": self.algo.gamma, **own.get("algo", {}), "name": "bc"}
-        stage = {"steps": self.imitate.steps, "algo": algo, "env": self.env | self.imitate.env, "imitate": None}
+        stage = {"steps": self.imitate.steps, "algo": algo, "env": self.imitation_env, "imitate": None}
         stage |= {"eval_every": None, "compile": "off" if self.compile == "off" else "auto"}  # it may be too short
         if self.learners > 1 and not self.algo.needs.divides_envs:
             own.setdefault("num_envs", "auto")

@@ -14,10 +14,10 @@ from typing import Any, Protocol
 
 import gymnasium
 
-from hotlap.algos.config import AlgorithmConfig
-from hotlap.algos.registry import CONFIGS
+from hotlap.algos.registry import config_class, family_of
 from hotlap.config.imports import import_named, importable_name, search_working_folder
 from hotlap.config.inputs import Inputs
+from hotlap.config.modules import algorithm_in, shares_tuning
 from hotlap.config.overrides import as_tree, merge
 from hotlap.config.recipes import GymRecipe, Recipe, load_recipe
 from hotlap.config.run_config import RunConfig
@@ -26,10 +26,6 @@ from hotlap.envs.adapters.envpool import EnvPool, require_lockstep
 from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError, require_extra, suggest
 from hotlap.settings import validate
-
-
-def _built_in(algorithm: Any) -> str:
-    return algorithm if str(algorithm) in CONFIGS else "ppo"
 
 
 class Seating(Protocol):
@@ -73,20 +69,12 @@ class Target(ABC):
             raise
         made.close()
 
-    def defaults(self, algorithm: Any) -> dict[str, Any]:
-        """The settings beneath the user's, for the algorithm that they name, if any. Their own takes PPO's."""
+    def defaults(self, algorithm: type) -> dict[str, Any]:
+        """Return the settings that lie beneath the user's, in a run of that algorithm."""
         settings = dict(self.settings)
-        chosen = self._usual_algorithm if algorithm is None else _built_in(algorithm)
-        if self._replaces(algorithm):
-            settings = merge(settings | {"algo": {}}, as_tree(self.alternatives.get(chosen, {})))
-        return merge(as_tree(CONFIGS.get(chosen, AlgorithmConfig).run_defaults), settings)
-
-    @property
-    def _usual_algorithm(self) -> Any:
-        return self.settings.get("algo", {}).get("name", "ppo")
-
-    def _replaces(self, algorithm: Any) -> bool:
-        return algorithm is not None and _built_in(algorithm) != _built_in(self._usual_algorithm)
+        if not shares_tuning(algorithm, algorithm_in(settings)):
+            settings = merge(settings | {"algo": {}}, as_tree(self.alternatives.get(str(family_of(algorithm)), {})))
+        return merge(as_tree(config_class(algorithm).run_defaults), settings)
 
     def inherited(
         self, saved: RunConfig, trained_defaults: Mapping[str, str] | None, resuming: bool
@@ -232,9 +220,9 @@ class GymRecipeTarget(GymTarget):
         require_extra("classic", *recipe.needs)
         self.name, self._id, self.settings = name, recipe.id, as_tree(recipe.settings)
 
-    def defaults(self, algorithm: Any) -> dict[str, Any]:
+    def defaults(self, algorithm: type) -> dict[str, Any]:
         """Its sizes are tuned together with its algorithm, so another gets those of the plain id."""
-        if self._replaces(algorithm):
+        if not shares_tuning(algorithm, algorithm_in(self.settings)):
             return GymTarget(self._id).defaults(algorithm)
         return super().defaults(algorithm)
 

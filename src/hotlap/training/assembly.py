@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.config import AlgorithmConfig
-from hotlap.algos.registry import allows_several_learners, build_algorithm, config_class
+from hotlap.algos.registry import allows_several_learners, build_algorithm
 from hotlap.config.idle import require_learning_settings_used
 from hotlap.config.modules import Modules
 from hotlap.config.run_config import RunConfig
@@ -26,7 +26,6 @@ from hotlap.nn.encoders.base import UserEncoder
 from hotlap.nn.policy import Policy, build_policy
 from hotlap.nn.transfer import copy_weights
 from hotlap.ops.randomness import derive_seed
-from hotlap.settings import validate
 from hotlap.training.loop import Loop
 from hotlap.training.memory import Budget
 from hotlap.training.signals import StopRequest
@@ -45,8 +44,7 @@ def assemble(
 ) -> Iterator[Loop]:
     """Writes nothing, so that a mistake found here leaves no folder behind. `start` has the first weights."""
     device, algorithm_class = hardware.choose_device(config.device), modules.algorithm(config.algo)
-    given = config.algo.model_dump(exclude_unset=True, warnings=False)
-    algo = validate(config_class(algorithm_class), given, "algo.")
+    algo = config.algo
     _require_divisible(algorithm_class, algo, group.world_size)
     hardware.require_capturable(config.compile, device)
     budget = Budget.of(config, algo, device, group)

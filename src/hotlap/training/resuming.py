@@ -92,6 +92,9 @@ def plan_resumption(
         return Finished(modules, vouched)
 
     checkpoint.require_encoder(modules.encoder)
+    config = config.checked(modules.algorithm(config.algo))
+    if "num_envs" in changes and not config.algo.needs.divides_envs:
+        raise ConfigError("A resumed run can't change 'num_envs', as this algorithm's learners share one set of them.")
     model = checkpoint.model.resolved(checkpoint.spec)  # by the spec of its day, which may have had no images
     if saved.model.resolved(checkpoint.spec) != model:
         raise ConfigError("model.* in config.yaml differs from the checkpoint's. Change it back.")
@@ -117,7 +120,7 @@ def _take_group(settings: dict[str, Any], key: str) -> dict[str, Any]:
 def _changed(saved: RunConfig, changes: dict[str, Any]) -> RunConfig:
     regrouped = changes.get("learners", saved.learners) != saved.learners
     # A factory that returns a batch is called once by each learner, so their number decides num_envs.
-    allowed = (*RESUME_KEYS, *["num_envs"] * (regrouped and saved.algo.needs.divides_envs))
+    allowed = (*RESUME_KEYS, *["num_envs"] * regrouped)
     for key in changes:
         if key not in allowed:
             raise ConfigError(f"A resumed run can't change '{key}'. {suggest(key, RESUME_KEYS)}")

@@ -22,7 +22,7 @@ from hotlap.store.folder import RunFolder
 def entries_of(config: RunConfig, target: Target) -> list[record.Entry]:
     """What the record needs, for a run of this config to open without anything being named."""
     entries: list[record.Entry] = list(importable_names(config, SETTINGS).items())
-    for env in (config.env, config.imitation().env) if config.imitate else (config.env,):
+    for env in (config.env, config.imitation_env) if config.imitate else (config.env,):
         if (config.target is not None and not names_no_code(config.target)) or target.needing_trust(env):
             entries.append(("target", config.target, env))
     return entries + [("cluster", config.cluster)] * _is_address(config.cluster)
@@ -60,7 +60,7 @@ class Reopening:
     def ask_imitation(self, env: Mapping[str, Any]) -> None:
         """`env` is `imitate.env.*` in the call."""
         saved = self.saved
-        if saved.imitate and not self._knows("target", saved.target, saved.imitation().env):
+        if saved.imitate and not self._knows("target", saved.target, saved.imitation_env):
             risky = self._target.needing_trust(saved.imitate.env) if self._target else saved.imitate.env
             self._unnamed |= _part("imitate.env", _beyond(risky, env))
 

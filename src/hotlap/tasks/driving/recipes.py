@@ -106,7 +106,7 @@ def _recipe(description: str, settings: Mapping[str, Any]) -> Recipe:
         env_config=DriveConfig,
         settings=merge({}, settings),
         evaluation=merge({}, EVALUATION),
-        alternatives={"dqn": {"env": {"actions": "discrete"}}},
+        alternatives={name: {"env": {"actions": "discrete"}} for name in ("dqn", "pqn")},
     )
 
 

@@ -82,10 +82,18 @@ FASTSAC = {
     },
 }
 SAC = merge(FASTSAC, {"algo": {"name": "sac", "atoms": 1}})
-# A quadruped's raw actions go well past 1, which only SAC's need telling.
-WIDE = {"steps": 400_000, "algo": {"action_bounds": 2.0}}
-QUADRUPED = {"ppo": PPO, "fastsac": merge(FASTSAC, WIDE), "sac": merge(SAC, WIDE)}
-HUMANOID = {"ppo": merge(PPO, {"steps": 6_000_000, "model": {"initial_std": 0.4}}), "fastsac": FASTSAC, "sac": SAC}
+# TD3 has not been tuned here. It takes those of SAC's settings that it has too.
+OF_TD3 = ("lr", "schedule", "gamma", "n_step", "tau", "batch_size", "updates_per_step", "warmup_steps", "buffer_size")
+TD3 = SAC | {"algo": {key: SAC["algo"][key] for key in (*OF_TD3, "normalize_reward")} | {"name": "td3"}}
+# A quadruped's raw actions go well past 1, which only algorithms with bounded actions need telling.
+WIDE = {"steps": 400_000, "algo": {"action_bounds": (2.0,)}}
+QUADRUPED = {"ppo": PPO, "fastsac": merge(FASTSAC, WIDE), "sac": merge(SAC, WIDE), "td3": merge(TD3, WIDE)}
+HUMANOID = {
+    "ppo": merge(PPO, {"steps": 6_000_000, "model": {"initial_std": 0.4}}),
+    "fastsac": FASTSAC,
+    "sac": SAC,
+    "td3": TD3,
+}
 
 G1_TASK = {
     "action_scale": 0.5,
