@@ -7,33 +7,34 @@ from collections.abc import Iterable
 
 
 class HotlapError(Exception):
-    """Base of hotlap's own errors."""
+    """The base class of every error that hotlap raises on purpose."""
 
 
 class ConfigError(HotlapError, ValueError):
-    """A mistake in the call or the config (exit status 2)."""
+    """The call or the settings have a mistake. The command line exits with status 2."""
 
 
 class RunError(HotlapError, RuntimeError):
-    """A failure while running (exit status 1)."""
+    """Something failed while running. The command line exits with status 1."""
 
 
 class GuardError(RunError):
-    """A number that is not finite, stopped before it reached a simulator or the weights."""
+    """A number that is not finite was stopped before it reached a simulator or the weights."""
 
 
 class Lost(RunError):
-    """A process that died or hung, as opposed to one that raised an error."""
+    """A process died or hung, as opposed to raising an error."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word or, if none is near, all of them."""
-    choices = sorted(known)
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that names the choice nearest to a mistyped word or, if none is near, all of them."""
+    choices = sorted(choices)
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Raise a `ConfigError` with the command that installs the extra, if one of its modules is missing."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise ConfigError(

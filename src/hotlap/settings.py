@@ -18,13 +18,14 @@ class Settings(BaseModel):
 
 
 def _number(value: Any) -> Any:
+    """Refuse true and false, which pydantic would read as 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
 def _sequence(value: Any) -> Any:
-    """Lists as people type them: `64,64`, or one item without brackets."""
+    """Read a list as people type it: `64,64`, or one item without brackets."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
     return [value] if isinstance(value, int | float) else value
@@ -39,7 +40,7 @@ def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
 Listed = BeforeValidator(_sequence)
 Ordered = AfterValidator(_ordered)
 OneOrTwo = BeforeValidator(lambda value: (value, value) if isinstance(value, int | float) else value)
-# Absolute, so that a run can be resumed and evaluated from any folder.
+# A path is made absolute, so that a run can be resumed and evaluated from any folder.
 File = Annotated[str, Field(min_length=1), AfterValidator(lambda path: str(Path(path).expanduser().absolute()))]
 Integer = Annotated[int, BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number)]
@@ -61,16 +62,17 @@ def validate(cls: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     except ValidationError as error:
         problems: dict[str, str] = {}
         for details in error.errors():
-            problems.setdefault(*_describe(cls, details, prefix))  # a union reports once per member
+            problems.setdefault(*_describe(cls, details, prefix))  # A union reports an error for each member.
         raise ConfigError("\n".join(problems.values())) from None
 
 
 def idle_unless(used: object, keys: str, reason: str) -> Idle:
-    """keys: separated by spaces."""
+    """Unless `used` is true, give `reason` for why each of the space-separated `keys` has no effect."""
     return {} if used else dict.fromkeys(keys.split(), reason)
 
 
 def _dotted_keys(cls: type[BaseModel], prefix: str) -> list[str]:
+    """List every key that the class accepts, with those of nested sections written as `section.key`."""
     keys = []
     for name, field in cls.model_fields.items():
         keys.append(prefix + name)
@@ -82,18 +84,21 @@ def _dotted_keys(cls: type[BaseModel], prefix: str) -> list[str]:
 
 
 def _family(cls: type[BaseModel]) -> list[type[BaseModel]]:
+    """List the class and all of its subclasses."""
     return [cls, *(kind for child in cls.__subclasses__() for kind in _family(child))]
 
 
 def _describe(cls: type[BaseModel], details: ErrorDetails, prefix: str) -> tuple[str, str]:
-    if isinstance(inner := details.get("ctx", {}).get("error"), ConfigError):  # already in the user's terms
+    """Turn one of pydantic's errors into the key that it is about and a message for the user."""
+    # Its message is already in the user's terms.
+    if isinstance(inner := details.get("ctx", {}).get("error"), ConfigError):
         return str(inner), str(inner)
-    known = _dotted_keys(cls, prefix)
+    keys = _dotted_keys(cls, prefix)
     path = [str(part) for part in details["loc"]]
     key = prefix + ".".join(path)
     if details["type"] == "extra_forbidden":
-        misplaced = [other for other in known if other.endswith(f".{path[-1]}")]
-        siblings = [other for other in known if other.rpartition(".")[0] == key.rpartition(".")[0]]
+        misplaced = [other for other in keys if other.endswith(f".{path[-1]}")]
+        siblings = [other for other in keys if other.rpartition(".")[0] == key.rpartition(".")[0]]
         hint = (
             f"Did you mean '{min(misplaced, key=lambda other: other.count('.'))}'?"
             if misplaced
@@ -101,7 +106,7 @@ def _describe(cls: type[BaseModel], details: ErrorDetails, prefix: str) -> tuple
         )
         return key, f"Unknown key '{key}'. {hint}"
     reason = details["msg"].removeprefix("Value error, ")
-    while key and key not in known:
+    while key and key not in keys:
         key = key.rpartition(".")[0]
     if not key or isinstance(details["input"], Mapping):
         return reason, f"{key}: {reason}." if key else f"{reason}."

@@ -6,12 +6,31 @@ from typing import Any
 import torch
 
 from hotlap.accel.compiler import Compiler, StepFunction
-from hotlap.accel.update import Step, Update
+from hotlap.accel.update import FusedUpdate, Step
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 
 
 class Accelerator:
-    """A device, a precision, a compiler and a group: all that algorithms and collectors know about hardware."""
+    """All that an algorithm knows about hardware: a device, a precision, a compiler and the group of learners.
+
+    A run makes one from its settings and passes it to the algorithm as `accel`. `Accelerator()` runs eagerly, in
+    float32, on the CPU, which suits a test.
+
+    Args:
+        device: `cpu` or `cuda`.
+        precision: `fp32` or `bf16`.
+        compile_mode: A value of the `compile` setting other than `auto`.
+        offload: Whether a rollout's observations stay in the host's memory.
+        group: The learners, which are the processes that train this policy together.
+
+    Attributes:
+        device: The `torch.device` that the algorithm's tensors belong on.
+        compile: `accel.compile(step)` returns the function `step`, compiled at its first call if the run compiles. A
+            step takes tensors or dicts of tensors, always of the same shapes, and returns a tuple of those.
+        group: The learners. It has this one's `rank`, their `world_size`, and `all_reduce`, which sums a tensor over
+            them.
+        max_inputs: The most observed numbers in one backward pass. A larger minibatch is taken in pieces.
+    """
 
     def __init__(
         self,
@@ -21,20 +40,21 @@ class Accelerator:
         offload: bool = False,
         group: LearnerGroup = SINGLE_LEARNER,
     ) -> None:
-        self.device, self.offload = torch.device(device), offload  # whether rollouts' observations stay on the host
+        self.device, self.offload = torch.device(device), offload
         self.compile, self.group = Compiler(compile_mode), group
         self.compile.announce = group.announce
         self._bf16 = precision == "bf16"
-        # Observed numbers per backward pass. On the CPU, as floats, they stay under glibc's limit for reusing memory.
+        # On the CPU, this many floats stay under the size up to which glibc reuses freed memory.
         self.max_inputs = 8_000_000 if self.device.type == "cpu" else 256_000_000
 
-    def update(self, gradients: Step, apply: Step) -> Update:
-        return Update(gradients, apply, self.compile, self.group)
+    def update(self, gradients: Step, apply: Step) -> FusedUpdate:
+        """Join the two halves of an optimiser step. Algorithms use `hotlap.Update`, which is built on this."""
+        return FusedUpdate(gradients, apply, self.compile, self.group)
 
     def compile_alone(self, step: StepFunction) -> StepFunction:
-        """For a step that consults the group, and so can be compiled only for a group of one."""
+        """Compile a step if there is only one learner. With more, a step that calls the group must run eagerly."""
         return self.compile(step) if self.group.world_size == 1 else step
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The scope for forward passes. Weights, losses and the optimiser stay in float32."""
+        """Return the context that gives forward passes the run's precision. Weights and optimisers stay in float32."""
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self._bf16 else nullcontext()

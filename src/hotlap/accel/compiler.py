@@ -37,25 +37,28 @@ class Compiler:
         self.mode = mode
         self.seconds = 0.0
         self.graphs = 0
-        self.announce: Callable[[str], None] = lambda state: None  # told "compiling", and then "working"
+        # This is told "compiling" and then "working", so that other learners know why they wait.
+        self.announce: Callable[[str], None] = lambda state: None
 
     def __call__(self, step: StepFunction) -> StepFunction:
         return step if self.mode == "off" else cast(StepFunction, _CompiledStep(step, self))
 
 
 class _CompiledStep:
+    """Stands in for a step: it compiles at the first call, and runs the compiled code from then on."""
+
     def __init__(self, step: Callable[..., tuple[Argument, ...]], compiler: Compiler) -> None:
         self._step, self._compiler = step, compiler
         self._code: Callable[..., Any] | None = None
         self._state: list[Tensor] = []
         self._layout: list[tuple] = []
-        self._outputs: list[Any] = []  # their nesting
+        self._outputs: list[Any] = []  # This is how the outputs are nested, from `nesting`.
 
     def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
         if self._code is None:
             return self._step(*arguments) if self._compiler.mode == "off" else self._first_call(arguments)
         tensors = flatten(arguments)
-        if _layout(tensors) != self._layout:  # the generated code trusts its inputs
+        if _layout(tensors) != self._layout:  # The generated code would not notice.
             raise ValueError(f"{self._step.__qualname__} was compiled for {self._layout}, not {_layout(tensors)}")
         return unflatten(self._code(tensors + self._state), self._outputs)
 
@@ -83,6 +86,8 @@ class _CompiledStep:
         return outputs
 
     def _compile_and_run(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
+        """Try the cache, then building a library for the CPU, and then `torch.compile`."""
+
         def flat_step(*tensors: Tensor) -> tuple[Tensor, ...]:
             outputs = self._step(*unflatten(tensors, arguments))
             self._outputs = nesting(outputs)
@@ -113,7 +118,7 @@ class _CompiledStep:
         return self._adopt(Replayed(code, len(tensors)) if mode in KERNEL_MODES else code, state, tensors)
 
     def _adopt(self, code: Code, state: list[Tensor], tensors: list[Tensor]) -> tuple[Argument, ...]:
-        """If its first call works."""
+        """Run the code once and, if that works, keep it for all later calls."""
         with _restored_on_failure(state):
             outputs = unflatten(code(tensors + state), self._outputs)
         self._code, self._state, self._layout = code, state, _layout(tensors)
@@ -126,7 +131,7 @@ def _is_strict() -> bool:
 
 @contextmanager
 def _garbage_kept() -> Iterator[None]:
-    """The compiler makes millions of small objects, which the collector would look through again and again."""
+    """Pause the garbage collector, which would search the compiler's millions of small objects again and again."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -138,6 +143,7 @@ def _garbage_kept() -> Iterator[None]:
 
 @contextmanager
 def _restored_on_failure(state: list[Tensor]) -> Iterator[None]:
+    """Put the tensors' values back if the block raises, so that code that failed halfway leaves no trace."""
     copies = [tensor.clone() for tensor in state]
     try:
         yield
@@ -148,6 +154,7 @@ def _restored_on_failure(state: list[Tensor]) -> Iterator[None]:
 
 
 def flatten(arguments: Iterable[Argument]) -> list[Tensor]:
+    """List the tensors of the arguments in order, with those of each dict in its place."""
     tensors: list[Tensor] = []
     for argument in arguments:
         tensors += argument.values() if isinstance(argument, dict) else (argument,)
@@ -155,11 +162,12 @@ def flatten(arguments: Iterable[Argument]) -> list[Tensor]:
 
 
 def nesting(arguments: Iterable[Argument]) -> list[Any]:
-    """All that `unflatten` needs of them, holding no tensor."""
+    """Return the arguments' structure without their tensors, which is all that `unflatten` needs."""
     return [dict.fromkeys(each) if isinstance(each, dict) else None for each in arguments]
 
 
 def unflatten(tensors: Iterable[Tensor], like: Iterable[Any]) -> tuple[Argument, ...]:
+    """Undo `flatten`: arrange the tensors as the arguments, or the nesting, in `like` are arranged."""
     rest = iter(tensors)
     return tuple([{key: next(rest) for key in each} if isinstance(each, dict) else next(rest) for each in like])
 

@@ -16,7 +16,7 @@ COMPARISONS = {aten.eq, aten.ne, aten.ge, aten.le, aten.gt, aten.lt}
 
 
 def settle_extremes(graph: fx.Graph) -> None:
-    """Make each such reduction and its comparisons read one stored copy. Nodes must have their traced values."""
+    """Make each maximum or minimum and its comparisons read one stored copy. Nodes must have their traced values."""
     for node in list(graph.nodes):
         reductions = [user for user in node.users if _operator(user) in REDUCTIONS]
         comparisons = [user for user in node.users if _compares(user)]
@@ -28,7 +28,10 @@ def settle_extremes(graph: fx.Graph) -> None:
 
 
 def _stored(graph: fx.Graph, node: fx.Node, value: Tensor) -> fx.Node:
-    """A 16-bit float is stored as its bits, or a reader in the same kernel would get the number before rounding."""
+    """Add nodes that force `node` to be written to memory, and return the last of them.
+
+    A 16-bit float is stored as its bits, or a reader in the same kernel would get the number before rounding.
+    """
     narrow = value.dtype.itemsize == 2
     if narrow:
         node = graph.call_function(aten.view.dtype, (node, torch.int16))
@@ -37,7 +40,7 @@ def _stored(graph: fx.Graph, node: fx.Node, value: Tensor) -> fx.Node:
 
 
 def _compares(node: fx.Node) -> bool:
-    """With another tensor. The backward pass of the infinity norm compares absolute values."""
+    """Tell whether the node compares two tensors. It may take `abs` first, as the infinity norm's gradient does."""
     if _operator(node) is aten.abs:
         return any(map(_compares, node.users))
     return _operator(node) in COMPARISONS and len(node.all_input_nodes) == 2

@@ -12,12 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 @dataclass(frozen=True)
 class Fingerprint:
-    digest: str  # of every operation with its constants and shapes, and of what flows where
-    reached: list[torch.UntypedStorage]  # the memory that was there before the step, in order of first use
+    """What identifies a step, and where its state lies."""
+
+    digest: str
+    """A hash of every operation with its constants and shapes, and of which result goes into which operation."""
+    reached: list[torch.UntypedStorage]
+    """The memory that the step uses and that existed before it, in order of first use."""
 
 
 def fingerprint(step: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor]) -> Fingerprint:
-    """Runs the step, and undoes what it changed."""
+    """Run the step once while recording its operations, and then undo whatever it changed."""
     recorder = _Recorder(arguments)
     try:
         with recorder:
@@ -32,21 +36,23 @@ def fingerprint(step: Callable[..., Sequence[Tensor]], arguments: Sequence[Tenso
 class _Recorder(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or PyTorch imports it
+        return False  # Otherwise PyTorch imports Dynamo, which takes seconds.
 
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
         self.digest = hashlib.sha256()
         self.reached: list[torch.UntypedStorage] = []
         self.changed: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
-        self._names: dict[int, int] = {0: 0}  # by address: negative for what is reached, and 0 for what is empty
+        # Each address has a number: positive if the step made it, negative if it existed before, and 0 if it is empty.
+        self._names: dict[int, int] = {0: 0}
         self._made = 0
-        self._arguments = {id(tensor): index for index, tensor in enumerate(arguments)}  # which may share memory
+        # Arguments may share memory, so they are told apart by identity.
+        self._arguments = {id(tensor): index for index, tensor in enumerate(arguments)}
         self.note(arguments)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if op is torch.ops.aten.lift_fresh.default:  # a constant, made outside the dispatcher
+        if op is torch.ops.aten.lift_fresh.default:  # This is a constant, which was made outside the dispatcher.
             self._name_as_made(args[0])
             self.note(args[0].tolist())
         self.note((op, args, list(kwargs.items())))
@@ -62,6 +68,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def note(self, value: Any) -> None:
+        """Add a value to the hash. A tensor counts by its layout and origin, and never by its contents."""
         self.digest.update(repr(self._described(value)).encode())
 
     def _described(self, value: Any) -> Any:
@@ -81,6 +88,7 @@ class _Recorder(TorchDispatchMode):
             self._names[_address(tensor)] = self._made
 
     def _keep(self, written: Any) -> None:
+        """Copy the memory of the tensors that are about to be written, if it existed before the step."""
         for tensor in _tensors(written):
             if self._names[address := _address(tensor)] < 0 and address not in self.changed:
                 self.changed[address] = tensor.untyped_storage(), tensor.untyped_storage().clone()

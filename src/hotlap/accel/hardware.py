@@ -22,7 +22,8 @@ SAVED_PER_UNROLLED_STEP = 5e-4
 SAVED_PER_ACTIVATION = 7e-9
 COMPILE_SECONDS = 25.0
 
-MULTIPLIES_PER_THREAD = 4e6  # in one forward pass over a minibatch; with less, threads mostly wait for each other
+# A thread needs this many multiplies in a minibatch's forward pass. With fewer, threads mostly wait for each other.
+MULTIPLIES_PER_THREAD = 4e6
 
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -31,15 +32,22 @@ CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memo
 class Workload:
     """The size of a whole run."""
 
-    acts: int  # calls of the acting step
-    updates: int  # optimiser steps
-    rows: int  # per update
-    multiplies: int  # per row, in a forward pass
-    activations: int  # per row
-    unrolled: int = 0  # steps of recurrent cells per update
+    acts: int
+    """The calls of the acting step."""
+    updates: int
+    """The optimiser steps."""
+    rows: int
+    """The rows in each update."""
+    multiplies: int
+    """The multiplies of one row in a forward pass."""
+    activations: int
+    """The numbers that the layers output for one row."""
+    unrolled: int = 0
+    """The steps of recurrent cells in each update."""
 
 
 def choose_device(setting: str, key: str = "device") -> str:
+    """Resolve `auto` to CUDA if there is a GPU. `key` is the setting's name, for the error message."""
     if setting == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"{key}=cuda, but PyTorch finds no CUDA device. The README says how to get a CUDA build.")
     return setting if setting != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,7 +61,7 @@ def has_fast_bf16(device: str) -> bool:
 
 
 def choose_precision(setting: str, device: str, work: Workload) -> str:
-    """bf16 needs hardware for it, and matmuls large enough to repay the casts around them."""
+    """Resolve `auto` to bf16 if the hardware has it, and the matmuls are large enough to repay the casts."""
     if setting != "auto":
         return setting
     smallest = 1e9 if device == "cuda" else 5e7
@@ -68,7 +76,7 @@ def require_capturable(setting: str, device: str) -> None:
 
 
 def choose_compile_mode(setting: str, work: Workload) -> str:
-    """`auto` takes no mode with CUDA graphs, as none has run on a GPU."""
+    """Compile if that should save more time than it takes. `auto` never takes CUDA graphs, as none has run on a GPU."""
     if setting != "auto":
         return setting
     per_update = SAVED_PER_UPDATE + SAVED_PER_ACTIVATION * work.rows * work.activations
@@ -77,18 +85,19 @@ def choose_compile_mode(setting: str, work: Workload) -> str:
 
 
 def choose_threads(setting: int | str, work: Workload, cores: int) -> int:
+    """Resolve `auto` to as many threads as a minibatch keeps busy, within `cores` and PyTorch's own default."""
     if isinstance(setting, int):
         return setting
     return max(1, min(torch.get_num_threads(), cores, int(work.rows * work.multiplies / MULTIPLIES_PER_THREAD)))
 
 
 def memory_bytes(device: str) -> float:
-    """All that there is, within a container's limit."""
+    """Return the device's total memory. For the CPU, a container's limit counts if it is lower."""
     if device == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf]
     for path in CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # no such file, or "max"
+        with suppress(OSError, ValueError):  # The file may be missing, or say "max".
             limits.append(int(path.read_text()))
     return min(limits)
 
@@ -106,7 +115,7 @@ def using_threads(count: int) -> Iterator[None]:
 def keep_freed_memory() -> None:
     """Stop glibc from handing each step's temporaries back to the kernel. Faulting them in again costs a third more."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        trim_threshold, mmap_threshold = -1, -3  # These are the numbers of the options in malloc.h.
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)  # the most that glibc accepts
+        libc.mallopt(mmap_threshold, 32 << 20)  # This is the most that glibc accepts.
         libc.mallopt(trim_threshold, 512 << 20)

@@ -16,12 +16,14 @@ from hotlap.accel.cuda_graphs import Code
 from hotlap.accel.trace import graphs_of
 
 CPU_OPTIONS: dict[str, Any] = {
-    "pattern_matcher": False,  # it would fold biases back into addmm, and takes seconds to load
-    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add; NaN and infinity keep their meaning
-    "cpp.enable_unsafe_math_opt_flag": False,  # the guard relies on that meaning
+    "pattern_matcher": False,  # It would fold biases back into addmm, and takes seconds to load.
+    # This fuses multiplies with adds. NaN and infinity keep their meaning.
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "cpp.enable_unsafe_math_opt_flag": False,  # The guard relies on that meaning.
     "cpp.use_decompose_tanh": True,
     "aot_inductor.enable_line_tables": False,
-    "aot_inductor.compile_wrapper_opt_level": "Og",  # it only calls kernels, and O1 takes twice as long to build
+    # The wrapper only calls kernels, and O1 takes twice as long to build.
+    "aot_inductor.compile_wrapper_opt_level": "Og",
 }
 
 
@@ -35,7 +37,7 @@ def shared_library(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -
 
 
 def torch_compile(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> Code:
-    """The public way: for GPUs, and for the CPU if the interfaces above have changed."""
+    """Compile through the public `torch.compile`. This serves GPUs, and the CPU if building a library fails."""
     # torch.compile loses in-place changes to a float64 input with no dimensions, so those go in with one.
     scalars = [tensor.ndim == 0 and tensor.dtype == torch.float64 for tensor in inputs]
 
@@ -45,12 +47,14 @@ def torch_compile(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) ->
     def run(tensors: list[Tensor]) -> Sequence[Tensor]:
         return graph(*reshaped(tensors, ()))
 
-    run.__code__ = run.__code__.replace()  # or all steps would count as one, which may be compiled only eight times
+    # Otherwise all steps would count as one function, which PyTorch compiles only eight times.
+    run.__code__ = run.__code__.replace()
     compiled = torch.compile(run, mode=mode, fullgraph=True, dynamic=False)
     return torch.no_grad()(lambda tensors: compiled(reshaped(tensors, (1,))))
 
 
 def library_path(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> Path:
+    """Return where the cache keeps the library of this graph, for inputs of these shapes."""
     code, layout = (
         [part.code for part in graphs_of(graph)],
         [(each.shape, each.stride(), each.dtype) for each in inputs],
@@ -79,16 +83,17 @@ def _build_folder() -> Iterator[str]:
 
 
 def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str, folder: str) -> Path:
+    """Build the graph ahead of time as a shared library in `folder`, and return its path."""
     from torch._inductor import config, list_mode_options
     from torch._inductor.compile_fx import compile_fx_aot
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    fake = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())  # a loop's counter needs a symbol
+    fake = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())  # A loop's counter needs a symbolic shape.
     examples: list[Any] = [fake.from_tensor(tensor, static_shapes=True) for tensor in inputs]
     with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own internals
+        warnings.simplefilter("ignore", FutureWarning)  # These are about PyTorch's own internals.
         options = {**list_mode_options(mode), **CPU_OPTIONS, "aot_inductor.output_path": f"{folder}/step.so"}
-        existing = config.get_config_copy()  # PyTorch 2.11 has no setting for line tables
+        existing = config.get_config_copy()  # PyTorch 2.11 has no setting for line tables.
         options = {name: value for name, value in options.items() if name in existing}
         return Path(str(compile_fx_aot(graph, examples, config_patches=options)))

@@ -17,9 +17,9 @@ from torch import Tensor
 from hotlap.accel.cuda_graphs import Code
 from hotlap.accel.fingerprint import Fingerprint
 
-BETWEEN_STEP_AND_GRAPH = ("extremes.py", "fingerprint.py", "inductor.py", "loops.py", "rewrites.py", "trace.py")
+COMPILER_SOURCES = ("extremes.py", "fingerprint.py", "inductor.py", "loops.py", "rewrites.py", "trace.py")
 CHECKSUM_BYTES = 32
-MISSES = (OSError, ValueError, RuntimeError)  # a file is absent, is damaged, or doesn't load
+MISSES = (OSError, ValueError, RuntimeError)  # These mean that a file is absent, is damaged, or doesn't load.
 
 
 def cache_folder() -> Path:
@@ -31,7 +31,7 @@ def cache_folder() -> Path:
 
 
 def cached_path(program: object, suffix: str) -> Path:
-    """For this machine and these tools."""
+    """Return the file for `program` in the cache. Its name also depends on the CPU, compiler, threads and PyTorch."""
     machine = (platform.uname()[:1], platform.libc_ver(), dict(torch.cpu.get_capabilities()))
     tools = (torch.__version__, shutil.which(os.environ.get("CXX", "g++")), torch.get_num_threads())
     key = (program, machine, tools, torch.backends.cpu.get_cpu_capability())
@@ -39,7 +39,7 @@ def cached_path(program: object, suffix: str) -> Path:
 
 
 def load(library: Path) -> Code:
-    """Raises one of MISSES unless the file is whole. Loading one that was cut short would kill the process."""
+    """Load a library, or raise one of MISSES. Its checksum comes first, as loading half a file kills the process."""
     _read(library)
     return _runner(library)
 
@@ -58,7 +58,7 @@ def _runner(library: Path) -> Code:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Every file in the cache ends with the checksum of the rest, which a loader of libraries ignores."""
+    """Write a file atomically, with the checksum of its content at the end, where a loader of libraries ignores it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         (draft := Path(scratch, path.name)).write_bytes(content + hashlib.sha256(content).digest())
@@ -77,33 +77,36 @@ def remember(step: Fingerprint, mode: str, library: Path, state: Sequence[Tensor
     """Write down which library serves this step, and where its state lies in the memory that the step reaches."""
     places = {storage.data_ptr(): index for index, storage in enumerate(step.reached)}
     addresses = [tensor.untyped_storage().data_ptr() for tensor in state]
-    if library.exists() and set(addresses) <= set(places):  # otherwise the step makes a constant, and is always traced
+    # Otherwise the step makes a constant, and is traced at every start.
+    if library.exists() and set(addresses) <= set(places):
         views = [
             (places[address], str(each.dtype).removeprefix("torch."), each.storage_offset(), each.shape, each.stride())
             for address, each in zip(addresses, state, strict=True)
         ]
-        with suppress(OSError):  # the run has its library, and only the next start is slower
-            _write(_note(step, mode), json.dumps({"library": library.name, "state": views}).encode())
+        with suppress(OSError):  # The run has its library, and only the next start is slower.
+            _write(_entry_path(step, mode), json.dumps({"library": library.name, "state": views}).encode())
 
 
 def recall(step: Fingerprint, mode: str) -> tuple[Code, list[Tensor]] | None:
+    """Return the library that `remember` wrote down for this step and the state that it takes, or None."""
     try:
-        note = json.loads(_read(_note(step, mode)))
+        entry = json.loads(_read(_entry_path(step, mode)))
         state = [
             torch.empty(0, dtype=getattr(torch, dtype), device="cpu").set_(step.reached[place], *layout)
-            for place, dtype, *layout in note["state"]
+            for place, dtype, *layout in entry["state"]
         ]
-        return load(cache_folder() / note["library"]), state
+        return load(cache_folder() / entry["library"]), state
     except MISSES:
         return None
 
 
-def _note(step: Fingerprint, mode: str) -> Path:
-    return cached_path((step.digest, mode, _own_code()), ".json")
+def _entry_path(step: Fingerprint, mode: str) -> Path:
+    return cached_path((step.digest, mode, _compiler_checksum()), ".json")
 
 
 @cache
-def _own_code() -> str:
+def _compiler_checksum() -> str:
+    """Hash the files that turn a step into a library, so that changing one of them outdates every entry."""
     return hashlib.sha256(
-        b"".join(Path(__file__).with_name(name).read_bytes() for name in BETWEEN_STEP_AND_GRAPH)
+        b"".join(Path(__file__).with_name(name).read_bytes() for name in COMPILER_SOURCES)
     ).hexdigest()

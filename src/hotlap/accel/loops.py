@@ -14,7 +14,7 @@ def scan(
     Returns the last carry and the stacked outputs. It has no gradient, and `body` reaches no tensor by itself.
     """
     tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    if carry.is_cpu and tracing:  # on a GPU it is unrolled, which keeps the host out of it
+    if carry.is_cpu and tracing:  # On a GPU the loop is unrolled, which keeps the host out of it.
         from torch._higher_order_ops.scan import scan_op
 
         def unaliased(*arguments: Tensor) -> list[Tensor]:

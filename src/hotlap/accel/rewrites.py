@@ -12,12 +12,12 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-TILE = 32  # floats that a matmul kernel covers at once, roughly
-THIN = 4
+TILE = 32  # A matmul kernel covers about this many floats at once.
+THIN = 4  # A matrix with a side of at most this is multiplied by plain loops.
 
 
 def _thin_product(left: Tensor, right: Tensor) -> Tensor:
-    """With one side this small, a library call is nearly all overhead, and plain loops fuse with their neighbours."""
+    """Multiply matrices that have a thin side by plain loops, which fuse. A library call would be mostly overhead."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     if min(rows, inner, columns) > THIN:
         return NotImplemented
@@ -31,32 +31,34 @@ def _thin_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
+    """Rewrite a matrix product that is thin, is an outer product, or has a width that doesn't fill the vectors."""
     (rows, inner), columns = left.shape, right.shape[1]
     if left.dtype == torch.bfloat16 and 1 < min(rows, inner, columns) <= THIN:
         return _thin_product(left, right)
-    if inner == 1:  # an outer product, as in the value head's backward pass, fuses with whatever reads it
+    if inner == 1:  # An outer product, as in the value head's backward pass, fuses with whatever reads it.
         return left * right
     if inner > rows > columns and rows % TILE == 0 and columns % TILE:
-        # A weight gradient for an odd input width, such as 101. Transposed, the even width is the vectorised one.
+        # This is the gradient of a weight with an odd input width, such as 101. Once it is transposed, the even width
+        # is the vectorised one.
         return (right.T @ left.T).T
     return NotImplemented
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    """The library's addmm first copies the bias into every row. Apart, it fuses with the activation for free."""
+    """Add the bias after the product, where it fuses with the activation. The library first copies it to each row."""
     if beta != 1 or alpha != 1:
         return NotImplemented
     if left.dtype == torch.bfloat16 and min(right.shape) <= THIN:
         return _thin_product(left, right) + bias
-    if 1 < right.shape[1] <= THIN:  # too few columns to vectorise over, so use the rows
+    if 1 < right.shape[1] <= THIN:  # There are too few columns to vectorise over, so the rows are used.
         return (right.T @ left.T).T + bias
-    if len(left) >= 4 * right.shape[1]:  # enough rows to repay transposing the weights in memory
-        right = right.flatten().view(right.shape)  # Inductor ignores contiguous()
+    if len(left) >= 4 * right.shape[1]:  # There are enough rows to repay transposing the weights in memory.
+        right = right.flatten().view(right.shape)  # Inductor would ignore contiguous().
     return left @ right + bias
 
 
 def _sum(x: Tensor, dim: list[int] | None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
-    """A bias gradient. Inductor would walk down the columns, against the cache, along with all that it fused."""
+    """Compute a bias's gradient as a product with ones. Inductor would walk down the columns, against the cache."""
     if x.ndim == 2 and x.is_floating_point() and dim == [0] and keepdim and dtype is None and x.shape[1] >= TILE:
         return x.new_ones(1, len(x)) @ x
     return NotImplemented
@@ -65,9 +67,10 @@ def _sum(x: Tensor, dim: list[int] | None, keepdim: bool = False, *, dtype: torc
 def _convolution_backward(
     gradient: Tensor, x: Tensor, weight: Tensor, bias: Any, stride: list[int], padding: list[int], *rest: Any
 ) -> Any:
-    """With channels last, a stride's worth of neighbouring pixels is one pixel with more channels, at no cost.
+    """Compute a strided convolution's gradients as those of one with no stride along the width.
 
-    oneDNN's backward passes are a third faster with many channels and no stride.
+    With channels last, a stride's worth of neighbouring pixels can be viewed as one pixel with more channels. oneDNN's
+    backward passes are a third faster with many channels and no stride.
     """
     dilation, transposed, _, groups, _ = rest
     if x.ndim != 4 or transposed or groups != 1 or set(dilation) != {1} or x.stride(1) != 1:
@@ -88,14 +91,14 @@ def _convolution_backward(
 
 
 def _clone(x: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
-    """Moving a few channels last. Inductor would transpose in tiles that they hardly fill."""
+    """Move a few channels last by stacking them. Inductor would transpose in tiles that they hardly fill."""
     if memory_format == torch.channels_last and 1 < x.shape[1] <= THIN and len(x) >= 2 * TILE and x.is_contiguous():
         return torch.stack(x.unbind(1), -1).permute(0, 3, 1, 2)
     return NotImplemented
 
 
 def elu(x: Tensor) -> Tensor:
-    """ELU to within 3e-7 from multiplies and adds, where Inductor would call a library exponential per vector.
+    """Compute ELU to within 3e-7 from multiplies and adds, where Inductor would call a library's exponential.
 
     A Taylor series gives e = exp(y) - 1 at y = x / 8, and each e(e + 2) doubles y. Below -17, exp(x) - 1 is -1.
     """

@@ -19,10 +19,11 @@ aten = torch.ops.aten
 def trace(
     step: Callable[..., tuple[Tensor, ...]], arguments: Sequence[Tensor], rewrites: Mapping
 ) -> tuple[fx.GraphModule, list[Tensor]]:
-    """Returns a graph and the state that it takes after `arguments`.
+    """Return the step's graph, and the state that the graph takes after `arguments`.
 
-    The state is every tensor that the step reached by itself: weights, moments, schedules. Tracing runs on fake
-    tensors, so it changes none of them, and it fails if the step reads a value back to the host.
+    The state is every tensor that the step reached by itself, such as weights, moments and schedules. Tracing runs on
+    fake tensors, so it changes none of them, and it fails if the step reads a value back to the host. `rewrites` maps
+    operators to functions that replace them.
     """
     undo = _Undo()
 
@@ -38,7 +39,7 @@ def trace(
     state = _lift_state(graph)
     for part in graphs_of(graph):
         for node in part.graph.nodes:
-            node.meta.clear()  # fake tensors of this trace must not leak into the compiler's
+            node.meta.clear()  # The fake tensors of this trace must not leak into the compiler's.
     return fx.GraphModule(dict(graph.named_children()), graph.graph), state
 
 
@@ -64,7 +65,7 @@ class _Undo(TorchDispatchMode):
 
 
 def graphs_of(graph: fx.GraphModule) -> list[fx.GraphModule]:
-    """The graph and the bodies of its loops."""
+    """List the graph and the bodies of its loops."""
     return [part for part in graph.modules() if isinstance(part, fx.GraphModule)]
 
 

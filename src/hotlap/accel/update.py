@@ -12,8 +12,8 @@ from hotlap.distributed.group import LearnerGroup
 Step = Callable[..., tuple[Any, ...]]
 
 
-class Update:
-    """For one learner the parts are fused. For several, one flat collective runs between two compiled steps."""
+class FusedUpdate:
+    """Runs the three parts as one compiled step. Several learners need two steps, with an all-reduce between them."""
 
     def __init__(self, gradients: Step, apply: Step, compiler: Compiler, group: LearnerGroup) -> None:
         """`gradients` returns float32 sums over its rows, which become the arguments of `apply`."""
@@ -27,7 +27,7 @@ class Update:
         return self._fused_step(*arguments) if self._group.world_size == 1 else self.in_pieces([arguments])
 
     def in_pieces(self, pieces: Iterable[tuple[Argument, ...]]) -> tuple[Any, ...]:
-        """One step from the rows of several calls."""
+        """Take one optimiser step on the summed gradients of several pieces, each of which is a call's arguments."""
         sums = (self._packed_step(*arguments)[0] for arguments in pieces)
         total = next(sums)
         for each in sums:
@@ -38,11 +38,13 @@ class Update:
         return self._apply(*self._gradients(*arguments))
 
     def _packed(self, *arguments: Argument) -> tuple[Tensor]:
+        """Return all the sums as one flat tensor, so that a single all-reduce serves them."""
         sums = self._gradients(*arguments)
         self._nesting = nesting(sums)
         self._shapes = [each.shape for each in flatten(sums)]
         return (torch.cat([each.flatten() for each in flatten(sums)]),)
 
     def _unpack(self, packed: Tensor) -> tuple[Any, ...]:
+        """Split that flat tensor up again, and apply it."""
         pieces = packed.split([shape.numel() for shape in self._shapes])
         return self._apply(*unflatten(map(Tensor.view, pieces, self._shapes), self._nesting))

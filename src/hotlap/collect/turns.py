@@ -12,7 +12,7 @@ from hotlap.collect.base import BaseCollector
 from hotlap.collect.collector import Collector
 from hotlap.collect.episodes import EpisodeTracker
 from hotlap.data.batch import Batch, Memories
-from hotlap.data.held import Arrays, HeldRows
+from hotlap.data.decisions import Arrays, DecisionBuffer
 from hotlap.data.joining import side_by_side
 from hotlap.data.offload import on_device
 from hotlap.envs import guard
@@ -36,7 +36,7 @@ class TurnCollector(BaseCollector):
 
     def _begin(self, first_step: Step) -> None:
         slots, seats = self.env.spec.slots, self.env.tables[0].seats
-        self._view, self._held = first_step, HeldRows(slots, seats)  # the view is always up to date
+        self._view, self._held = first_step, DecisionBuffer(slots, seats)  # the view is always up to date
         self._states = np.zeros((slots, seats, sum(self._policy.state_widths)), np.float32)
 
     def _collect(self, generator: torch.Generator) -> Batch:

@@ -9,36 +9,58 @@ from hotlap.envs.protocol import Observations
 
 @dataclass(slots=True, kw_only=True)
 class Memories:
-    """Recurrent state, kept only where learning starts from it."""
+    """The states of a recurrent policy during a batch. Only those that learning starts from are kept."""
 
-    first: Tensor  # [T + 1, slots]: the observation begins an episode
-    starts: Tensor  # [segments + 1, slots, width]: before each segment, and after the last
-    final: Tensor  # [k, width]: before each final observation
+    first: Tensor
+    """Whether each observation begins an episode, [T + 1, slots]."""
+    starts: Tensor
+    """The state before each segment of consecutive steps, and after the last: [segments + 1, slots, width]."""
+    final: Tensor
+    """The state before each of the batch's final observations, [k, width]."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Batch:
-    """T steps of every slot, all finite, with invalid rows blank. It is good until the source's next batch.
+    """The experience of T steps in every slot. A slot is the place of one agent in the environments.
 
-    Row t is the transition from obs[t]. It leads to obs[t + 1], unless the episode ended there.
+    Row t is the transition from `obs[t]`. It leads to `obs[t + 1]`, unless the episode ended there. Every number is
+    finite. In an invalid row the observation and the reward are zero, and `terminated` and `truncated` are false. The
+    next batch overwrites these tensors, so copy what must last longer.
     """
 
-    obs: Observations  # [T + 1, slots, ...]
-    action: Tensor  # [T, slots, ...], raw: before scaling and clipping
-    reward: Tensor  # [T, slots], like the next three
+    obs: Observations
+    """The raw observations by group, each [T + 1, slots, ...]. The last row is what follows the last step."""
+    action: Tensor
+    """The raw actions [T, slots, ...]: before scaling and clipping, and with classes counted from 0."""
+    reward: Tensor
+    """The rewards [T, slots], as the environment gave them."""
     terminated: Tensor
+    """Whether the episode ended for good at this step, so that nothing is bootstrapped: [T, slots]."""
     truncated: Tensor
+    """Whether a time limit ended the episode at this step, [T, slots]. If it also terminated, that wins."""
     valid: Tensor
-    valid_after: Tensor  # [slots], of obs[T]
-    continues: bool  # obs[0] is the previous batch's obs[T]
-    extras: dict[str, Tensor]  # [T, slots, ...], such as log_prob
-    # Truncation is rare, so its observations are kept apart instead of doubling the batch.
-    final_rows: Tensor  # [k], as t * slots + slot; includes every truncated row
-    final_obs: Observations  # [k, ...]
-    steps: int  # the number of valid rows
+    """Whether the slot held an agent at this step, [T, slots]. Leave the other rows out of every loss."""
+    valid_after: Tensor
+    """Whether the slot holds an agent at `obs[T]`, [slots]."""
+    continues: bool
+    """Whether `obs[0]` is the previous batch's `obs[T]`. It is not after the environments were reset."""
+    extras: dict[str, Tensor]
+    """What acting recorded, each [T, slots, ...]. A stochastic head gives the action's `log_prob`."""
+    final_rows: Tensor
+    """The k rows that have a final observation, as t * slots + slot. Every truncated row is among them."""
+    final_obs: Observations
+    """The observations [k, ...] that those rows led to before the reset, which a truncated row bootstraps from."""
+    steps: int
+    """The number of valid rows."""
     metrics: dict[str, float | None]
-    action_mask: Tensor | None = None  # [T + 1, slots, width]
-    final_action_mask: Tensor | None = None  # [k, width]
-    version: int = 0  # how many batches had been learned from when its policy was published
+    """The environments' numbers to log, such as `return_mean`. One is None if there was nothing to measure."""
+    action_mask: Tensor | None = None
+    """The legal actions [T + 1, slots, actions] at each observation, if the environment gives masks."""
+    final_action_mask: Tensor | None = None
+    """The legal actions [k, actions] at each final observation."""
+    version: int = 0
+    """How many batches had been learned from when the policy that collected this one was published."""
     memories: Memories | None = None
-    steps_elsewhere: int = 0  # in the batches that other learners have beside this one
+    """The states of a recurrent policy, or None for any other."""
+    steps_elsewhere: int = 0
+    """The valid rows in the batches that the other learners got at the same time."""

@@ -10,6 +10,6 @@ Reader = Callable[[], dict[str, Tensor]]
 
 @dataclass(frozen=True)
 class Blocks:
-    """Pieces by name, each read only when needed. A name always means the same content, so checkpoints share them."""
+    """Named pieces of state, each read only when needed. A name always has one content, so checkpoints share them."""
 
     readers: dict[str, Reader]

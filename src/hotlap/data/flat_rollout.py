@@ -46,8 +46,8 @@ class Layout(NamedTuple):
     slots: int
     segments: int
     segment_length: int
-    offloaded: bool  # whether the observations stay in the host's memory
-    max_inputs: int  # the observed numbers in one backward pass
+    offloaded: bool  # This says whether the observations stay in the host's memory.
+    max_inputs: int  # This is the limit on the observed numbers in one backward pass.
 
     def rows_of(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the segments with padding replaced by the first, their rows, and which of those are not padding."""
@@ -58,7 +58,7 @@ class Layout(NamedTuple):
         return index, segment_rows(index, length, self.slots).flatten(), is_real.repeat(length)
 
     def unpack(self, index: Tensor, obs: Observations, columns: Named, starts: Named) -> tuple[tuple[Rows], Tensor]:
-        """Within the compiled step: gather the rows of the segments in `index`, and say which of them count."""
+        """Gather the rows of the segments in `index`, and say which of them count. This runs in the compiled step."""
         segments, index, is_real = self.rows_of(index)
         memory, own = gather(starts, segments), gather(columns, index)
         if memory:
@@ -69,7 +69,7 @@ class Layout(NamedTuple):
 
 
 class FlatRollout:
-    """Views of a batch as [T * slots, ...], so it too is good only until the next batch."""
+    """Views of a batch as [T * slots, ...]. Like the batch itself, they are overwritten by the next one."""
 
     def __init__(self, batch: Batch, columns: Named, layout: Layout) -> None:
         """`columns` are [T, slots, ...], and "used" among them marks the rows to learn from."""
@@ -78,7 +78,7 @@ class FlatRollout:
             columns["log_prob"] = batch.extras["log_prob"]
         if batch.action_mask is not None:
             columns["mask"] = batch.action_mask[:-1]
-        self.starts = {}  # the recurrent state before each segment: [segments, width]
+        self.starts = {}  # This holds the recurrent state before each segment, as [segments, width].
         if batch.memories is not None:
             columns["first"] = batch.memories.first[:-1]
             self.starts["state"] = batch.memories.starts[:-1].flatten(0, 1)
@@ -96,7 +96,7 @@ class Selection:
         self._rollout, self.index, self.unpack = rollout, index, rollout.layout.unpack
 
     def pieces(self) -> tuple[int, Iterator[tuple[Tensor, Observations, Named, Named]]]:
-        """Return the number of passes that keeps images as floats from needing much memory, and their arguments."""
+        """Split the minibatch so that no piece exceeds `max_inputs`. Return their number, and each one's arguments."""
         count = math.ceil(len(self.index) / self._rollout.segments_per_pass)
         if count == 1:
             return 1, map(self._arguments, [self.index])

@@ -1,4 +1,4 @@
-"""Several collectors' batches as one."""
+"""Joining the batches of several collectors, and their metrics, into one."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -30,7 +30,7 @@ OWN_METRICS = frozenset(
 
 
 def side_by_side(batches: Sequence[Batch], device: torch.device, offload: bool = False) -> Batch:
-    """The slots of the first, then those of the second, and so on."""
+    """Return one batch on `device` that has the slots of the first batch, then those of the second, and so on."""
 
     def joined(parts: Sequence[Any], dim: int, on_host: bool = False) -> Any:
         if isinstance(parts[0], Tensor):
@@ -73,15 +73,15 @@ def apart_from(taken: Collection[str], metrics: Mapping[str, Any]) -> dict[str, 
 
 
 def mean_metrics(reports: Sequence[tuple[dict[str, float | None], int]]) -> dict[str, float | None]:
-    """From each batch's metrics and valid steps. COUNTS are summed, and the rest are averaged by steps."""
-    known: dict[str, list[tuple[float, int]]] = {}
+    """Combine pairs of a batch's metrics and its valid steps. COUNTS are summed, and the rest averaged by steps."""
+    reported: dict[str, list[tuple[float, int]]] = {}
     for metrics, steps in reports:
         for name, value in metrics.items():
             if value is not None and (steps or name in COUNTS):
-                known.setdefault(name, []).append((value, steps))
+                reported.setdefault(name, []).append((value, steps))
     return {
         name: sum(value for value, _ in each)
         if name in COUNTS
         else sum(value * steps for value, steps in each) / sum(steps for _, steps in each)
-        for name, each in known.items()
+        for name, each in reported.items()
     }

@@ -7,12 +7,12 @@ from hotlap.envs.protocol import Observations
 
 
 def host_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Pinned if `device` is a GPU, which can then fetch from it without the host."""
+    """Return zeros in the host's memory. They are pinned if `device` is a GPU, which can then fetch them by itself."""
     return torch.zeros(shape, dtype=dtype, pin_memory=device.type == "cuda")
 
 
 def uploaded(values: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, a copy to a GPU doesn't make the host wait. PyTorch keeps that memory until it is done."""
+    """Return the values on `device`. A copy to a GPU goes through pinned memory, so the host needn't wait for it."""
     if values.is_cpu and device.type == "cuda":
         return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)
@@ -23,7 +23,7 @@ def on_device(obs: Observations, device: torch.device) -> Observations:
 
 
 def fetch(obs: Observations, index: Tensor) -> Observations:
-    """The rows in `index`, on its device."""
+    """Gather the rows `index` of observations in the host's memory, and return them on the device of `index`."""
     rows, picked = index.cpu(), {}
     for name, values in obs.items():
         staging = torch.empty(len(rows), *values.shape[1:], dtype=values.dtype, pin_memory=index.is_cuda)

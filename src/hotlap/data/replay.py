@@ -17,7 +17,7 @@ from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.ops.returns import n_step_returns, whole_returns
 
-MASK_COLUMN = ""  # beside the observations, under a name that no group has
+MASK_COLUMN = ""  # Masks are kept beside the observations, under a name that no group has.
 
 
 class Transitions(NamedTuple):
@@ -50,7 +50,7 @@ class Transitions(NamedTuple):
 
 
 def row_bytes(spec: Spec, groups: Iterable[str], action_bytes: int) -> int:
-    """A mask counts whenever there could be one, as only a reset shows if there is."""
+    """Return the bytes of one row of replay. A mask counts if there could be one, as only a reset shows if there is."""
     observed = (spec.observations[name] for name in groups)
     obs = sum(math.prod(group.shape) * group.torch_dtype.itemsize for group in observed)
     return obs + spec.mask_width + action_bytes + 2 * 8 + 2 * 4
@@ -87,11 +87,13 @@ class Replay:
             obs[MASK_COLUMN] = action.new_empty(0, spec.mask_width, dtype=torch.bool)
         pairs = {"rows": action.new_empty(0, 2, dtype=torch.int64), "sums": action.new_empty(0, 2, dtype=torch.float32)}
         self._observations, self._transitions = Ring(obs, capacity), Ring({"action": action, **pairs}, capacity)
-        self._first = 0  # the oldest transition whose observation is still there
-        self._latest: Tensor | None = None  # [slots], the rows of the observations that the next batch starts from
-        self._waiting: Columns = {}  # [steps, slots, ...], those whose returns are not complete yet
+        self._first = 0  # This is the oldest transition whose observation is still there.
+        # These are the rows [slots] of the observations that the next batch starts from.
+        self._latest: Tensor | None = None
+        self._waiting: Columns = {}  # These are the steps [steps, slots, ...] whose returns are not complete yet.
 
     def __len__(self) -> int:
+        """Return the number of transitions that can be drawn."""
         return self._transitions.written - self._first
 
     def add(self, batch: Batch) -> None:
@@ -115,12 +117,15 @@ class Replay:
             self._transitions.append(_where(steps["valid"][:ready], columns))
 
     def _complete(self, steps: Columns) -> tuple[int, tuple[Tensor, ...]]:
-        """How many of the first steps have their returns in every slot, and those. It may mark steps invalid."""
+        """Return how many of the first steps have their whole return in every slot, and those returns.
+
+        A step whose episode has outlasted the ring is marked invalid, as its observation is gone.
+        """
         outcomes = (steps["reward"], steps["terminated"], steps["done"], self._gamma)
         if self._n is not None:
             ready = max(len(steps["valid"]) - self._n + 1, 0)
             return ready, n_step_returns(*outcomes, self._n) if ready else ()
-        steps["valid"] = steps["valid"] & (steps["row"] >= self._observations.oldest)  # an episode outlasted the ring
+        steps["valid"] = steps["valid"] & (steps["row"] >= self._observations.oldest)
         total, discount, last = whole_returns(*outcomes)
         ready = int((~(steps["valid"] & (last == len(last))).any(1)).cumprod(0).sum())
         return ready, (total[:ready], discount[:ready], last[:ready].clamp(max=len(last) - 1))
@@ -135,22 +140,23 @@ class Replay:
         return torch.randint(self._first, end, (count,), generator=generator, device=generator.device)
 
     def read(self, chosen: Tensor) -> Transitions:
+        """Return the transitions with the numbers [n] that `choose` drew."""
         found = self._transitions.read(chosen)
         obs, next_obs = map(self._observations.read, found["rows"].unbind(1))
         reward, discount = found["sums"].T.contiguous()
         return Transitions(obs, found["action"], reward, discount, next_obs)
 
     def _store_observations(self, batch: Batch) -> Columns:
-        """Returns the batch's steps [T, slots, ...], with row numbers in place of observations."""
-        ring, known = self._observations, 0 if self._latest is None else 1
+        """Store the batch's observations. Return its steps [T, slots, ...], with row numbers in their place."""
+        ring, stored = self._observations, 0 if self._latest is None else 1
         present = torch.cat([batch.valid, batch.valid_after[None]])
         obs, final = dict(batch.obs), dict(batch.final_obs)
         if batch.action_mask is not None and batch.final_action_mask is not None:
             obs[MASK_COLUMN], final[MASK_COLUMN] = batch.action_mask, batch.final_action_mask
-        rows = (ring.written - 1 + present[known:].flatten().cumsum(0)).view(-1, present.shape[1])
+        rows = (ring.written - 1 + present[stored:].flatten().cumsum(0)).view(-1, present.shape[1])
         rows = rows if self._latest is None else torch.cat([self._latest[None], rows])
         self._latest = rows[-1]
-        ring.append(_where(present[known:], {name: values[known:] for name, values in obs.items()}))
+        ring.append(_where(present[stored:], {name: values[stored:] for name, values in obs.items()}))
 
         # An agent that vanishes in mid-episode leaves nothing to bootstrap from.
         terminated = batch.terminated | ~(batch.truncated | present[1:])
@@ -171,6 +177,7 @@ class Replay:
             self._first += int((rows[oldest % len(rows), 0] < self._observations.oldest).sum())
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the buffer's state. Its rows are read only when a checkpoint needs them."""
         rings = {"observations": self._observations.state_dict(), "transitions": self._transitions.state_dict()}
         return {
             **rings,
@@ -181,7 +188,7 @@ class Replay:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Without its blocks, it stays empty."""
+        """Restore that state. If the checkpoint was saved without the rows, the buffer stays empty."""
         for key, saved in state["settings"].items():
             if self._settings[key] != saved:
                 raise ConfigError(f"The saved replay buffer has algo.{key}={saved}. Change config.yaml back.")
@@ -195,7 +202,7 @@ class Replay:
 
 
 def _where(keep: Tensor, columns: Columns) -> Columns:
-    """The rows that `keep` marks, over however many leading dimensions it has."""
+    """Return the rows that `keep` marks, with as many leading dimensions as it has flattened into one."""
     rows = {name: column.flatten(0, keep.ndim - 1) for name, column in columns.items()}
     index = keep.flatten().nonzero().flatten()
     return rows if len(index) == keep.numel() else {name: column[index] for name, column in rows.items()}

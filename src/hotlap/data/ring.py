@@ -16,15 +16,16 @@ Columns = dict[str, Tensor]
 
 
 class Ring:
-    """Rows are numbered from 0 for ever, and row i lives at i % capacity."""
+    """A ring buffer. Rows are numbered from 0 in the order of writing, and row i is kept at i % capacity."""
 
     def __init__(self, like: Mapping[str, Tensor], capacity: int) -> None:
-        """like: columns [any, ...] of the right types, on the right device."""
+        """`like` has an example [any, ...] of each column, of the right type and on the right device."""
         self.columns = {name: column.new_empty(capacity, *column.shape[1:]) for name, column in like.items()}
         self.capacity, self.written = capacity, 0
 
     @property
     def oldest(self) -> int:
+        """The number of the oldest row that has not been overwritten."""
         return max(self.written - self.capacity, 0)
 
     def append(self, columns: Mapping[str, Tensor]) -> None:
@@ -41,7 +42,7 @@ class Ring:
         return {name: column.index_select(0, places) for name, column in self.columns.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        """A block is named after its end. Rows never change, so one that has been saved needs no saving again."""
+        """Return the rows in blocks, each named after its end. Rows never change, so a block is saved only once."""
         size = max(1, BLOCK_BYTES // sum(column[0].nbytes for column in self.columns.values()))
         size = min(size, self.capacity)
         starts = range(self.oldest // size * size, self.written, size)

@@ -14,7 +14,17 @@ from hotlap.errors import ConfigError, RunError
 
 
 class Rollout:
-    """Copies what it is given at once, since environments reuse their buffers."""
+    """Stores T steps of every slot. It copies what it is given at once, since environments reuse their buffers.
+
+    Args:
+        spec: The environment's spec.
+        groups: The observation groups to keep.
+        action: The storage [T, slots, ...] for raw actions, which also fixes the horizon and the device.
+        extras: The names of the numbers that acting records, such as `log_prob`.
+        state: A recurrent policy's state [slots, width], which is updated in place.
+        segment: The steps between two stored copies of that state.
+        offload: Whether observations stay in the host's memory.
+    """
 
     def __init__(
         self,
@@ -26,11 +36,6 @@ class Rollout:
         segment: int = 1,
         offload: bool = False,
     ) -> None:
-        """action: storage [T, slots, ...] for the raw actions, which also fixes the horizon and the device.
-
-        extras: the names of numbers that acting records. state: [slots, width], kept every `segment` steps.
-        offload: keep observations in the host's memory.
-        """
         horizon, slots = action.shape[:2]
         self.action, self.state, self._segment = action, state, segment
 
@@ -50,7 +55,7 @@ class Rollout:
         self.terminated, self.truncated = flags(horizon, slots), flags(horizon, slots)
         self.metrics: dict[str, Tensor] = {}
         self._starts = action if state is None else state.new_zeros(horizon // segment + 1, *state.shape)
-        self._finals: list[Any] = []  # rows, observations and context
+        self._finals: list[Any] = []  # Each entry has the rows, the final observations and the context of one step.
 
         # Indexing costs as much as a small copy, so each step's views are made once.
         self.obs_at = [{name: values[t] for name, values in self.obs.items()} for t in range(horizon + 1)]
@@ -63,7 +68,7 @@ class Rollout:
         self._row_shapes = [row.shape for row in self._rows_at[0]]
 
     def _context(self, t: int) -> dict[str, Tensor]:
-        """The policy's other arguments at step t."""
+        """Return the policy's arguments at step t other than the observations: the mask and the memory."""
         context = {} if self.mask is None else {"mask": self.mask[t]}
         return context if self.state is None else context | {"state": self.state, "first": self._first[t]}
 
@@ -103,7 +108,7 @@ class Rollout:
         slots = uploaded(slots, self.action.device)
         context = {} if self.state is None else {"state": self.state[slots]}
         if self.mask is not None:
-            context["mask"] = self.mask[t, slots]  # stands in for a final mask that is missing or empty
+            context["mask"] = self.mask[t, slots]  # The last mask stands in for a final one that is missing or empty.
             if step.final_action_mask is not None:
                 given = step.final_action_mask.to(self.mask)[slots]
                 context["mask"] = torch.where(given.any(-1, keepdim=True), given, context["mask"])
@@ -111,18 +116,19 @@ class Rollout:
 
     def _mask_of(self, step: Step) -> list[Tensor]:
         if (step.action_mask is None) != (self.mask is None):
-            if self.mask is None:  # compiled steps and replay buffers have been laid out without one
+            if self.mask is None:  # Compiled steps and replay buffers have been laid out without a mask.
                 raise ConfigError(" ".join(LATE_MASK))
             raise RunError("The environment must give an action_mask in every step, the first included, or in none.")
         return [] if step.action_mask is None else [step.action_mask]
 
     def _carry(self, t: int, state: Tensor) -> None:
+        """Mark the slots that begin an episode after step t, and keep the state if a segment ends there."""
         torch.bitwise_or(self.terminated[t] | self.truncated[t], ~self.valid_at[t], out=self._first[t + 1])
         if (t + 1) % self._segment == 0:
             self._starts[(t + 1) // self._segment] = state
 
     def state_dict(self) -> dict[str, Any]:
-        """What the next rollout begins from."""
+        """Return what the next rollout begins from."""
         return {"obs": self.obs_at[-1], "valid": self.valid_at[-1], "context": self.context_at[-1]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -143,8 +149,8 @@ class Rollout:
             values.fill_(torch.nan)
 
     def finish(self) -> tuple[Tensor, Observations, Tensor | None, Memories | None]:
-        """Blank every invalid row. Returns the rows with a final observation, those, their masks, and memory."""
-        if not (self.valid.is_cpu and self.valid.numpy().all()):  # looking costs nothing on the CPU
+        """Zero every invalid row. Return the batch's `final_rows`, `final_obs`, `final_action_mask` and `memories`."""
+        if not (self.valid.is_cpu and self.valid.numpy().all()):  # On the CPU, checking first costs nothing.
             for values in self.obs.values():
                 _blank(values, self.valid)
             for values in (self.reward, self.terminated, self.truncated):
@@ -166,13 +172,13 @@ class Rollout:
 
 
 def _blank(values: Tensor, keep: Tensor) -> Tensor:
-    if values.is_cpu:  # touching only those rows is many times faster
+    if values.is_cpu:  # Touching only those rows is many times faster.
         values.numpy()[~keep.numpy(force=True)] = 0
         return values
     return values.masked_fill_(~keep.view(keep.shape + (1,) * (values.ndim - keep.ndim)), 0)
 
 
 def _require_shape(name: str, values: Tensor, shape: torch.Size) -> Tensor:
-    if values.shape != shape:  # a copy would broadcast
+    if values.shape != shape:  # A copy would silently broadcast.
         raise RunError(f"The environment's '{name}' has shape {tuple(values.shape)}, not {tuple(shape)}.")
     return values

@@ -14,7 +14,7 @@ Width = Annotated[Count, Field(le=16384)]
 Names = Annotated[tuple[str, ...], Listed]
 GroupNames = Annotated[Names, Field(min_length=1)]
 Reach = Annotated[Count, Field(le=64)]
-ConvLayer = Annotated[tuple[Width, Reach, Reach], Listed]  # channels, kernel, stride
+ConvLayer = Annotated[tuple[Width, Reach, Reach], Listed]  # These are the channels, the kernel and the stride.
 NoneAsWord = BeforeValidator(lambda value: "none" if value is None or value is False else value)
 
 
@@ -26,11 +26,11 @@ class CNNConfig(Settings):
     channels: Literal["auto", "first", "last"] = "auto"
     """Which end of an image has its channels."""
     layers: Annotated[tuple[ConvLayer, ...], Field(min_length=1, max_length=32)] | None = None
-    """Each is `[channels, kernel, stride]`. By default the image's size decides."""
+    """The convolutions, each as `[channels, kernel, stride]`. By default the image's size decides."""
     features: Width | None = None
-    """The width of the layer after them."""
+    """The width of the dense layer after the convolutions."""
     activation: Activation = "relu"
-    """Of those layers."""
+    """The activation after each of the CNN's layers."""
 
 
 class SetsConfig(Settings):
@@ -39,19 +39,20 @@ class SetsConfig(Settings):
     groups: Names | None = None
     """The groups that a set encoder reads. By default, those that the environment declares."""
     types: dict[str, Annotated[Count, Field(le=4096)]] = Field(default_factory=dict)
-    """By group, the number of types in a set's last column."""
+    """The number of types that a set's last column can hold, by group. That column is made one-hot."""
     hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] = (64,)
-    """The layers that each element passes through."""
+    """The widths of the layers that each element passes through."""
     features: Width = 64
-    """The width that is pooled."""
+    """The number of features whose maximum over the elements is kept."""
     activation: Activation = "tanh"
-    """Of those layers."""
+    """The activation in the layers that each element passes through."""
     layer_norm: bool = True
-    """LayerNorm in those layers."""
+    """Whether those layers have LayerNorm before each activation."""
     dropout: dict[str, Annotated[Real, Field(ge=0, lt=1)]] = Field(default_factory=dict)
-    """By group, the share of elements that are hidden in training."""
+    """The share of a set's elements that are hidden in training, by group."""
 
     def resolved(self, groups: Mapping[str, Group], images: Iterable[str]) -> Self:
+        """Return these settings with the groups and types that the environment declares filled in."""
         names = self.groups
         if names is None:
             names = tuple(name for name in groups if groups[name].unordered)
@@ -72,47 +73,47 @@ class ResNetConfig(Settings):
     groups: Names = ()
     """The groups `[channels, positions]` that a residual network reads."""
     blocks: Annotated[Integer, Field(ge=0, le=128)] = 8
-    """Its depth."""
+    """The number of residual blocks."""
     channels: Annotated[Count, Field(le=2048)] = 128
-    """Its width."""
+    """The number of channels in each block."""
     features: Width = 256
-    """The width of the layer after it."""
+    """The width of the dense layer after the blocks."""
     scores: bool = False
-    """Position i adds its own score to action i."""
+    """Whether position i adds a score of its own to the output for action i."""
 
 
 class ModelConfig(Settings):
     """The `model.*` settings."""
 
     hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] = (64, 64)
-    """Layer widths."""
+    """The widths of the hidden layers."""
     critic_hidden: Annotated[tuple[Width, ...], Listed, Field(max_length=32)] | None = None
-    """The critic's own widths. By default, `hidden`."""
+    """The widths of the critic's hidden layers. By default they are `hidden`."""
     activation: Activation = "tanh"
-    """After each hidden layer. With `elu`, some seeds never find Acrobot's sparse reward."""
+    """The activation after each hidden layer. With `elu`, some seeds never find Acrobot's sparse reward."""
     layer_norm: bool = False
-    """LayerNorm before each activation."""
+    """Whether each hidden layer has LayerNorm before its activation."""
     memory: Annotated[Literal["none", "lstm", "gru"], NoneAsWord] = "none"
     """A recurrent layer before `hidden`. It needs PPO."""
     memory_size: Annotated[Count, Field(le=4096)] = 64
-    """Its width."""
+    """The width of the recurrent layer."""
     shared: bool = False
-    """One trunk for actor and critic, which then read the same groups."""
+    """Whether the actor and the critic share all layers but the last. They then read the same groups."""
     share_encoders: bool = True
-    """Actor and critic use one encoder for a group that both read."""
+    """Whether the actor and the critic use one encoder for a group that both read."""
     actor_groups: GroupNames | None = None
     """The observation groups that the actor reads. By default, all but privileged ones."""
     critic_groups: GroupNames | None = None
-    """Those that the critic reads. By default, all."""
+    """The observation groups that the critic reads. By default it reads all."""
     cnn: CNNConfig = Field(default_factory=CNNConfig)
     sets: SetsConfig = Field(default_factory=SetsConfig)
     resnet: ResNetConfig = Field(default_factory=ResNetConfig)
     encoder: Any = None
     """Your own module, its class, or `package.module:Class`. Only the name is saved."""
     encoder_groups: GroupNames | None = None
-    """The groups that it reads. By default, the actor's."""
+    """The observation groups that your own encoder reads. By default they are the actor's."""
     normalize_obs: bool = True
-    """Standardise with running statistics, and clip at ±10."""
+    """Whether observations are standardised with running statistics, and clipped at ±10."""
     initial_std: Annotated[Real, Field(ge=1e-4, le=50)] = 0.6
     """A Gaussian policy's first spread, in raw action units."""
 
@@ -125,6 +126,7 @@ class ModelConfig(Settings):
 
     @property
     def critic_widths(self) -> tuple[int, ...]:
+        """The widths of the critic's hidden layers, whether or not it has its own."""
         return self.hidden if self.critic_hidden is None else self.critic_hidden
 
     def resolved(self, spec: Spec) -> Self:

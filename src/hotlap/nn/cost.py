@@ -12,7 +12,7 @@ from hotlap.nn.policy import Policy
 
 @torch.no_grad()
 def row_cost(policy: Policy) -> tuple[int, int]:
-    """The multiplies and the activations of one row, through actor and critic."""
+    """Return the multiplies and the layers' outputs that one row takes, through both the actor and the critic."""
     rows, multiplies, activations = 2, 0, 0
 
     def count(layer: nn.Module, _: object, output: Tensor) -> None:

@@ -11,11 +11,15 @@ from hotlap.ops.losses import categorical_kl, gaussian_kl
 
 
 def _parts(head: Head, *tensors: Tensor) -> Iterable[Any]:
+    """List each part of a mixed head with its columns of the tensors. Any other head is its own only part."""
     return head.split(*tensors) if isinstance(head, MixedHead) else [(head, *tensors)]
 
 
 def label_of(head: Head, controls: Iterable[Tensor]) -> Tensor:
-    """What each part of the head should output [n, head.width]: raw means, and probabilities of classes."""
+    """Turn a teacher's actions, as the environment gets them, into what the head should output: [n, head.width].
+
+    `controls` has a tensor for each part of the action. A continuous part becomes raw means, and a choice is one-hot.
+    """
     labels = []
     for part, control in zip(head.part_of.values() if isinstance(head, MixedHead) else [head], controls, strict=True):
         control = control.reshape(len(control), -1)
@@ -29,7 +33,7 @@ def label_of(head: Head, controls: Iterable[Tensor]) -> Tensor:
 
 
 def imitation_loss(head: Head, parameters: Tensor, label: Tensor) -> Tensor:
-    """Cross-entropy for choices, and half the squared error for means."""
+    """Return the loss [n]: the cross-entropy -sum of label * log p for choices, and |mean - label|^2 / 2 for means."""
     losses = []
     for part, own, wanted in _parts(head, parameters, label):
         if isinstance(part, CategoricalHead):
@@ -41,7 +45,7 @@ def imitation_loss(head: Head, parameters: Tensor, label: Tensor) -> Tensor:
 
 
 def agreement(head: Head, parameters: Tensor, label: Tensor) -> Tensor | None:
-    """The share of choices in which the likeliest class is one that the teacher might take; None without choices."""
+    """Return the share [n] of choices whose likeliest class the teacher might take, or None if there are no choices."""
     agreed = []
     for part, own, wanted in _parts(head, parameters, label):
         if isinstance(part, CategoricalHead):
@@ -51,7 +55,7 @@ def agreement(head: Head, parameters: Tensor, label: Tensor) -> Tensor | None:
 
 
 def divergence(head: Head, parameters: Tensor, other: Head, other_parameters: Tensor) -> Tensor:
-    """KL(head || other), for two heads of one shape."""
+    """Return KL(head || other) [n], for two stochastic heads of one action space and the parameters of each."""
     terms = []
     for (part, own), (anchor, theirs) in zip(_parts(head, parameters), _parts(other, other_parameters), strict=True):
         if isinstance(part, CategoricalHead):

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from hotlap.envs.spec import Group
 from hotlap.nn.normalizer import Normalizer
 
-SAMPLED_IMAGES = 16  # per rollout; each has thousands of pixels to estimate a channel's mean from
+# About this many images of a rollout are counted. Each has thousands of pixels to estimate a channel's mean from.
+SAMPLED_IMAGES = 16
 
 
 class GroupInput(nn.Module):
-    """Numbers, each normalised on its own."""
+    """Prepares a group of plain numbers, by normalising each element on its own."""
 
     def __init__(self, group: Group, normalize: bool) -> None:
         super().__init__()
@@ -21,17 +22,18 @@ class GroupInput(nn.Module):
         self.normalizer = Normalizer(math.prod(self.shape)) if normalize else None
 
     def forward(self, values: Tensor) -> Tensor:
-        """[n, *group.shape] -> [n, *self.shape]"""
+        """Map raw values [n, *group.shape] to floats [n, *self.shape]."""
         rows = values.reshape(-1, math.prod(self.shape)).float()
         return (rows if self.normalizer is None else self.normalizer(rows)).view(-1, *self.shape)
 
     def observe(self, values: Tensor, valid: Tensor) -> None:
+        """Count the values [..., *group.shape] that are `valid` [...] in the normaliser's statistics."""
         if self.normalizer is not None:
             self.normalizer.observe(values.reshape(-1, math.prod(self.shape)).float(), valid.flatten())
 
 
 class ClassInput(GroupInput):
-    """The one-hot codes of all elements, end to end."""
+    """Prepares a `Discrete` or `MultiDiscrete` group, as the one-hot codes of all its elements, end to end."""
 
     has_classes = True
     first: Tensor
@@ -53,13 +55,13 @@ class ClassInput(GroupInput):
         return ((rows if len(self.first) == 1 else rows.index_select(1, self.element)) == self.value).float()
 
     def strays(self, values: Tensor) -> Tensor:
-        """The rows [n] with an element that is none of its classes, and so would read as nothing."""
+        """Mark the rows [n] with an element that is none of its classes, and whose code would be all zeros."""
         rows = values.reshape(-1, len(self.first))
         return ~((rows >= self.first) & (rows <= self.last)).all(-1)
 
 
 class ImageInput(GroupInput):
-    """Pixels, normalised per channel, so that a thing looks the same wherever it is."""
+    """Prepares an image, by normalising each channel as a whole, so that a thing looks the same wherever it is."""
 
     def __init__(self, group: Group, normalize: bool, channels_first: bool) -> None:
         super().__init__(group, normalize=False)
@@ -77,13 +79,13 @@ class ImageInput(GroupInput):
             return values.float() * self.gain
         if self.channels_first:
             return self.normalizer(values.float(), lambda each: each.view(-1, 1, 1)).view(-1, *self.shape)
-        # A whole line of pixels at a time, as a few channels are too few to vectorise over.
+        # A whole line of pixels is normalised at a time, as the channels alone are too few to vectorise over.
         lines = values.flatten(-2).float()
         return self.normalizer(lines, lambda each: each.repeat(self.shape[-2])).view(-1, *self.shape)
 
     def observe(self, values: Tensor, valid: Tensor) -> None:
         if self.normalizer is not None:
-            stride = valid.numel() // SAMPLED_IMAGES | 1  # odd, so as not to meet the same slot every time
+            stride = valid.numel() // SAMPLED_IMAGES | 1  # It is odd, so as not to meet the same slot every time.
             images, valid = values.reshape(-1, *self.shape)[::stride].float(), valid.flatten()[::stride]
             if self.channels_first:
                 images = images.reshape(-1, self._channels, self._pixels).mT

@@ -23,6 +23,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 def orthogonal(layer: Layer, gain: float) -> Layer:
+    """Give the layer orthogonal weights times `gain` (Saxe et al., 2014) and a bias of zero, and return it."""
     nn.init.orthogonal_(layer.weight, gain)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
@@ -34,6 +35,7 @@ def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
 
 
 def mlp(inputs: int, hidden: Sequence[int], activation: str, layer_norm: bool = False) -> nn.Sequential:
+    """Return a linear layer and an activation for each width in `hidden`. It has no output layer."""
     layers = nn.Sequential()
     for width in hidden:
         norm = [nn.LayerNorm(width)] if layer_norm else []

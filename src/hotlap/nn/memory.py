@@ -15,20 +15,30 @@ Cell = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def lstm(from_input: Tensor, from_output: Tensor, state: Tensor) -> Tensor:
-    """Hochreiter and Schmidhuber (1997). The state is the output and then the cell."""
+    """Return the next state [n, 2 * size], the output h and then the cell c (Hochreiter and Schmidhuber, 1997).
+
+    With the gates [n, 4 * size] summed and split into i, f, g and o, c' = sigmoid(f) c + sigmoid(i) tanh(g), and h' =
+    sigmoid(o) tanh(c').
+    """
     write, forget, candidate, read = (from_input + from_output).chunk(4, -1)
     cell = forget.sigmoid() * state.chunk(2, -1)[1] + write.sigmoid() * candidate.tanh()
     return torch.cat([read.sigmoid() * cell.tanh(), cell], -1)
 
 
 def gru(from_input: Tensor, from_output: Tensor, state: Tensor) -> Tensor:
-    """Cho et al. (2014), with the reset gate after the matmul, as in PyTorch."""
+    """Return the next state h' [n, size] (Cho et al., 2014). The reset gate follows the matmul, as in PyTorch.
+
+    With the gates [n, 3 * size] from the input x and from the state u each split into r, z and n, the candidate is c =
+    tanh(x_n + sigmoid(x_r + u_r) u_n), and h' = c + sigmoid(x_z + u_z) (h - c).
+    """
     (reset, keep, candidate), recurrent = from_input.chunk(3, -1), from_output.chunk(3, -1)
     candidate = (candidate + (reset + recurrent[0]).sigmoid() * recurrent[2]).tanh()
     return candidate + (keep + recurrent[1]).sigmoid() * (state - candidate)
 
 
 class Memory(nn.Module):
+    """One LSTM or GRU layer with `size` outputs, whose state has `state_width` numbers."""
+
     def __init__(self, kind: Literal["lstm", "gru"], inputs: int, size: int) -> None:
         super().__init__()
         self.cell, gates, self.state_width = (lstm, 4, 2 * size) if kind == "lstm" else (gru, 3, size)
@@ -38,12 +48,13 @@ class Memory(nn.Module):
         for block in (*self.input.weight.chunk(gates), *self.recurrent.chunk(gates, 1)):
             block.data.copy_(nn.init.orthogonal_(torch.empty(block.shape)))
         nn.init.zeros_(self.input.bias)
-        nn.init.ones_(self.input.bias[size : 2 * size])  # the gate that keeps, so that gradients reach back at first
+        # The gate that keeps the state starts open, so that gradients reach back from the first update.
+        nn.init.ones_(self.input.bias[size : 2 * size])
 
     def forward(self, inputs: Tensor, state: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
-        """One step of inputs [n, width] or, where `first` is [T, n], a sequence of inputs [T * n, width].
+        """Run one step of inputs [n, width] or, if `first` is [T, n], a sequence of inputs [T * n, width].
 
-        Returns the outputs and the last state. The recurrence runs in float32, as rounding would add up over time.
+        It returns the outputs and the last state. The recurrence runs in float32, as rounding would add up over time.
         """
         from_input = self.input(inputs).float()
         with torch.autocast(inputs.device.type, enabled=False):

@@ -11,12 +11,12 @@ from hotlap.envs.guard import blank_invalid
 from hotlap.envs.spec import RESIDUE
 
 CLIP = 10.0
-OUTLIER = 100.0  # in spreads: a value counts in the statistics as no farther out than this
+OUTLIER = 100.0  # A value counts in the statistics as at most this many standard deviations from the mean.
 # Rounding leaves noise on what is constant in principle: a RESIDUE on a zero, and the last bits of a float32 such as
 # 9.81. Only in a number so large that they exceed LARGEST_NOISE can last bits be a signal.
 LAST_BITS, LARGEST_NOISE = 2.0**-21, 1e-5
-FEWEST_ROWS = 8  # to take a range from
-MAX_GAIN = 1e38  # float32's
+FEWEST_ROWS = 8  # A range is taken from at least this many rows.
+MAX_GAIN = 1e38  # This is close to the largest float32.
 
 
 class Moments(nn.Module):
@@ -33,8 +33,12 @@ class Moments(nn.Module):
         self.register_buffer("variance", torch.ones(width, dtype=torch.float64))
 
     def update(self, rows: Tensor, valid: Tensor) -> None:
-        """Merge in rows [n, width] where valid [n] (Chan et al., 1979)."""
-        count, rows = valid.sum(), rows.double()  # so that a constant has no variance at all
+        """Merge in the rows [n, width] that are `valid` [n] (Chan et al., 1979).
+
+        If the new rows are a share w of all, with the mean m and the variance v, and d = m - mean, then the mean
+        becomes mean + w d, and the variance (1 - w) (variance + w d^2) + w v.
+        """
+        count, rows = valid.sum(), rows.double()  # In float64, a constant has no variance at all.
         mean = blank_invalid(rows, valid).sum(0) / count.clamp(min=1)
         variance = blank_invalid(rows - mean, valid).square_().sum(0) / count.clamp(min=1)
         self.count.add_(count)
@@ -45,7 +49,10 @@ class Moments(nn.Module):
 
 @contextmanager
 def pooled(module: nn.Module, group: LearnerGroup) -> Iterator[None]:
-    """What each learner adds to the module's moments within this counts for all. They must agree beforehand."""
+    """On leaving this context, give every learner's `Moments` in `module` the rows that any learner added in it.
+
+    All learners must have the same moments on entering.
+    """
     if group.world_size == 1:
         yield
         return
@@ -54,7 +61,7 @@ def pooled(module: nn.Module, group: LearnerGroup) -> Iterator[None]:
     yield
 
     def over_all(term: Callable[[int, Tensor, Tensor, Tensor], Tensor]) -> tuple[Tensor, ...]:
-        """Sums a term [..., width] of each's count, mean and variance. The old rows are in every learner's."""
+        """Sum a term [..., width] of each `Moments` over the learners. All have the old rows, which count once."""
         terms = [
             term(index, each.count, each.mean, each.variance) - (group.rank > 0) * term(index, *before[index])
             for index, each in enumerate(every)
@@ -72,13 +79,13 @@ def pooled(module: nn.Module, group: LearnerGroup) -> Iterator[None]:
 
 
 class Normalizer(nn.Module):
-    """Standardises and clips, at any scale. Observed rows take effect only at `refresh`."""
+    """Computes clip((x - mean) / std, -10, 10) for each element. Observed rows take effect only at `refresh`."""
 
     center: Tensor
     gain: Tensor
 
     def __init__(self, width: int, constant_gain: float = 0.0) -> None:
-        """constant_gain: for an element that has never varied. Its weights are untrained, so by default it is muted."""
+        """`constant_gain` replaces 1 / std for an element that has never varied, whose weights are untrained."""
         super().__init__()
         self.moments, self._constant_gain = Moments(width), constant_gain
         self.register_buffer("center", torch.zeros(width))
@@ -89,7 +96,7 @@ class Normalizer(nn.Module):
         return (rows - arrange(self.center)).mul_(arrange(self.gain)).clamp_(-CLIP, CLIP)
 
     def observe(self, rows: Tensor, valid: Tensor) -> None:
-        """Count rows [n, width] where valid [n]. One wild value would otherwise mute its element for good."""
+        """Count the rows [n, width] that are `valid` [n]. Unless clipped, an outlier would mute its element."""
         moments = self.moments
         middle, spread = _robust_range(rows, valid)
         middle = torch.where(moments.count > 0, moments.mean, middle)
@@ -98,21 +105,23 @@ class Normalizer(nn.Module):
         moments.update(rows.double().clamp(low, high), valid)
 
     def refresh(self) -> None:
+        """Start to normalise with the statistics of all rows observed so far."""
         spread = self._spread()
         self.center.copy_(self.moments.mean)
         self.gain.copy_(torch.where(spread > 0, spread.reciprocal().clamp(max=MAX_GAIN), self._constant_gain))
 
     def _spread(self) -> Tensor:
-        """The standard deviation [width], or zero where that is only rounding."""
+        """Return the standard deviation [width], or zero where that is only rounding."""
         size, spread = self.moments.mean.abs(), self.moments.variance.sqrt()
         noise = (LAST_BITS * size).clamp(max=LARGEST_NOISE) + RESIDUE * (size + spread).amax().clamp(max=1)
         return torch.where(spread > noise, spread, 0.0)
 
 
 def _robust_range(rows: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-    """For the first rows: the middle and width [width] of the range of their narrower half.
+    """Return a middle and a width [width] to judge the very first rows by, when there are no statistics yet.
 
-    A wild value lies in only one half. With too few rows to tell, the width is zero.
+    The rows are split in two, and each element takes the range of the half in which it varies less, since a single
+    outlier lies in only one half. With too few rows to tell, the width is zero.
     """
     half = (len(rows) + 1) // 2
     halves, counted = torch.stack([rows[:half], rows[-half:]]), torch.stack([valid[:half], valid[-half:]])[..., None]
@@ -137,6 +146,7 @@ class ReturnScale(nn.Module):
         self.register_buffer("unit", torch.ones(()))
 
     def update(self, returns: Tensor, valid: Tensor, group: LearnerGroup = SINGLE_LEARNER) -> None:
+        """Count the valid discounted returns [T, slots] of all learners, and set `unit` to sqrt(mean of returns^2)."""
         with pooled(self, group):
             self.moments.update(returns.reshape(-1, 1), valid.flatten())
         size = (self.moments.variance + self.moments.mean.square()).sqrt().squeeze()

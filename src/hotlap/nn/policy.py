@@ -35,6 +35,8 @@ Cache = dict[object, Tensor]
 
 
 class Branch(NamedTuple):
+    """An encoder, with the observation groups that it reads."""
+
     groups: tuple[str, ...]
     encoder: Flat | CNN | ResNet | SetEncoder | UserEncoder
 
@@ -42,11 +44,23 @@ class Branch(NamedTuple):
 class Policy(nn.Module):
     """An actor and a critic over raw observations. Normalisers and action scaling are part of its state.
 
-    `obs` is a dict of observation groups, each [n, ...]. A raw action is one before scaling and clipping, with classes
-    counted from 0. `head` does the maths on the actor's outputs, and `networks` says which head and critic these are.
+    A run builds it from the `model.*` settings and the algorithm's `Networks`. Its methods share these arguments:
+
+    `obs` is a dict of observation groups, each [n, ...]. `mask` [n, actions] is true for the legal actions. A raw
+    action is one before scaling and clipping, with classes counted from 0.
 
     With memory, `state` is [n, width]: the actor's, and then the critic's. `first` marks the rows that begin an
     episode. It is [n] for one step, or [T, n] for a sequence, whose observations are then [T * n, ...].
+
+    Attributes:
+        spec: The environment's observation groups, action and number of slots.
+        config: The `model.*` settings, with the groups that each part reads filled in.
+        networks: Which head and which critic it has.
+        groups: The names of all the observation groups that it reads.
+        head: The last layer of the actor. It does the maths on the actor's outputs, such as `log_prob` and `mode`.
+        twins: The `TwinCritic`, if `networks.critic` is `twin`.
+        action_size: The number of dimensions of a raw action, if `networks.critic` is `twin`.
+        return_scale: Its `unit` is the reward that a value of 1 stands for.
     """
 
     def __init__(
@@ -58,10 +72,11 @@ class Policy(nn.Module):
         self.actor_groups, self.critic_groups = config.actor_groups or (), config.critic_groups or ()
         self.groups = tuple(dict.fromkeys(self.actor_groups + self.critic_groups))
         self.input_of = {name: self._input(name) for name in self.groups}
-        self.inputs = nn.ModuleList(self.input_of.values())  # by position: a group's name may not be a legal attribute
+        # They are stored by position, as a group's name may not be a legal attribute.
+        self.inputs = nn.ModuleList(self.input_of.values())
         self.encoders, self.memories = nn.ModuleList(), nn.ModuleList()
         self._branches: list[list[Branch]] = []
-        self._scores = slice(0)  # of the actor's encoded features: those that go straight to the head too
+        self._scores = slice(0)  # These of the actor's encoded features also go straight to the head.
         self._add_networks(encoder)
         if count := self._scores.stop - (self._scores.start or 0):
             nn.init.eye_(self.get_parameter("head.output.weight")[:count, -count:])
@@ -84,7 +99,7 @@ class Policy(nn.Module):
 
     @property
     def recorded(self) -> tuple[str, ...]:
-        """Name what acting keeps for learning. An MLP's values are cheaper to compute in one pass afterwards."""
+        """The names of what acting keeps for learning. An MLP's values are cheaper to compute afterwards, at once."""
         if self.networks.head != "stochastic":
             return ()
         costly = self.networks.critic == "value" and (self.encoders or self.memories)
@@ -92,11 +107,12 @@ class Policy(nn.Module):
 
     @property
     def value_groups(self) -> tuple[str, ...]:
-        """Name the groups that `value` reads. Twin critics need the actor's action too."""
+        """The names of the groups that `value` reads. Twin critics need the actor's too, for its action."""
         return self.groups if self.networks.critic == "twin" else self.critic_groups
 
     @property
     def actor_encoders(self) -> list[nn.Module]:
+        """The encoders that the actor reads its groups through."""
         return [branch.encoder for branch in self._branches[ACTOR]]
 
     def acting_state(self) -> dict[str, Tensor]:
@@ -111,7 +127,7 @@ class Policy(nn.Module):
         return {names[parameter]: parameter for parameter in modules.parameters()}
 
     def actor_parameters(self) -> dict[str, nn.Parameter]:
-        """Return all the others by name. So an encoder that both networks read is trained by the critics alone."""
+        """Return the parameters that `critic_parameters` lacks, by name. Only critics train a shared encoder."""
         critic = self.critic_parameters()
         return {name: parameter for name, parameter in self.named_parameters() if name not in critic}
 
@@ -128,6 +144,7 @@ class Policy(nn.Module):
         return list(self.head.part_of.values()) if isinstance(self.head, MixedHead) else [self.head]
 
     def initial_state(self, rows: int) -> Tensor | None:
+        """Return the recurrent state [rows, width] at the start of an episode, or None for a policy without memory."""
         return self.return_scale.unit.new_zeros(rows, sum(self.state_widths)) if self.memories else None
 
     def forward(
@@ -159,9 +176,10 @@ class Policy(nn.Module):
         return self.head.mode(self(obs)[0])
 
     def sample(self, obs: Observations, normal: Tensor, cache: Cache | None = None) -> tuple[Tensor, Tensor]:
-        """For a squashed head: turn standard normal noise [n, size] into raw actions and their log-density [n].
+        """Turn standard normal noise [n, size] into raw actions and their log-density [n]. It needs a squashed head.
 
-        Both have gradients. Give `critic_features` the same `cache`, and an encoder that both read runs only once.
+        Both have gradients. Give this and `critic_features` the same dict as `cache`, empty at first, and an encoder
+        that both read runs only once.
         """
         parameters = self.head(self._features(ACTOR, self._encode(ACTOR, obs, cache), None, None)[0])
         halves = [own.chunk(2, -1) for own in parameters.split([part.width for part in self._head_parts], -1)]
@@ -203,16 +221,21 @@ class Policy(nn.Module):
         }
 
     def observe(self, obs: Observations, valid: Tensor) -> None:
-        """Count these observations in the normalisers' statistics. Outputs change only when they are refreshed."""
+        """Count observations [..., *shape] where `valid` [...] in the normalisers' statistics.
+
+        Outputs change only at `refresh_normalizers`. An `Algorithm` has both called for it.
+        """
         for name, group_input in self.input_of.items():
             group_input.observe(obs[name], valid)
 
     def refresh_normalizers(self) -> None:
+        """Start to normalise with the statistics of everything observed so far."""
         for group_input in self.input_of.values():
             if group_input.normalizer is not None:
                 group_input.normalizer.refresh()
 
     def _input(self, name: str) -> GroupInput:
+        """Make the module that turns a raw observation group into floats of a sensible size."""
         group, config = self.spec.observations[name], self.config
         if name in (config.sets.groups or ()) and len(group.shape) == 2:
             return SetInput(group, config.normalize_obs, config.sets.types.get(name, 0))
@@ -226,9 +249,9 @@ class Policy(nn.Module):
     def _network(
         self, groups: Sequence[str], encoder: EncoderSource | None, hidden: Sequence[int]
     ) -> tuple[nn.Sequential, int]:
-        """Adds its encoders and memory, and returns its layers and their last width."""
+        """Add the encoders and memory of the actor or the critic. Return its hidden layers and their output's width."""
         config, width, skipping = self.config, self._add_encoders(groups, encoder), 0
-        if len(self._branches) == 1:  # the actor's
+        if len(self._branches) == 1:  # The first network is the actor.
             ends = itertools.accumulate(branch.encoder.width for branch in self._branches[ACTOR])
             for end, (_, each) in zip(ends, self._branches[ACTOR], strict=True):
                 if isinstance(each, ResNet) and each.scores:
@@ -239,7 +262,7 @@ class Policy(nn.Module):
         return mlp(width, hidden, config.activation, config.layer_norm), (width, *hidden)[-1] + skipping
 
     def _add_encoders(self, groups: Sequence[str], encoder: EncoderSource | None) -> int:
-        """For one network. Returns the width of its features."""
+        """Add the encoders of the actor or the critic, and return the width of their joined features."""
         together = self.config.encoder_groups or ()
         if not set(together) <= set(groups):
             together = ()
@@ -249,6 +272,7 @@ class Policy(nn.Module):
         return sum(branch.encoder.width for branch in branches)
 
     def _branch(self, groups: tuple[str, ...], source: EncoderSource | None) -> Branch:
+        """Return the actor's encoder of these groups if it is to be shared, and otherwise make one."""
         for branch in self._branches[ACTOR] if self._branches else ():
             same = branch.groups == groups and isinstance(branch.encoder, UserEncoder) == (source is not None)
             if same and (self.config.share_encoders or isinstance(branch.encoder, Flat)):
@@ -269,6 +293,7 @@ class Policy(nn.Module):
         return Branch(groups, encoder)
 
     def _encode(self, network: int, obs: Observations, cache: Cache | None) -> Tensor:
+        """Return the joined features [n, width] of a network's encoders, running only those that `cache` lacks."""
         branches, cache = tuple(self._branches[network]), {} if cache is None else cache
         if branches not in cache:
             for branch in branches:
@@ -284,6 +309,7 @@ class Policy(nn.Module):
     def _features(
         self, network: int, encoded: Tensor, state: Tensor | None, first: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
+        """Pass encoded features through a network's memory and hidden layers. Return the result and its next state."""
         scores = encoded[:, self._scores] if network == ACTOR and self._scores.stop else None
         if state is not None:
             width = self.state_widths[network]

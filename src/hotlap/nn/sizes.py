@@ -14,15 +14,20 @@ from hotlap.nn.networks import Networks
 
 @dataclass(frozen=True)
 class Layer:
-    key: str  # the setting that makes it large
+    """The size of one layer, or of several that one setting controls."""
+
+    key: str
+    """The setting that makes it large, for an error message to name."""
     weights: int
-    outputs: int  # for each row
-    inputs: int = 0  # for each row, in the stacks of dense layers
+    outputs: int
+    """The numbers that it outputs for each row."""
+    inputs: int = 0
+    """The numbers that it reads for each row. It is given only for the dense layers of the actor and critic."""
     critic: bool = False
 
 
 def layers_of(spec: Spec | None, model: ModelConfig, networks: Networks) -> list[Layer]:
-    """model: resolved, if there is a spec. With none, the policy has one input and one output."""
+    """List the policy's layers. With a spec, `model` must be resolved. With none, there is one input and one output."""
     actions = 1 if spec is None else sum(map(_width, spec.action_parts.values()))
     actor, critic = (model.actor_groups or (), model.critic_groups or ()) if spec else ((), ())
     encoded = {name: list(_encoder(spec, model, name)) for name in {*actor, *critic} if spec is not None}
@@ -60,10 +65,10 @@ def _network(key: str, inputs: int, hidden: Sequence[int], outputs: int, model: 
 
 
 def _encoder(spec: Spec, model: ModelConfig, name: str) -> Iterator[Layer]:
-    """The last layer's outputs are the group's features."""
+    """Yield the layers of a group's encoder. The last one's outputs are the group's features."""
     group = spec.observations[name]
     if name in (model.encoder_groups or ()):
-        yield Layer("model.encoder", 0, 0)  # only building it would tell
+        yield Layer("model.encoder", 0, 0)  # Only building it would tell its size.
     elif name in model.resnet.groups:
         (planes, positions), channels = group.shape, model.resnet.channels
         convolutions, key = 2 * model.resnet.blocks, "model.resnet.channels or model.resnet.blocks"
@@ -90,7 +95,7 @@ def _cnn(shape: tuple[int, ...], model: ModelConfig) -> Iterator[Layer]:
     sides = shape[-2:] if first or len(shape) == 2 else shape[-3:-1]
     channels, features = math.prod(shape) // math.prod(sides), 512 if min(sides) >= NATURE_MIN_SIDE else 128
     for width, kernel, stride in model.cnn.layers or default_layers(sides):
-        sides = tuple(max(1, (side - kernel) // stride + 1) for side in sides)  # padding only adds to them
+        sides = tuple(max(1, (side - kernel) // stride + 1) for side in sides)  # Padding would only add to these.
         yield Layer("model.cnn.layers", channels * width * kernel**2, width * math.prod(sides))
         channels = width
     features = model.cnn.features or features

@@ -7,15 +7,15 @@ from hotlap.errors import ConfigError
 from hotlap.nn.networks import Networks
 from hotlap.nn.policy import Policy
 
-TEMPERATURE = 0.1  # action values are logits times this, unless DQN's settings name one
-NOT_COPIED = (
-    "epsilon",
-    "warming_up",
-    "noise_std",
-    ".low",
-    ".high",
-)  # exploration, and the bounds of the new environment
-USERS = {"stochastic": "ppo or bc", "action_values": "dqn or pqn", "squashed": "sac or fastsac", "deterministic": "td3"}
+TEMPERATURE = 0.1  # Action values are logits times this, unless DQN's settings name a temperature.
+# The new run keeps its own exploration, and the bounds of its own environment.
+NOT_COPIED = ("epsilon", "warming_up", "noise_std", ".low", ".high")
+ALGORITHMS_BY_HEAD = {
+    "stochastic": "ppo or bc",
+    "action_values": "dqn or pqn",
+    "squashed": "sac or fastsac",
+    "deterministic": "td3",
+}
 
 
 def temperature_of(policy: Policy) -> float:
@@ -23,17 +23,17 @@ def temperature_of(policy: Policy) -> float:
 
 
 def can_start_from(source: Networks, networks: Networks) -> bool:
-    """Logits and action values convert into each other. The outputs of a bounded head suit only its own kind."""
+    """Tell whether weights carry over. Logits and action values convert, but a bounded head suits only its own kind."""
     return source.head == networks.head or not (source.is_bounded or networks.is_bounded)
 
 
 @torch.no_grad()
 def copy_weights(source: Policy, policy: Policy) -> None:
-    """Afterwards it acts as `source` does. A critic that differs in shape stays as it is."""
+    """Copy weights into `policy`, so that it acts as `source` does. A critic that differs in shape stays as it is."""
     kinds = (source.networks.head, policy.networks.head)
     if not can_start_from(source.networks, policy.networks):
         raise ConfigError(
-            f"init: a run of {USERS[kinds[0]]} can't start one of {USERS[kinds[1]]}, whose outputs mean "
+            f"init: a run of {ALGORITHMS_BY_HEAD[kinds[0]]} can't start one of {ALGORITHMS_BY_HEAD[kinds[1]]}, whose outputs mean "
             "something else. algo=bc with algo.teacher=RUN can imitate any run."
         )
     if source.actor_groups != policy.actor_groups or source.config.activation != policy.config.activation:
@@ -67,7 +67,7 @@ def _actor_shapes(policy: Policy) -> dict[str, torch.Size]:
 
 
 def _converted(source: Policy, policy: Policy) -> dict[str, Tensor]:
-    """Between logits with a value, and action values."""
+    """Return the head's weights converted between logits with a value, and action values: Q = temperature * logits."""
     if source.networks.head == policy.networks.head:
         return {}
     given, to_q = source.state_dict(), policy.networks.head == "action_values"

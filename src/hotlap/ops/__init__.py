@@ -1,1 +1,1 @@
-"""Pure tensor maths: no state, no host reads."""
+"""Pure tensor maths. Nothing here reads a value back to the host, so all of it can be part of a compiled step."""

@@ -5,7 +5,11 @@ from torch import Tensor
 
 
 def project(probabilities: Tensor, positions: Tensor, limit: float) -> Tensor:
-    """Move mass that sits at `positions` [..., atoms] to atoms from -limit to limit, shared between the nearest two."""
+    """Project a distribution onto atoms that lie evenly from -limit to limit, as in equation 7 of the paper.
+
+    The mass `probabilities` [..., atoms] sits at `positions`, which broadcast to that shape. Each mass is shared
+    between the two nearest atoms, in proportion to how near they are. The result is [..., atoms].
+    """
     last = probabilities.shape[-1] - 1
     place = ((positions + limit) * (last / (2 * limit))).clamp(0, last)
     lower = place.nan_to_num().long().clamp(max=last - 1)  # NaN must reach the result, and not be used as an index

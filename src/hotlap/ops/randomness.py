@@ -7,12 +7,25 @@ import torch
 
 
 def derive_seed(seed: int, purpose: str, index: int = 0) -> int:
-    """A 31-bit seed, unrelated to those of neighbouring run seeds."""
+    """Return a 31-bit seed for one purpose. It is unrelated to those of other purposes, indices and run seeds."""
     return int(np.random.SeedSequence([seed, zlib.crc32(purpose.encode()), index]).generate_state(1)[0]) >> 1
 
 
 class RandomStream:
-    """Hands out a freshly seeded generator for each use, so its whole state is one count, good on any device."""
+    """A source of random numbers that a resumed run continues exactly.
+
+    Keep it as an attribute of an algorithm, and it is checkpointed. It seeds its generator afresh for each use, so its
+    whole state is one count, which can be restored on any device. Draw outside the compiled loss, and pass the noise
+    in: `torch.randn(shape, generator=stream.next(), device=accel.device)`.
+
+    Args:
+        seed: The seed that the algorithm was given.
+        purpose: Any name. Streams with one seed and different purposes are independent.
+        device: Where the numbers are drawn, usually `accel.device`.
+
+    Attributes:
+        uses: How often `next` has been called.
+    """
 
     def __init__(self, seed: int, purpose: str, device: torch.device) -> None:
         self._seed, self._purpose = seed, purpose
@@ -20,11 +33,14 @@ class RandomStream:
         self.uses = 0
 
     def next(self) -> torch.Generator:
+        """Return the generator, seeded for its next use. This also reseeds the one that earlier calls returned."""
         self.uses += 1
         return self._generator.manual_seed(derive_seed(self._seed, self._purpose, self.uses))
 
     def state_dict(self) -> int:
+        """Return the number of uses so far."""
         return self.uses
 
     def load_state_dict(self, uses: int) -> None:
+        """Continue after that number of uses."""
         self.uses = uses

@@ -5,14 +5,14 @@ from torch import Tensor
 
 
 def sum_backward(terms: Tensor, discounts: Tensor) -> Tensor:
-    """y[t] = terms[t] + discounts[t] * y[t + 1], with y[T] = 0."""
+    """Solve y[t] = terms[t] + discounts[t] * y[t + 1], with y[T] = 0. Every tensor is [T, ...]."""
     return sum_forward(terms.flip(0), discounts.flip(0)).flip(0)
 
 
 def sum_forward(terms: Tensor, discounts: Tensor) -> Tensor:
-    """y[t] = terms[t] + discounts[t] * y[t - 1], with y[-1] = 0.
+    """Solve y[t] = terms[t] + discounts[t] * y[t - 1], with y[-1] = 0. Every tensor is [T, ...].
 
-    Each pass doubles the span that a row has summed, so it takes log2(T) passes instead of T.
+    Each pass doubles the span that a row has summed, so it takes log2(T) passes instead of T (Hillis and Steele, 1986).
     """
     sums, discounts = terms.clone(), discounts.to(terms.dtype, copy=True)
     span = 1
@@ -24,9 +24,10 @@ def sum_forward(terms: Tensor, discounts: Tensor) -> Tensor:
 
 
 def episode_sums(terms: Tensor, done: Tensor, carry: Tensor, discount: float = 1.0) -> tuple[Tensor, Tensor]:
-    """Each slot's discounted sum since its episode began, and the carry for the next rollout.
+    """Return each slot's running sum y[t] = terms[t] + discount * y[t - 1], which restarts after `done`.
 
-    terms, done: [T, ...]; carry: [...], the sums that the previous rollout left unfinished.
+    `terms`, `done` and the sums are [T, ...]. `carry` [...] has the sums that the previous rollout left unfinished, and
+    the second result is the carry for the next.
     """
     discounts = discount * (~done).to(terms.dtype)
     sums = sum_forward(torch.cat([terms[:1] + discount * carry, terms[1:]]), discounts.roll(1, 0))
@@ -45,11 +46,28 @@ def generalized_advantages(
     rho: Tensor | float = 1.0,
     c: Tensor | float = 1.0,
 ) -> Tensor:
-    """GAE (Schulman et al., 2016), zero in invalid rows.
+    """Return generalised advantage estimates [T, slots], which are zero in invalid rows (Schulman et al., 2016).
 
-    value is [T + 1, slots] and the rest [T, slots]. A truncated step bootstraps from final_value, the value of the
-    observation before the reset. Termination wins over truncation, and the trace stops at both.
-    With rho and c, the clipped ratios of new to old probability, it is V-trace (Espeholt et al., 2018).
+    With V' the value of what follows step t:
+
+        delta[t] = rho[t] * (reward[t] + gamma * V'[t] - value[t])
+        A[t] = delta[t] + gamma * gae_lambda * c[t] * A[t + 1]
+
+    V' is 0 if the step terminated, `final_value[t]` if it was only truncated, and otherwise `value[t + 1]`. The sum
+    stops at the end of an episode and at an invalid row. `value[:-1] + A` is the λ-return, the critic's target.
+
+    Args:
+        reward: The rewards [T, slots].
+        value: The values [T + 1, slots] of each observation, and of the one after the last step.
+        final_value: In a truncated row of [T, slots], the value of the final observation from before the reset.
+        terminated: Whether the episode ended for good at this step, [T, slots].
+        truncated: Whether a time limit ended the episode at this step, [T, slots].
+        valid: Whether the slot held an agent at this step, [T, slots].
+        gamma: The discount.
+        gae_lambda: The decay of the trace: 0 gives one-step errors, and 1 gives whole returns minus the value.
+        rho: The weights [T, slots] of the errors. With clipped ratios of new to old probability here and in `c`, the
+            result is V-trace (Espeholt et al., 2018).
+        c: The weights [T, slots] of the trace.
     """
     next_value = torch.where(terminated, 0.0, torch.where(truncated, final_value, value[1:]))
     errors = torch.where(valid, rho * (reward + gamma * next_value - value[:-1]), 0.0)
@@ -58,9 +76,10 @@ def generalized_advantages(
 
 
 def n_step_returns(reward: Tensor, terminated: Tensor, done: Tensor, gamma: float, n: int) -> tuple[Tensor, ...]:
-    """From [T + n - 1, slots], for each of the first T rows: what its next n steps, or those before an end, add up to.
+    """Sum the next n rewards of each step, or those before its episode ends: R[t] = sum of gamma^k * reward[t + k].
 
-    Returns the discounted sum, the discount of whatever follows (zero after termination), and the last row summed.
+    The arguments are [T + n - 1, slots]. The three results are [T, slots]: the sum R, the discount of the value that
+    follows it (zero after termination), and the last step that was summed.
     """
     rows = len(reward) - n + 1
     total, length, running = reward[:rows], torch.ones_like(reward[:rows], dtype=torch.int64), ~done[:rows]
@@ -72,7 +91,10 @@ def n_step_returns(reward: Tensor, terminated: Tensor, done: Tensor, gamma: floa
 
 
 def whole_returns(reward: Tensor, terminated: Tensor, done: Tensor, gamma: float) -> tuple[Tensor, ...]:
-    """`n_step_returns` to the end of each episode, for all rows [T, slots]. With no end in sight, the last row is T."""
+    """Return what `n_step_returns` does, but summed to the end of each episode. Every tensor is [T, slots].
+
+    Where the episode has not ended within these steps, the last step is given as T.
+    """
     steps = torch.arange(len(reward), device=reward.device)[:, None]
     last = torch.where(done, steps, len(reward)).flip(0).cummin(0).values.flip(0)
     ended = terminated.gather(0, last.clamp(max=len(reward) - 1))

@@ -12,10 +12,11 @@ HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 def explore(
     values: Tensor, legal: Tensor, uniform: Tensor, epsilon: Tensor, temperature: float | None, top_p: float
 ) -> Tensor:
-    """Each row takes its best legal action or, with probability `epsilon`, draws one.
+    """Choose actions [n]: each row takes its best legal action or, with probability `epsilon`, draws one.
 
     The draw is from softmax(values / temperature), cut to the likeliest actions that together reach `top_p`. With no
-    temperature it is uniform. values, legal: [n, actions]; uniform: [n, actions + 1], in [0, 1); epsilon: [] or [n].
+    temperature it is uniform. `values` and `legal` are [n, actions], the noise `uniform` is [n, actions + 1] and lies
+    in [0, 1), and `epsilon` is a scalar or [n].
     """
     logits = torch.where(legal, torch.zeros_like(values) if temperature is None else values / temperature, -torch.inf)
     if top_p < 1:
@@ -29,7 +30,11 @@ def explore(
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
-    """tanh(mean + std * normal) [n, width], and its log-density [n], which stays finite where tanh saturates."""
+    """Return the action a = tanh(u) [n, size] for u = mean + std * normal, and its log-density [n].
+
+    That is log N(u) - sum of log(1 - tanh(u)^2) (Haarnoja et al., 2018, appendix C). The second term is computed as 2
+    (log 2 - u - softplus(-2 u)), which stays finite where tanh saturates.
+    """
     raw = mean + log_std.exp() * normal
     log_slope = 2 * (math.log(2) - raw - softplus(-2 * raw))
     return raw.tanh(), (-0.5 * normal.square() - log_std - HALF_LOG_TWO_PI - log_slope).sum(-1)

@@ -1,4 +1,4 @@
-"""Learning-rate schedules."""
+"""Schedules of the learning rate. A decay maps the run's progress, from 0 to 1, to the share of the rate left."""
 
 import math
 
@@ -18,9 +18,10 @@ def cosine_decay(progress: float) -> float:
 
 
 def adapt_to_kl(lr: Tensor, kl: Tensor, target: float) -> Tensor:
-    """Slow down above twice the target KL and speed up below half of it.
+    """Return the next rate: divided by 1.5 if `kl` is above twice the target, and multiplied if below half of it.
 
-    A rate that starts outside ADAPTIVE_RANGE is never pushed further out, and zero stays zero.
+    The rule is from Rudin et al. (2022). A rate that starts outside ADAPTIVE_RANGE is never pushed further out, and
+    zero stays zero.
     """
     lowest, highest = ADAPTIVE_RANGE
     slower = torch.minimum(lr, (lr / ADAPTIVE_FACTOR).clamp(min=lowest))

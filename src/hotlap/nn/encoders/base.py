@@ -16,6 +16,8 @@ EncoderSource = nn.Module | Callable[..., nn.Module]
 
 
 class Flat(nn.Module):
+    """The encoder of plain numbers, which only flattens them."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.width = math.prod(shape)
@@ -53,7 +55,8 @@ class UserEncoder(nn.Module):
         self.width = features.shape[1]
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        inputs = tuple(each.clone() for each in inputs)  # it may work in place, and these may be the rollout's own
+        # The module may work in place, and these may be the rollout's own tensors.
+        inputs = tuple(each.clone() for each in inputs)
         return self.module(inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True)))
 
     def train(self, mode: bool = True) -> Self:
@@ -61,9 +64,10 @@ class UserEncoder(nn.Module):
 
 
 def _instance(source: EncoderSource, shape: Shape | dict[str, Shape]) -> nn.Module:
+    """Return a new module from what the user gave: a module to copy, or a class or function to call."""
     if isinstance(source, nn.Module):
         try:
-            return copy.deepcopy(source)  # so that training leaves the caller's own alone
+            return copy.deepcopy(source)  # Training then leaves the caller's own module alone.
         except Exception as error:
             raise ConfigError(f"model.encoder can't be copied, so pass a function that makes it: {error}") from error
     takes_shape = _has_required_argument(source)
@@ -82,6 +86,6 @@ def _instance(source: EncoderSource, shape: Shape | dict[str, Shape]) -> nn.Modu
 def _has_required_argument(source: Callable[..., object]) -> bool:
     try:
         parameters = inspect.signature(source).parameters.values()
-    except ValueError:  # written in C
+    except ValueError:  # A function that is written in C may have no signature.
         return False
     return any(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)

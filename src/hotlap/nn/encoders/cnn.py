@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from hotlap.nn.config import CNNConfig
 from hotlap.nn.layers import ACTIVATIONS, HIDDEN_GAIN, mlp, orthogonal
 
-NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015
+NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # These are from Mnih et al. (2015).
 NATURE_MIN_SIDE = 36
-MAX_CELLS = 144  # of the last feature map
+MAX_CELLS = 144  # The default layers leave at most this many cells in the last feature map.
 
 
 class CNN(nn.Module):
-    """[n, *shape] -> [n, width]. The frames of a stack count as channels."""
+    """Encodes images [n, *shape] as features [n, width]. The frames of a stack count as channels."""
 
     def __init__(self, shape: tuple[int, ...], channels_first: bool, config: CNNConfig) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class CNN(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if not self._channels_first:
             images = images.movedim(-1, -3)
-        if torch.is_autocast_enabled(images.device.type):  # first, so that there is less to move
+        if torch.is_autocast_enabled(images.device.type):  # Casting comes first, so that there is less to move.
             images = images.to(torch.get_autocast_dtype(images.device.type))
         # With channels last in memory, convolutions run without reordering their inputs and outputs.
         images = images.reshape(-1, self._channels, *self._sides).contiguous(memory_format=torch.channels_last)
@@ -42,7 +42,7 @@ class CNN(nn.Module):
 
 
 def default_layers(sides: tuple[int, ...]) -> list[tuple[int, int, int]]:
-    """(channels, kernel, stride) of each layer, with as many halvings as leave a small feature map."""
+    """Return each layer's channels, kernel and stride, with as many halvings as leave a small feature map."""
     large = min(sides) >= NATURE_MIN_SIDE
     layers = list(NATURE_LAYERS) if large else [(16, 3, 1), (32, 3, 1 if max(sides) <= 12 else 2)]
     for _, kernel, stride in layers:
@@ -54,7 +54,7 @@ def default_layers(sides: tuple[int, ...]) -> list[tuple[int, int, int]]:
 
 
 def _padding(side: int, kernel: int, stride: int) -> int:
-    """The least with which the last window reaches the image's edge, so that no pixel goes unseen."""
+    """Return the least padding with which the last window reaches the image's edge, so that no pixel goes unseen."""
     padding = 0
     while (spare := side + 2 * padding - kernel) < 0 or spare % stride > padding:
         padding += 1
@@ -62,4 +62,5 @@ def _padding(side: int, kernel: int, stride: int) -> int:
 
 
 def _after(sides: tuple[int, ...], kernel: int, stride: int) -> tuple[int, ...]:
+    """Return the sides of the feature map that a layer makes from one with these sides."""
     return tuple((side + 2 * _padding(side, kernel, stride) - kernel) // stride + 1 for side in sides)

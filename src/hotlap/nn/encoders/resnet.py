@@ -15,7 +15,7 @@ EMBEDDING_STD = 0.3
 
 
 class Convolution(nn.Module):
-    """Of kernel 3, on [n, positions, channels]. As one matmul, it is faster than the libraries' at these sizes."""
+    """A convolution of kernel 3 over [n, positions, channels]. At these sizes, one matmul is the fastest way."""
 
     def __init__(self, channels: int, gain: float) -> None:
         super().__init__()
@@ -27,6 +27,8 @@ class Convolution(nn.Module):
 
 
 class Block(nn.Module):
+    """Computes relu(x + g * c), where c is two convolutions of x, and g gates each channel by c's mean and maximum."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.first, self.second = Convolution(channels, HIDDEN_GAIN), Convolution(channels, 0.0)
@@ -40,7 +42,7 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    """[n, channels, positions] -> [n, width]. The last `scores` features are one number for each position."""
+    """Encodes planes [n, channels, positions] as [n, width]. The last `scores` features are one for each position."""
 
     def __init__(self, shape: tuple[int, ...], config: ResNetConfig) -> None:
         super().__init__()

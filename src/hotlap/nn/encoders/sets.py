@@ -11,11 +11,12 @@ from hotlap.nn.inputs import GroupInput
 from hotlap.nn.layers import ACTIVATIONS, HIDDEN_GAIN, linear, mlp
 from hotlap.nn.normalizer import Normalizer
 
-SAMPLED_SETS = 1024  # per rollout, for the normaliser
+SAMPLED_SETS = 1024  # The normaliser counts about this many sets of each rollout.
 ABSENT = -1e30
 
 
 def present_rows(values: Tensor) -> Tensor:
+    """Mark the elements [..., elements] of sets [..., elements, features] that are not padding."""
     return values.float().abs().sum(-1) > 0
 
 
@@ -39,7 +40,7 @@ class SetInput(GroupInput):
         return torch.cat([numbers, (values[..., -1:] == torch.arange(self.types, device=values.device)).float()], -1)
 
     def strays(self, values: Tensor) -> Tensor:
-        """The rows [n] with an element of no known type."""
+        """Mark the rows [n] with an element whose last column is not one of the types."""
         kind = values[..., -1].float()
         return ((kind < 0) | (kind >= self.types) | (kind.floor() < kind)).any(-1)
 
@@ -52,9 +53,9 @@ class SetInput(GroupInput):
 
 
 class SetEncoder(nn.Module):
-    """One small network for every element, and then each feature's maximum (Qi et al., 2017). None gives zeros.
+    """Passes every element through one small network, and keeps each feature's maximum (Qi et al., 2017).
 
-    A group that is a plain vector gets the same network, with nothing to pool.
+    An empty set gives zeros. A group that is a plain vector gets the same network, with nothing to pool.
     """
 
     def __init__(self, inputs: int, config: SetsConfig, activation: str) -> None:
@@ -65,7 +66,7 @@ class SetEncoder(nn.Module):
         self.activation = ACTIVATIONS[activation]()
 
     def forward(self, elements: Tensor, present: Tensor | None = None) -> Tensor:
-        """[n, elements, inputs] and [n, elements], or [n, inputs] -> [n, width]"""
+        """Encode sets [n, elements, inputs] with `present` [n, elements], or vectors [n, inputs], as [n, width]."""
         features = self.layers(elements)
         if present is not None:
             pooled = torch.where(present[..., None], features.float(), ABSENT).amax(1)
@@ -74,7 +75,7 @@ class SetEncoder(nn.Module):
 
 
 def drop_elements(obs: Mapping[str, Tensor], shares: Mapping[str, float], generator: torch.Generator) -> None:
-    """Turns that share of each set's elements into padding, in place."""
+    """Turn elements of the sets [n, elements, features] into padding in place, each with its group's chance."""
     for name, share in shares.items():
         if name in obs:
             kept = torch.rand(*obs[name].shape[:2], 1, generator=generator, device=generator.device) >= share

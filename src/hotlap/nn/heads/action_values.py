@@ -11,9 +11,13 @@ from hotlap.ops.sampling import explore
 
 
 class ActionValueHead(CategoricalHead):
-    """Outputs action values. A dueling one adds advantages, centred over legal actions, to a state's value."""
+    """A value Q(s, a) for each discrete action. Its parameters [n, actions] are those values.
+
+    A dueling head computes Q = V + A - mean of A over the legal actions (Wang et al., 2016, equation 9).
+    """
 
     epsilon: Tensor
+    """The chance that a row explores while collecting. Set it with `policy.set_exploration(epsilon=...)`."""
 
     def __init__(self, features: int, action: DiscreteAction, networks: Networks) -> None:
         super().__init__(features, action)
@@ -26,7 +30,8 @@ class ActionValueHead(CategoricalHead):
         return self.width + 1
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
-        if torch.is_autocast_enabled(features.device.type):  # actions' values differ by less than bf16 resolves
+        """Return the values [n, actions], always in float32. An illegal action has a huge negative one."""
+        if torch.is_autocast_enabled(features.device.type):  # Actions' values differ by less than bf16 resolves.
             with torch.autocast(features.device.type, enabled=False):
                 return self.forward(features.float(), mask)
         values = self.output(features)
@@ -44,7 +49,9 @@ class ActionValueHead(CategoricalHead):
         return torch.where(action[:, None] == torch.arange(self.width, device=action.device), values, 0.0).sum(-1)
 
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        """Fill `noise` [n, actions + 1] with uniform numbers: one decides whether to explore, and the rest how."""
         noise.uniform_(generator=generator)
 
     def sample(self, values: Tensor, noise: Tensor) -> Tensor:
+        """Return each row's best legal action [n] or, with the chance `epsilon`, a random legal one."""
         return explore(values, values > ILLEGAL_LOGIT, noise, self.epsilon, self._temperature, self._top_p)

@@ -14,13 +14,18 @@ from hotlap.nn.networks import Networks
 from hotlap.ops.sampling import squashed_gaussian
 
 LOG_STD_RANGE = (-5.0, 1.0)
-FIRST_LOG_STD_RANGE = (-4.94, 0.94)  # all but the last hundredth at each end, where the sigmoid would hardly learn
+# The first spread keeps out of the last hundredth at each end, where the sigmoid would hardly learn.
+FIRST_LOG_STD_RANGE = (-4.94, 0.94)
 
 
 class BoundedHead(ContinuousHead):
-    """What the two heads share. Their first `size` parameters are the likeliest action, before the tanh."""
+    """The base of the heads whose raw actions lie between -1 and 1.
+
+    The first `size` parameters of a row, one for each dimension of the action, are its mode before the tanh.
+    """
 
     warming_up: Tensor
+    """Whether actions are drawn uniformly. Set it with `policy.set_exploration(warming_up=...)`."""
 
     def __init__(self, action: ContinuousAction, bounds: np.ndarray) -> None:
         super().__init__(action)
@@ -35,10 +40,11 @@ class BoundedHead(ContinuousHead):
         return torch.where(self.warming_up, uniform, self._explore(parameters, normal))
 
     def mode(self, parameters: Tensor) -> Tensor:
+        """Return the deterministic raw actions [n, size], which have a gradient."""
         return parameters[:, : self.size].tanh()
 
     def control(self, parameters: Tensor, action: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The guard judges the action before the tanh, which would hide an infinity."""
+        """Scale raw actions for the environment. The guard gets them from before the tanh, which hides an infinity."""
         control, fields = super().control(parameters, action)
         return control, {"action": parameters[:, : self.size], "control": fields["control"]}
 
@@ -47,7 +53,10 @@ class BoundedHead(ContinuousHead):
 
 
 class SquashedHead(BoundedHead):
-    """A Gaussian through tanh. Its parameters [n, 2 * size] are the mean, and then the log of the spread."""
+    """SAC's policy: a = tanh(mean + std * noise), with a spread that depends on the state (Haarnoja et al., 2018).
+
+    `policy.sample` draws actions from it together with their log-density.
+    """
 
     def __init__(self, features: int, action: ContinuousAction, bounds: np.ndarray, initial_std: float) -> None:
         super().__init__(action, bounds)
@@ -58,6 +67,7 @@ class SquashedHead(BoundedHead):
         nn.init.constant_(self.output.bias[self.size :], float(start))
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the parameters [n, 2 * size]: the mean, and then log std, which a sigmoid keeps between -5 and 1."""
         mean, spread = self.output(features).float().chunk(2, -1)
         low, high = LOG_STD_RANGE
         return torch.cat([mean, low + (high - low) * spread.sigmoid()], -1)
@@ -68,9 +78,10 @@ class SquashedHead(BoundedHead):
 
 
 class DeterministicHead(BoundedHead):
-    """One action for each observation. While collecting, Gaussian noise of `noise_std` is added to it."""
+    """TD3's policy: a = tanh(output). While collecting, it takes clip(a + noise_std * noise, -1, 1) instead."""
 
     noise_std: Tensor
+    """The spread of that Gaussian noise. Set it with `policy.set_exploration(noise_std=...)`."""
 
     def __init__(self, features: int, action: ContinuousAction, bounds: np.ndarray) -> None:
         super().__init__(action, bounds)
@@ -79,6 +90,7 @@ class DeterministicHead(BoundedHead):
         self.register_buffer("noise_std", torch.zeros(()))
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the parameters [n, size], which are the actions before the tanh."""
         return self.output(features).float()
 
     def _explore(self, parameters: Tensor, normal: Tensor) -> Tensor:

@@ -15,21 +15,25 @@ from hotlap.nn.layers import linear
 from hotlap.ops.sampling import HALF_LOG_TWO_PI
 
 LOG_STD_RANGE = (-10.0, 4.0)
-OUTPUT_GAIN = 0.01  # so that the first policy is the same everywhere: centred, or uniform
+OUTPUT_GAIN = 0.01  # The first policy is then the same everywhere: centred, or uniform.
 # Its probability is exactly 0, like that of -inf, but 0 times its logarithm is not NaN, and the guard lets it pass.
 ILLEGAL_LOGIT = -1e14
 
 
 class BaseHead(nn.Module):
+    """The last layer of an actor. Calling it maps features to parameters, such as means or logits."""
+
     width: int
+    """The number of parameters in each row."""
 
     @property
     def noise_width(self) -> int:
+        """The number of random numbers that `sample` needs for each row."""
         return self.width
 
 
 class ContinuousHead(BaseHead):
-    """Scales and clips raw actions. Subclasses say how they are distributed."""
+    """The base of the heads for a `Box`. The environment gets clip(offset + scale * raw action, low, high)."""
 
     offset: Tensor
     scale: Tensor
@@ -51,23 +55,29 @@ class ContinuousHead(BaseHead):
         super()._load_from_state_dict(state | {f"{prefix}low": self.low, f"{prefix}high": self.high}, prefix, *others)
 
     def empty_actions(self, *rows: int) -> Tensor:
+        """Return zeros [*rows, size] with the type and device of raw actions."""
         return self.offset.new_zeros(*rows, len(self.offset))
 
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
+        """Fill `noise` [n, noise_width] with the standard normal numbers that `sample` takes."""
         noise.normal_(generator=generator)
 
     def control(self, parameters: Tensor, action: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """What the environment receives, and the fields to guard. Those are unclipped, as clipping hides infinity."""
+        """Return what the environment receives, and the values for the guard, unclipped so that infinity shows."""
         scaled = self.offset + self.scale * action
         control = scaled.clamp(self.low, self.high).reshape(-1, *self.shape)
         return control.round().long() if self.rounds else control, {"action": action, "control": scaled}
 
     def no_legal_action(self, mask: Tensor) -> Tensor:
+        """Return false for every row [n], as masks don't apply to continuous actions."""
         return mask.new_zeros(len(mask))
 
 
 class GaussianHead(ContinuousHead):
-    """A diagonal Gaussian over raw actions; its parameters are the mean. The spread is learned apart from state."""
+    """A diagonal Gaussian over raw actions. Its parameters [n, size] are the mean.
+
+    The log of the standard deviation, `log_std` [size], is learned too, but doesn't depend on the observation.
+    """
 
     def __init__(self, features: int, action: ContinuousAction, initial_std: float) -> None:
         super().__init__(action)
@@ -76,28 +86,34 @@ class GaussianHead(ContinuousHead):
         self.log_std = nn.Parameter(torch.full((self.width,), math.log(initial_std)))
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the mean [n, size] for features [n, features]."""
         return self.output(features).float()
 
     def sample(self, mean: Tensor, noise: Tensor) -> Tensor:
+        """Return the raw actions mean + std * noise, [n, size]."""
         return mean + self.bounded_log_std().exp() * noise
 
     def mode(self, mean: Tensor) -> Tensor:
+        """Return the likeliest raw actions [n, size], which are the mean."""
         return mean
 
     def log_prob(self, mean: Tensor, action: Tensor) -> Tensor:
+        """Return the log-density [n]: the sum of -((action - mean) / std)^2 / 2 - log std - log(2 pi) / 2."""
         log_std = self.bounded_log_std()
         distance = ((action - mean) * (-log_std).exp()).square().sum(-1)
         return -0.5 * distance - (log_std.sum() + self.width * HALF_LOG_TWO_PI)
 
     def entropy(self, mean: Tensor) -> Tensor:
+        """Return the entropy [n]: the sum of log std + (1 + log(2 pi)) / 2 over the dimensions."""
         return (self.bounded_log_std().sum() + self.width * (0.5 + HALF_LOG_TWO_PI)).expand(len(mean))
 
     def bounded_log_std(self) -> Tensor:
+        """Return `log_std` [size] as the distribution uses it, clipped to lie between -10 and 4."""
         return self.log_std.clamp(*LOG_STD_RANGE)
 
 
 class CategoricalHead(BaseHead):
-    """One of `width` actions; its parameters are logits."""
+    """A choice of one among `width` actions, with the probabilities softmax(logits). Its parameters are the logits."""
 
     start: Any
 
@@ -107,46 +123,56 @@ class CategoricalHead(BaseHead):
         self.output = linear(features, self.width, OUTPUT_GAIN)
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the logits [n, width]. Where `mask` is false they are so low that the probability is exactly 0."""
         logits = self.output(features).float()
         return logits if mask is None else torch.where(mask, logits, ILLEGAL_LOGIT)
 
     def empty_actions(self, *rows: int) -> Tensor:
+        """Return zeros [*rows] with the type and device of raw actions."""
         return self.output.bias.new_zeros(rows, dtype=torch.int64)
 
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
-        """Gumbel noise: the largest noisy logit is an exact sample."""
+        """Fill `noise` [n, width] with Gumbel noise, -log(-log(u)) for uniform u."""
         noise.uniform_(generator=generator).clamp_(min=1e-30).log_().neg_().log_().neg_()
 
     def sample(self, logits: Tensor, noise: Tensor) -> Tensor:
+        """Return argmax(logits + noise) [n], which for Gumbel noise is an exact sample."""
         return self.mode(logits + noise)
 
     def mode(self, logits: Tensor) -> Tensor:
+        """Return the likeliest actions [n], counted from 0."""
         return self.by_choice(logits).argmax(-1)
 
     def log_prob(self, logits: Tensor, action: Tensor) -> Tensor:
+        """Return the log-probability [n] of the raw actions."""
         log_probs = self.by_choice(logits).log_softmax(-1)
         # Selecting by comparison fuses when compiled; the backward pass of a gather doesn't.
         chosen = action.unsqueeze(-1) == torch.arange(log_probs.shape[-1], device=action.device)
         return torch.where(chosen, log_probs, 0.0).flatten(1).sum(-1)
 
     def entropy(self, logits: Tensor) -> Tensor:
+        """Return the entropy [n], -sum of p log p, to which illegal actions add nothing."""
         log_probs = self.by_choice(logits).log_softmax(-1)
         return -(log_probs.exp() * log_probs).flatten(1).sum(-1)
 
     def control(self, logits: Tensor, action: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """What the environment receives, and the fields to guard. Even NaN logits have an argmax."""
+        """Return what the environment receives, and the logits for the guard, since even NaN has an argmax."""
         return action + self.start, {"action logit": logits}
 
     def no_legal_action(self, mask: Tensor) -> Tensor:
+        """Return whether each row [n] of the mask leaves a choice with nothing to choose."""
         return ~mask.any(-1)
 
     def by_choice(self, logits: Tensor, padding: float = 0.0) -> Tensor:
-        """With the classes of one choice along the last dimension."""
+        """Arrange the logits so that the last dimension has the classes of one choice. Here it has them already."""
         return logits
 
 
 class MultiCategoricalHead(CategoricalHead):
-    """Independent choices, whose logits lie end to end."""
+    """Several independent choices, for a `MultiDiscrete` action. Their logits lie end to end.
+
+    Raw actions are [n, choices], and log-probabilities and entropies are summed over the choices.
+    """
 
     position: Tensor
     exists: Tensor
@@ -172,7 +198,7 @@ class MultiCategoricalHead(CategoricalHead):
         return ~self.by_choice(mask, False).any(-1).all(-1)
 
     def by_choice(self, logits: Tensor, padding: float = 2 * ILLEGAL_LOGIT) -> Tensor:
-        """[n, choices, most classes]. Padding loses even to illegal actions, so that every sample is in range."""
+        """Arrange the logits as [n, choices, most classes]. Padding is less likely even than illegal actions."""
         if self.position.numel() == self.width:
             return logits.unflatten(-1, self.position.shape)
         spread = logits.index_select(-1, self.position.flatten()).unflatten(-1, self.position.shape)
@@ -183,7 +209,14 @@ SingleHead = ContinuousHead | CategoricalHead
 
 
 class MixedHead(BaseHead):
-    """Independent, named parts. Their parameters lie end to end, and so do their raw actions, all as floats."""
+    """A head for each named part of a `Dict` or `Tuple` action. It has their methods, and treats them as independent.
+
+    The parts' parameters lie end to end, and so do their raw actions, all as floats. Log-probabilities and entropies
+    are summed over the parts.
+
+    Attributes:
+        part_of: The parts' heads, by name.
+    """
 
     def __init__(self, parts: Mapping[str, SingleHead], actions: dict[str, Action]) -> None:
         super().__init__()
@@ -230,10 +263,11 @@ class MixedHead(BaseHead):
         return torch.stack([part.no_legal_action(each) for part, each in masks]).any(0)
 
     def split(self, *tensors: Tensor) -> Iterator[Any]:
-        """Each part, with its share of tensors that are [..., width]."""
+        """Yield each part's head, with its columns of each of the tensors [..., width]."""
         return zip(self.part_of.values(), *(tensor.split(self._widths, -1) for tensor in tensors), strict=True)
 
     def _with(self, parameters: Tensor, action: Tensor) -> Iterator[tuple[SingleHead, Tensor, Tensor]]:
+        """Yield each part's head, with its parameters and with its raw actions in their own shape and type."""
         actions = action.split([example.numel() for example in self._examples], -1)
         for (part, own), each, example in zip(self.split(parameters), actions, self._examples, strict=True):
             yield part, own, each.reshape(-1, *example.shape[1:]).to(example.dtype)

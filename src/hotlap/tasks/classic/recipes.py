@@ -1,4 +1,7 @@
-"""Each takes no more steps than the RL Baselines3 Zoo's run of the same task. benchmarks/scores.py compares them."""
+"""Recipes for Gymnasium's classic tasks.
+
+Each takes no more steps than the RL Baselines3 Zoo's run of the same task. benchmarks/scores.py compares them.
+"""
 
 from typing import Any
 
@@ -38,7 +41,7 @@ PENDULUM_PPO = _recipe(
     steps=99_200,
     num_envs=8,
     algo=_ppo(horizon=200, epochs=10, minibatches=8, lr=1e-3, gamma=0.95, gae_lambda=0.8, entropy_coef=0.01),
-    model={"activation": "relu", "initial_std": 1.0},  # with less noise, some seeds settle for spinning
+    model={"activation": "relu", "initial_std": 1.0},  # With less noise, some seeds settle for spinning.
 )
 LUNARLANDER_PPO = _recipe(
     "LunarLander-v3",

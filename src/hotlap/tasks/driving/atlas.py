@@ -1,6 +1,7 @@
-"""All maps as a few flat arrays, with their parts sorted into the cells of a grid.
+"""Packing all maps into a few flat arrays, with their parts sorted into the cells of a grid.
 
-A row of neighbouring cells is one slice of an array, so looking around a car costs the same on any size of map.
+The grid is a spatial index. A row of neighbouring cells is one slice of an array, so looking around a car costs the
+same on any size of map. Lengths are in metres.
 """
 
 import itertools
@@ -16,12 +17,12 @@ from hotlap.tasks.driving.config import ROAD_TYPES
 from hotlap.tasks.driving.roadmap import LOG_FIELDS, RoadMap, distances_along, points_at
 
 CELL = 8.0  # m
-LONGEST_SEGMENT = 12.0  # a segment is filed under its middle, so searches reach half of this further
-EDGE_TOLERANCE, MARKING_TOLERANCE = 0.1, 0.3  # how far segments may stray from the line that they stand for
+LONGEST_SEGMENT = 12.0  # A segment is filed under its middle, so searches reach half of this further.
+EDGE_TOLERANCE, MARKING_TOLERANCE = 0.1, 0.3  # Segments may stray this far from the line that they stand for.
 NODE_SPACING = 2.0
-JOIN_DISTANCE, JOIN_COSINE = 1.0, 0.7  # a lane leads to those that start where it ends, in its direction
+JOIN_DISTANCE, JOIN_COSINE = 1.0, 0.7  # A lane leads to those that start where it ends, in its direction.
 MAX_BRANCHES = 6
-MAX_AREA = 4000e6  # m², of the rectangles around all maps together, as empty cells take memory too
+MAX_AREA = 4000e6  # This limits the m² of the rectangles around all maps together, as empty cells take memory too.
 
 SEGMENT = np.dtype([(name, "f4") for name in ("x", "y", "z", "cos", "sin", "length", "slope", "type")])
 NODE = np.dtype(
@@ -36,29 +37,39 @@ GRID = np.dtype([(name, "i8") for name in ("columns", "rows", "first_cell", "fir
 
 
 class Atlas(NamedTuple):
-    """Each map's grid starts at the origin. Cell c holds edges[edge_cells[c] : edge_cells[c + 1]]."""
+    """Every map of a run, as arrays that Numba's kernels can read. Each map's grid starts at the origin.
 
-    grids: np.ndarray  # GRID, one for each map
-    edges: np.ndarray  # SEGMENT
+    Cell c holds edges[edge_cells[c] : edge_cells[c + 1]], and likewise for markings and nodes.
+    """
+
+    grids: np.ndarray
+    """One GRID for each map, which says where its cells and tracks are."""
+    edges: np.ndarray
+    """The SEGMENTs of the road edges."""
     edge_cells: np.ndarray
-    markings: np.ndarray  # SEGMENT: lanes, and the other types that cars see
+    markings: np.ndarray
+    """The SEGMENTs of the lanes, and of the other road types that cars see."""
     marking_cells: np.ndarray
-    nodes: np.ndarray  # NODE: points along lanes, where trips start and end
+    nodes: np.ndarray
+    """The NODEs, which are points along lanes where trips start and end."""
     node_cells: np.ndarray
-    tracks: np.ndarray  # TRACK
-    frames: np.ndarray  # FRAME
+    tracks: np.ndarray
+    """A TRACK for each object of a recorded scene."""
+    frames: np.ndarray
+    """The FRAMEs of all tracks' logs, end to end."""
 
 
-def build_atlas(maps: Iterable[RoadMap], road_types: Sequence[str]) -> tuple[Atlas, list[str]]:
-    """Returns the maps' names too. Lanes and edges are there whatever `road_types` says, as the rules need them."""
+def build_atlas(roadmaps: Iterable[RoadMap], road_types: Sequence[str]) -> tuple[Atlas, list[str]]:
+    """Return the packed maps and their names. Lanes and edges are kept whatever `road_types` says, for the rules."""
     marked = [kind for kind in ROAD_TYPES if kind == "lane" or (kind in road_types and kind != "road_edge")]
     tracks: list[tuple] = []
     names, grids, frames = [], [], [np.zeros(0, FRAME)]
-    layers: list[list[tuple[np.ndarray, np.ndarray]]] = [[], [], []]  # items, and how many each cell has
+    # For edges, markings and nodes, this has each map's items and how many of them each cell holds.
+    layers: list[list[tuple[np.ndarray, np.ndarray]]] = [[], [], []]
     cells = nodes_before = frames_before = 0
-    for roadmap in maps:
+    for roadmap in roadmaps:
         points = np.concatenate([line for lines in roadmap.lines.values() for line in lines])
-        origin = points.min(0)  # float32 would be too coarse for a national grid's coordinates
+        origin = points.min(0)  # float32 would be too coarse for a national grid's coordinates.
         columns, rows = (np.ptp(points, axis=0)[:2] // CELL + 1).astype(int)
         if (cells + columns * rows) * CELL**2 > MAX_AREA:
             raise ConfigError(f"With {roadmap.name}, the maps cover more than the limit of {MAX_AREA / 1e6:,.0f} km².")
@@ -91,6 +102,7 @@ def build_atlas(maps: Iterable[RoadMap], road_types: Sequence[str]) -> tuple[Atl
 
 
 def _cells(items: np.ndarray, columns: int, rows: int) -> np.ndarray:
+    """Return the number of the cell that each node, or each segment's middle, lies in."""
     x, y = items["x"], items["y"]
     if items.dtype == SEGMENT:
         x, y = x + items["cos"] * items["length"] / 2, y + items["sin"] * items["length"] / 2
@@ -98,14 +110,15 @@ def _cells(items: np.ndarray, columns: int, rows: int) -> np.ndarray:
 
 
 def _segments(lines: dict[str, list[np.ndarray]], kinds: Sequence[str], tolerance: float) -> np.ndarray:
+    """Approximate the lines of these road types by straight SEGMENTs, to within `tolerance`."""
     tables = [np.zeros((0, len(SEGMENT.names or ())))]
     for kind, line in [(each, own) for each in kinds for own in lines[each]]:
-        if distances_along(line)[-1] < 0.01:  # a stop sign is one point
+        if distances_along(line)[-1] < 0.01:  # A stop sign is one point.
             line = line[0] + [[0, 0, 0], [0.1, 0, 0]]
         whole = shapely.linestrings(line)
         corners = shapely.get_coordinates(shapely.segmentize(shapely.simplify(whole, tolerance), LONGEST_SEGMENT))
         z = line[0, 2] + np.zeros(len(corners))
-        if np.ptp(line[:, 2]):  # simplifying ignores height, and would flatten a straight bridge
+        if np.ptp(line[:, 2]):  # Simplifying ignores height, and would flatten a straight bridge.
             z = points_at(line, shapely.line_locate_point(whole, shapely.points(corners)))[:, 2]
         step = np.diff(corners, axis=0)
         length = np.hypot(*step.T).clip(1e-9)
@@ -115,7 +128,10 @@ def _segments(lines: dict[str, list[np.ndarray]], kinds: Sequence[str], toleranc
 
 
 def _nodes(lanes: list[np.ndarray]) -> np.ndarray:
-    """Lanes are joined by where they lie, as JSON maps have no links and those of OpenDRIVE files are often missing."""
+    """Return NODEs along the lanes, each linked to those that follow it.
+
+    Lanes are joined by where they lie, as JSON maps have no links and those of OpenDRIVE files are often missing.
+    """
     tables, ends = [np.zeros(0, NODE)], []
     for lane in lanes:
         if (length := distances_along(lane)[-1]) < 0.05:

@@ -23,7 +23,7 @@ from hotlap.tasks.driving.map_files import is_scene, map_files
 
 RoadType = Literal["lane", "road_line", "road_edge", "crosswalk", "speed_bump", "stop_sign", "driveway"]
 ROAD_TYPES: tuple[str, ...] = get_args(RoadType)
-UNSEEN_TOWNS = 1_000_000  # the `town_seed` of evaluation
+UNSEEN_TOWNS = 1_000_000  # Evaluation uses this `town_seed`.
 
 Weight = Annotated[Real, Field(ge=0, le=100)]
 Cars = Annotated[Count, Field(le=256)]
@@ -35,74 +35,76 @@ WeightRange = Annotated[tuple[Weight, Weight], Listed, OneOrTwo, Ordered]
 
 
 class RewardWeights(Settings):
-    """Each car draws its own from these ranges for each trip, and sees them."""
+    """The weights of the reward's terms. Each car draws its own from these ranges for each trip, and observes them."""
 
     goal: WeightRange = (1.0, 1.0)
-    """Times +1 at the goal."""
+    """The reward for reaching the goal."""
     progress: WeightRange = (1.0, 1.0)
-    """Times +1 for every 50 m that the goal comes nearer."""
+    """The reward for every 50 m that the goal comes nearer."""
     collision: WeightRange = (0.5, 2.0)
-    """Times -1, and a collision costs 0.05 more for each m/s."""
+    """The cost of a collision, to which each m/s of speed adds 0.05."""
     offroad: WeightRange = (0.5, 2.0)
-    """Times -1."""
+    """The cost of touching the edge of the road."""
     comfort: WeightRange = (0.0, 0.05)
-    """Times -1 per second for each acceleration beyond 3 m/s²."""
+    """The cost per second of each acceleration, along or across, beyond 3 m/s²."""
     wrong_way: WeightRange = (0.1, 0.3)
-    """Times -1 per second when facing straight against the lane."""
+    """The cost per second of facing straight against the lane."""
     centring: WeightRange = (0.0, 0.04)
-    """Times -1 per second and metre from the lane's middle."""
+    """The cost per second of each metre from the lane's middle."""
     reversing: WeightRange = (0.0, 0.05)
-    """Times -1 per second."""
+    """The cost per second of going backwards."""
 
 
 class DriveConfig(Settings):
+    """The `env.*` settings of the driving recipes. A world is one map with its cars, and a trip is one episode."""
+
     maps: File | None = None
     """A map file or a folder of them, instead of generated towns."""
     towns: Annotated[Count, Field(le=4096)] = 64
     """How many towns to generate."""
     town_seed: Annotated[Integer, Field(ge=0)] = 0
-    """From which seed."""
+    """The seed that towns are generated from."""
     town_blocks: Annotated[Count, Field(ge=2, le=32)] = 2
-    """The blocks along each side of one."""
+    """The number of blocks along each side of a generated town."""
     lane_width: Annotated[tuple[LaneWidth, LaneWidth], Listed, OneOrTwo, Ordered] = (3.2, 4.0)
-    """Of generated towns, in metres."""
+    """The range of lane widths in generated towns, in metres."""
 
     cars: Annotated[tuple[Cars, Cars], Listed, OneOrTwo, Ordered] = (16, 24)
-    """In a world. A small map holds fewer."""
+    """The range of the number of cars in a world. A small map holds fewer."""
     lane_per_car: Annotated[Positive, Field(le=1e6)] = 60.0
     """Trips start in a district with this many metres of lane for each car, so traffic is as dense on any map."""
     goal_distance: Annotated[tuple[Metres, Metres], Listed, OneOrTwo, Ordered] = (30.0, 100.0)
-    """Metres along the road to the goal."""
+    """The range of the distance along the road to a goal, in metres."""
     goal_radius: Metres = 2.0
-    """How near counts, in metres."""
+    """A car within this many metres of its goal has arrived."""
     trip_seconds: Annotated[Seconds, Field(gt=0)] = 30.0
     """A trip's time limit."""
     world_seconds: Seconds = 300.0
     """How long new trips start before a world empties and takes another map."""
     incidents: Literal["stop", "remove", "ignore"] = "stop"
-    """After one, a car stops as an obstacle, vanishes, or drives on."""
+    """After a collision or leaving the road, a car stops as an obstacle, vanishes, or drives on."""
     wreck_seconds: Seconds = 2.0
     """How long a stopped car stays."""
 
     dynamics: Literal["classic", "jerk"] = "classic"
-    """A bicycle model driven by acceleration and steering, or by jerk along and across."""
+    """The bicycle model: `classic` takes acceleration and steering, and `jerk` takes jerk along and across."""
     actions: Literal["continuous", "discrete"] = "continuous"
-    """Discrete ones are 7 by 13 for `classic`, and 4 by 3 for `jerk`."""
+    """The kind of action. Discrete ones are a grid of 7 by 13 for `classic`, and of 4 by 3 for `jerk`."""
     step_seconds: Annotated[Real, Field(ge=0.01, le=1)] = 0.2
-    """Between actions. Incidents are checked at least every 0.1 s."""
+    """The time between two actions. Incidents are checked at least every 0.1 s."""
 
     partners: Rows = 6
-    """The rows of the group `partners`."""
+    """How many of the nearest other cars a car observes, in the group `partners`."""
     segments: Annotated[Rows, Field(ge=2)] = 24
-    """The rows of the group `road`."""
+    """How many of the nearest pieces of road a car observes, in the group `road`."""
     road_types: Annotated[tuple[RoadType, ...], Listed] = ("lane", "road_edge")
-    """What `road` shows. Only scenes have more than lanes and edges."""
+    """The kinds of line that the group `road` shows. Only recorded scenes have more than lanes and edges."""
     rewards: RewardWeights = RewardWeights()
 
     def idle(self) -> Idle:
         """Map each key that would have no effect beside the other settings to the reason."""
         files, usual = self.input_files().get("maps", []), DriveConfig()
-        placed = not (files and all(map(is_scene, files)))  # whether hotlap places any car itself
+        placed = not (files and all(map(is_scene, files)))  # This says whether hotlap places any car itself.
         json_maps = any(path.suffix.lower() == ".json" for path in files)
         return (
             idle_unless(not self.maps, "towns town_seed town_blocks lane_width", "env.maps replaces generated towns")

@@ -1,4 +1,4 @@
-"""A world from above."""
+"""Drawing a world as seen from above."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from hotlap.tasks.driving.records import ABSENT, REPLAYED, Record
 
 SIDE = 800  # pixels
 OVERSAMPLING = 2
-BORDER = 12.0  # m around the cars and goals that a world starts with
+BORDER = 12.0  # The picture shows this many metres around the cars and goals that a world starts with.
 GROUND, ASPHALT, EDGE, MARKING = "#dfe6d8", "#f8f8f6", "#30343a", "#c4c8cc"
 SCENERY, INCIDENT = "#8b9096", "#e0241b"
 CARS = ("#1f6fd0", "#0f9d76", "#8a4fd3", "#d08a00", "#0f9fbf", "#5b7f1a", "#c04ba0", "#3d4db7")
@@ -24,8 +24,9 @@ class Painter:
         self._picture: Any = None
 
     def paint(self, world: Record, bodies: np.ndarray) -> np.ndarray:
+        """Return a picture [SIDE, SIDE, 3] of the world. Its roads are painted only once."""
         present = np.flatnonzero(bodies["status"] != ABSENT)
-        if world["ticks"] < self._ticks:  # a new world
+        if world["ticks"] < self._ticks:  # The clock has gone back, so this is a new world.
             self._frame(bodies[: world["cars"]])
             self._roads = self._paint_roads(self._atlas.grids[world["map"]])
         self._ticks = world["ticks"]
@@ -36,6 +37,7 @@ class Painter:
         return np.asarray(image.reduce(OVERSAMPLING))
 
     def show(self, pixels: np.ndarray) -> bool:
+        """Show the picture in a window, and return whether that is still open."""
         from matplotlib import pyplot
 
         if self._picture is None:
@@ -50,6 +52,7 @@ class Painter:
         return pyplot.fignum_exists("hotlap")
 
     def _frame(self, cars: np.ndarray) -> None:
+        """Choose the centre and the scale at which these cars and their goals all fit in the picture."""
         x, y = (np.concatenate([cars[axis], cars[f"goal_{axis}"]]) for axis in "xy")
         self._centre = complex(x.min() + x.max(), y.min() + y.max()) / 2
         self._scale = SIDE * OVERSAMPLING / (max(np.ptp(x), np.ptp(y)) + 2 * BORDER)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 METRICS = ("score", "collision_rate", "offroad_rate", "completion_rate")
-# Classic: m/s² and radians of steering. Jerk: m/s³ along and across.
+# These are the discrete actions. Classic ones are m/s² and radians of steering, and jerks are m/s³ along and across.
 CHOICES: dict[str, Any] = {
     "classic": (np.linspace(-4, 4, 7), np.linspace(-1, 1, 13)),
     "jerk": ((-15, -4, 0, 4), (-4, 0, 4)),
@@ -37,10 +37,12 @@ SCALES = {"classic": (4.0, 0.3), "jerk": (6.0, 4.0)}
 
 
 class DriveEnv(Env):
+    """Several worlds, each a map with cars. A slot's episode is one car's trip to its goal."""
+
     def __init__(self, config: DriveConfig, worlds: int) -> None:
         self.atlas, names = build_atlas(load_maps(config), config.road_types)
         self.rules, cars = rules_of(config), config.cars[1]
-        self.frames_per_second = 2 / config.step_seconds  # twice real time, as steps are long
+        self.frames_per_second = 2 / config.step_seconds  # Videos play at twice real time, as steps are long.
         self.worlds = np.zeros(worlds, WORLD)
         self.bodies = np.zeros((worlds, cars + self.atlas.grids["tracks"].max()), BODY)
         self._actions = np.zeros((worlds, cars, 2), np.float32)
@@ -67,7 +69,7 @@ class DriveEnv(Env):
             **{name: np.zeros((worlds, cars), np.float32) for name in ("reward", *METRICS)},
         )
         self._tensors = {name: torch.from_numpy(array).flatten(0, 1) for name, array in self._out._asdict().items()}
-        with using_threads(torch.get_num_threads()):  # starting Numba's threads resets OpenMP's count
+        with using_threads(torch.get_num_threads()):  # Starting Numba's threads resets OpenMP's count.
             numba.get_num_threads()
         self._most_threads = min(vars(numba.config)["NUMBA_NUM_THREADS"], worlds)
         room = (self._most_threads, max(len(self.atlas.edges), len(self.atlas.markings), self.bodies.shape[1]) + 1)
@@ -78,9 +80,9 @@ class DriveEnv(Env):
         self._require_room(names, config)
 
     def reset(self, seed: int) -> Step:
-        random, maps = np.random.default_rng(seed), len(self.atlas.grids)
+        random, count = np.random.default_rng(seed), len(self.atlas.grids)
         self.worlds["random"] = random.integers(2**63, size=len(self.worlds))
-        self.worlds["map"] = np.resize(random.permutation(maps), len(self.worlds))
+        self.worlds["map"] = np.resize(random.permutation(count), len(self.worlds))
         self._run(START)
         # Worlds of one age would all be emptying at the same time. Scenes keep their clocks, for their logs.
         ages = random.integers(self.rules["world_ticks"][0] // 2 + 1, size=len(self.worlds))
@@ -127,7 +129,7 @@ class DriveEnv(Env):
         return [zlib.crc32(table.tobytes()) for table in self.atlas]
 
     def _run(self, task: int) -> None:
-        """On as many threads as PyTorch has, since the two take turns."""
+        """Start, step or observe every world. It uses as many threads as PyTorch has, since the two take turns."""
         threads = min(torch.get_num_threads(), self._most_threads)
         numba.set_num_threads(threads)
         run_worlds(task, threads, *self._arrays)
@@ -141,11 +143,13 @@ class DriveEnv(Env):
             terminated=tensors["terminated"],
             truncated=tensors["truncated"],
             valid=tensors["valid"],
-            final_obs=obs if self._out.truncated.any() else None,  # a slot sits out a step between trips
+            # A slot sits out a step between trips, so its observation is still the final one.
+            final_obs=obs if self._out.truncated.any() else None,
             metrics={name: tensors[name] for name in METRICS},
         )
 
     def _require_room(self, names: list[str], config: DriveConfig) -> None:
+        """Start a world on every map, and refuse a map on which no car can be placed."""
         for first in range(0, len(names), len(self.worlds)):
             self.worlds["map"] = (first + np.arange(len(self.worlds))) % len(names)
             self._run(START)

@@ -6,15 +6,17 @@ import numpy as np
 import shapely
 from scipy.spatial import KDTree
 
-Strip = tuple[np.ndarray, np.ndarray]  # a lane's two sides [points, 3], point for point, about a metre apart
+# A strip is a lane's two sides [points, 3], matched point for point, with the points about a metre apart.
+Strip = tuple[np.ndarray, np.ndarray]
 
-CRACK = 0.6  # m: narrower gaps between lanes are road
-SMALLEST_ISLAND = 40.0  # m²: lanes that cross in a junction leave smaller holes, which are road too
+CRACK = 0.6  # Gaps between lanes that are narrower than this, in metres, count as road.
+SMALLEST_ISLAND = 40.0  # Lanes that cross in a junction leave holes of fewer m² than this, which count as road too.
 # Each band of heights is outlined with a margin above and below, which hides where it was cut off.
 BAND, MARGIN = 1.5, 0.7
 
 
 def road_edges(strips: Sequence[Strip]) -> list[np.ndarray]:
+    """Return the outlines [points, 3] of the surface that the strips cover, each with the road on its left."""
     floor = min(side[:, 2].min() for strip in strips for side in strip) - BAND / 2
     bands = np.unique(np.concatenate([(side[:, 2] - floor) // BAND for strip in strips for side in strip]))
     lowest = np.array([min(left[:, 2].min(), right[:, 2].min()) for left, right in strips])
@@ -28,10 +30,11 @@ def road_edges(strips: Sequence[Strip]) -> list[np.ndarray]:
 
 
 def _edges_between(strips: Sequence[Strip], low: float, high: float) -> Iterator[np.ndarray]:
+    """Yield the parts of the outline that lie between two heights."""
     pieces = [
         np.concatenate([left[run], right[run][::-1]])
         for left, right in strips
-        for run in _runs(  # on a banked road, the two sides differ in height
+        for run in _runs(  # On a banked road, the two sides differ in height.
             (np.maximum(left[:, 2], right[:, 2]) >= low - MARGIN)
             & (np.minimum(left[:, 2], right[:, 2]) < high + MARGIN)
         )
@@ -50,11 +53,11 @@ def _edges_between(strips: Sequence[Strip], low: float, high: float) -> Iterator
             outline = shapely.get_coordinates(shapely.segmentize(ring, 1.0))
             z = corners[heights.query(outline)[1], 2]
             inside = (z >= low) & (z < high)
-            for run in _runs(inside | np.roll(inside, 1)):  # one point more, to meet the next band's part
+            for run in _runs(inside | np.roll(inside, 1)):  # One more point is kept, to meet the next band's part.
                 yield np.column_stack([outline[run], z[run]])
 
 
 def _runs(chosen: np.ndarray) -> Iterator[slice]:
-    """The stretches of two or more true values."""
+    """Yield a slice for each stretch of two or more true values."""
     bounds = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2)
     return (slice(start, stop) for start, stop in bounds if stop - start > 1)

@@ -1,4 +1,4 @@
-"""Boxes, segments and nearest neighbours."""
+"""The simulator's geometry: overlaps of boxes and segments, and searches for the nearest ones."""
 
 import math
 
@@ -11,7 +11,7 @@ from hotlap.tasks.driving.roadmap import LEVEL_GAP
 
 LANE = ROAD_TYPES.index("lane")
 LANE_REACH = 5.0  # m
-TIE = 0.01  # m²: squared distances this close count as equal
+TIE = 0.01  # Squared distances within this many m² count as equal.
 
 
 @kernel
@@ -21,7 +21,7 @@ def clip(value: float, low: float, high: float) -> float:
 
 @kernel
 def in_frame(body: Record, x: float, y: float) -> tuple[float, float]:
-    """A vector as forward and leftward of a body or a segment."""
+    """Return a vector's components ahead of and to the left of a body or a segment."""
     return x * body.cos + y * body.sin, y * body.cos - x * body.sin
 
 
@@ -42,6 +42,7 @@ def boxes_overlap(first: Record, second: Record, margin: float) -> bool:
 
 @kernel
 def box_touches(body: Record, segment: Record) -> bool:
+    """Tell whether a segment on the body's own level crosses its box, by the separating axis test."""
     half = segment.length / 2
     x, y = in_frame(body, segment.x + segment.cos * half - body.x, segment.y + segment.sin * half - body.y)
     cos, sin = in_frame(body, segment.cos, segment.sin)
@@ -55,7 +56,7 @@ def box_touches(body: Record, segment: Record) -> bool:
 
 @kernel
 def nearest_point(body: Record, segment: Record) -> tuple[float, float, float, float]:
-    """A segment's point that is nearest in plan: x, y and z from the body, and how far along the segment it is."""
+    """Find a segment's point that is nearest from above. Return x, y and z from the body, and how far along it lies."""
     x, y = segment.x - body.x, segment.y - body.y
     along = clip(-x * segment.cos - y * segment.sin, 0.0, segment.length)
     return x + along * segment.cos, y + along * segment.sin, segment.z + along * segment.slope - body.z, along
@@ -63,7 +64,10 @@ def nearest_point(body: Record, segment: Record) -> tuple[float, float, float, f
 
 @kernel
 def window(grid: Record, x: float, y: float, reach: float) -> tuple[int, int, int]:
-    """The cells around a point: the first of their first row, the first of the row after their last, and how wide."""
+    """Return the square of cells within `reach` of a point, as `first`, `stop` and `width`.
+
+    Its rows start at the cells in range(first, stop, grid.columns), and each is `width` cells long.
+    """
     left, right = int(clip((x - reach) / CELL, 0, grid.columns)), int(clip((x + reach) / CELL + 1, 0, grid.columns))
     low, high = int(clip((y - reach) / CELL, 0, grid.rows)), int(clip((y + reach) / CELL + 1, 0, grid.rows))
     return grid.first_cell + low * grid.columns + left, grid.first_cell + high * grid.columns + left, right - left
@@ -71,6 +75,7 @@ def window(grid: Record, x: float, y: float, reach: float) -> tuple[int, int, in
 
 @kernel
 def touches_edge(atlas: Atlas, grid: Record, body: Record) -> bool:
+    """Tell whether a body's box crosses any road edge."""
     first, stop, width = window(grid, body.x, body.y, (body.length + body.width + LONGEST_SEGMENT) / 2)
     for cell in range(first, stop, grid.columns):
         for index in range(atlas.edge_cells[cell], atlas.edge_cells[cell + width]):
@@ -81,7 +86,11 @@ def touches_edge(atlas: Atlas, grid: Record, body: Record) -> bool:
 
 @kernel
 def mark_collisions(bodies: np.ndarray, cells: np.ndarray) -> None:
-    """Sets `collided` on each driving car that overlaps any body. A cell is as wide as the largest of them."""
+    """Set `collided` on each driving car that overlaps any body.
+
+    Bodies are hashed into a grid whose cells are as wide as the largest body, so only neighbouring cells are compared.
+    `cells` holds the first body of each cell, and `next_in_cell` links the rest.
+    """
     size = 1.0
     for body in bodies:
         if body.status != ABSENT:
@@ -106,7 +115,7 @@ def mark_collisions(bodies: np.ndarray, cells: np.ndarray) -> None:
 
 @kernel
 def find_lane(atlas: Atlas, grid: Record, car: Record) -> None:
-    """Sets a car's height and its place in its lane. Where lanes cross, that is the one going its way."""
+    """Set a car's height and its place in the nearest lane. Where lanes cross, the one that goes its way is taken."""
     best, climb = LANE_REACH + 2, 0.0
     car.lane_cos = car.lane_sin = car.lane_offset = 0.0
     first, stop, width = window(grid, car.x, car.y, LANE_REACH + LONGEST_SEGMENT / 2)
@@ -125,9 +134,10 @@ def find_lane(atlas: Atlas, grid: Record, car: Record) -> None:
 
 @kernel
 def keep_nearest(squares: np.ndarray, found: np.ndarray, count: int, wanted: int, limit: float) -> int:
-    """Of the first `count` in `found`, moves the `wanted` with the least `squares` to the front, in no order.
+    """Move the `wanted` nearest of the first `count` items in `found` to the front, and return how many there are.
 
-    Bisecting for their radius only counts, which vectorises, where sorting would mispredict at every other step.
+    `squares` has their squared distances, none above `limit`, and the result is in no order. Bisecting for the radius
+    needs only counting, which vectorises, where sorting would mispredict at every other step.
     """
     if count <= wanted:
         return count

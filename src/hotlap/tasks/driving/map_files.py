@@ -35,5 +35,5 @@ def is_scene(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return b'"goalPosition"' in file.read(MAX_FILE_BYTES)
-    except OSError:  # reading it as a map will say why
+    except OSError:  # Reading it as a map will say why.
         return False

@@ -1,4 +1,4 @@
-"""The maps that the settings ask for."""
+"""The maps that cars drive on: generated towns, OpenDRIVE files and recorded scenes."""
 
 import logging
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_maps(config: DriveConfig) -> Iterator[RoadMap]:
+    """Yield the maps that the settings ask for, one at a time."""
     if config.maps is None:
         for number in range(config.towns):
             random = np.random.default_rng([config.town_seed, number])
@@ -36,6 +37,7 @@ def load_maps(config: DriveConfig) -> Iterator[RoadMap]:
 
 
 def read_map(path: Path) -> RoadMap:
+    """Read a scene from a `.json` file, or OpenDRIVE from any other. A `ConfigError` says what is wrong with it."""
     try:
         if (size := path.stat().st_size) > MAX_FILE_BYTES:
             raise MapError(f"its size is {size / 1e6:,.1f} MB, and the limit is {MAX_FILE_BYTES / 1e6:,.0f} MB")

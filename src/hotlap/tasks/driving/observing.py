@@ -12,7 +12,7 @@ from hotlap.tasks.driving.roadmap import LEVEL_GAP
 PARTNER_RANGE, ROAD_RANGE = 50.0, 40.0  # m
 CAR_FEATURES = 13
 EGO_FEATURES, PARTNER_FEATURES, ROAD_FEATURES = CAR_FEATURES + len(TERMS), 9, 8
-# Fixed, so that a weight looks the same whatever range it was drawn from.
+# These units are fixed, so that a weight looks the same whatever range it was drawn from.
 WEIGHT_UNITS = tuple(
     {"comfort": 0.1, "wrong_way": 0.5, "centring": 0.1, "reversing": 0.1}.get(term, 3.0) for term in TERMS
 )
@@ -20,6 +20,7 @@ WEIGHT_UNITS = tuple(
 
 @kernel
 def observe_ego(car: Record, row: np.ndarray) -> None:
+    """Fill `row` [EGO_FEATURES] with the car's goal, motion, size, place in its lane, incident and reward weights."""
     row[0], row[1], _ = _position(car, car.goal_x - car.x, car.goal_y - car.y)
     row[2], row[3] = min(car.distance, 200.0) / 50, car.speed / 5
     row[4], row[5] = car.length - 4.5, car.width - 1.9
@@ -32,6 +33,7 @@ def observe_ego(car: Record, row: np.ndarray) -> None:
 
 @kernel
 def observe_partners(bodies: np.ndarray, slot: int, scratch: Scratch, rows: np.ndarray) -> None:
+    """Fill `rows` [partners, PARTNER_FEATURES] with the nearest bodies' place, velocity, heading and size."""
     car, count = bodies[slot], 0
     for index, other in enumerate(bodies):
         square = (other.x - car.x) ** 2 + (other.y - car.y) ** 2
@@ -50,7 +52,10 @@ def observe_partners(bodies: np.ndarray, slot: int, scratch: Scratch, rows: np.n
 
 @kernel
 def observe_road(atlas: Atlas, grid: Record, rules: Record, car: Record, scratch: Scratch, rows: np.ndarray) -> None:
-    """Edges have rows of their own, or the many lanes of a junction would crowd them out."""
+    """Fill `rows` [segments, ROAD_FEATURES] with the nearest segments of the road.
+
+    Edges have rows of their own, or the many lanes of a junction would crowd them out.
+    """
     count = _observe_layer(atlas.edges, atlas.edge_cells, grid, car, -1, scratch, rows[: rules.edge_rows])
     hidden = -1 if rules.sees_lanes else LANE
     rest = rows[count : count + len(rows) - rules.edge_rows]
@@ -62,8 +67,9 @@ def observe_road(atlas: Atlas, grid: Record, rules: Record, car: Record, scratch
 def _observe_layer(
     segments: np.ndarray, cells: np.ndarray, grid: Record, car: Record, hidden: int, scratch: Scratch, rows: np.ndarray
 ) -> int:
+    """Fill `rows` with the nearest segments whose type is not `hidden`, and return how many were filled."""
     count = 0
-    for reach in (ROAD_RANGE / 4, ROAD_RANGE):  # a short look is often enough
+    for reach in (ROAD_RANGE / 4, ROAD_RANGE):  # A short look is often enough.
         count = 0
         first, stop, width = window(grid, car.x, car.y, reach + LONGEST_SEGMENT / 2)
         for cell in range(first, stop, grid.columns):
@@ -85,7 +91,7 @@ def _observe_layer(
 
 @kernel
 def _position(car: Record, x: float, y: float) -> tuple[float, float, float]:
-    """Shrunk with distance, so that centimetres show nearby and directions far away; and how close it is."""
+    """Return an offset in the car's frame, and its closeness. It shrinks with distance, so nearby centimetres show."""
     closeness = 4 / (math.sqrt(x * x + y * y) + 8)
     ahead, left = in_frame(car, x, y)
     return ahead * closeness, left * closeness, 8 * closeness - 2

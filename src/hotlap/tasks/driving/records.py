@@ -14,8 +14,8 @@ Record = Any
 kernel = numba.njit(_nrt=False, error_model="numpy")  # type: ignore[call-overload,unused-ignore]
 
 TERMS = tuple(RewardWeights.model_fields)
-TICK = 0.1  # s: the longest time between two checks for incidents
-CAR_CELLS = 16  # along each side of the grid that cars are sorted into; it wraps around
+TICK = 0.1  # A tick is the time between two checks for incidents, and lasts at most this many seconds.
+CAR_CELLS = 16  # The grid that cars are sorted into has this many cells along each side, and wraps around.
 
 # A body's status. Only a driving one is a valid slot. A leaving one is out of time, and observes once more.
 ABSENT, DRIVING, WRECKED, REPLAYED, LEAVING = range(5)
@@ -28,12 +28,13 @@ def _record(floats: str, integers: str, *arrays: tuple) -> np.dtype:
 
 
 BODY = _record(
-    "x y z heading cos sin vx vy speed steering along across length width "  # along, across: accelerations
+    "x y z heading cos sin vx vy speed steering along across length width "  # `along` and `across` are accelerations.
     "goal_x goal_y goal_z distance lane_cos lane_sin lane_offset",
     "status steps track collided offroad arrived acted charged_collision charged_offroad next_in_cell",
     ("weights", "f8", len(TERMS)),
 )
-WORLD = _record("x y reach", "map cars ticks", ("random", "u8"))  # x, y, reach: the district where trips start
+# `x`, `y` and `reach` give the district where trips start.
+WORLD = _record("x y reach", "map cars ticks", ("random", "u8"))
 RULES = _record(
     "tick step_seconds goal_radius nearest_goal farthest_goal lane_per_car",
     "ticks trip_steps wreck_steps world_ticks fewest_cars most_cars incidents jerk edge_rows sees_lanes",
@@ -42,7 +43,7 @@ RULES = _record(
 
 
 class Outputs(NamedTuple):
-    """Each is [worlds, slots, ...]."""
+    """The arrays that a step writes, each [worlds, slots, ...]. The last four are NaN except where a trip ends."""
 
     ego: np.ndarray
     partners: np.ndarray
@@ -51,21 +52,25 @@ class Outputs(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     valid: np.ndarray
-    score: np.ndarray  # like the next three, NaN but where a trip ends
+    score: np.ndarray
     collision_rate: np.ndarray
     offroad_rate: np.ndarray
     completion_rate: np.ndarray
 
 
 class Scratch(NamedTuple):
-    """Room for one thread's searches."""
+    """The memory that searches work in, since kernels can't allocate. Each thread has one row of each array."""
 
-    squares: np.ndarray  # of distances
+    squares: np.ndarray
+    """The squared distances of the candidates in a search for the nearest."""
     found: np.ndarray
-    cells: np.ndarray  # the first body in each
+    """The indices of those candidates."""
+    cells: np.ndarray
+    """The first body in each cell of the grid that finds collisions."""
 
 
 def rules_of(config: DriveConfig) -> np.ndarray:
+    """Return the settings as an array of one RULES record, with times counted in steps and ticks."""
     ticks, seen = math.ceil(config.step_seconds / TICK - 1e-9), set(config.road_types)
     edge_share = 0 if "road_edge" not in seen else 1 if len(seen) == 1 else 3 / 4
     values = {

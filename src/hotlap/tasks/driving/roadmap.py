@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 MAX_EXTENT = 20_000.0
-MAX_LENGTH = 1_000_000.0  # of all lines together
-MAX_ROAD_LENGTH = 200_000.0  # of all OpenDRIVE roads together
+MAX_LENGTH = 1_000_000.0  # This limits all lines together.
+MAX_ROAD_LENGTH = 200_000.0  # This limits all OpenDRIVE roads together.
 MAX_POINTS = 3_000_000
-LEVEL_GAP = 3.0  # things further apart than this in height pass over each other
+LEVEL_GAP = 3.0  # Things further apart than this in height pass over each other.
 LOG_SECONDS = 0.1
 LOG_FIELDS = ("x", "y", "z", "heading", "vx", "vy", "valid")
 
 
 class MapError(ValueError):
-    """What is wrong with a map. Whoever catches it adds the file's name."""
+    """A map can't be used. Whoever catches this adds the file's name."""
 
 
 class TooLargeError(MapError):
@@ -23,27 +23,31 @@ class TooLargeError(MapError):
 
 @dataclass(frozen=True)
 class Track:
-    """Something that moved in a recorded scene."""
+    """A vehicle or another object in a recorded scene."""
 
-    log: np.ndarray  # [frames, LOG_FIELDS]
+    log: np.ndarray
+    """Its recorded states [frames, LOG_FIELDS], LOG_SECONDS apart."""
     length: float
     width: float
-    goal: tuple[float, float, float] | None  # without one, it follows its log
+    goal: tuple[float, float, float] | None
+    """Where the policy is to drive it. Without a goal, it follows its log."""
 
 
 @dataclass(frozen=True)
 class RoadMap:
     name: str
-    # By road type. A lane runs with its traffic, and an edge has the road on its left.
     lines: dict[str, list[np.ndarray]]
+    """The lines by road type. A lane runs with its traffic, and an edge has the road on its left."""
     tracks: list[Track] = field(default_factory=list)
 
 
 def distances_along(line: np.ndarray) -> np.ndarray:
+    """Return the distance [points] from a line's start to each of its points, ignoring height."""
     return np.concatenate([[0.0], np.hypot(*np.diff(line[:, :2], axis=0).T).cumsum()])
 
 
 def points_at(line: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """Return the points [n, 3] that lie at these distances [n] along a line."""
     along = distances_along(line)
     return np.stack([np.interp(distances, along, column) for column in line.T], -1)
 

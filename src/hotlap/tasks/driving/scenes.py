@@ -16,9 +16,9 @@ from hotlap.tasks.driving.roadmap import MapError, MapSize, RoadMap, Track, dist
 
 MISSING = -10_000.0
 MAX_OBJECTS = 1024
-MAX_CONTAINERS = 1_500_000  # JSON objects and lists, each of which takes far more memory than its text
-PARKED = 2.0  # m from start to goal
-X, Y, Z, HEADING, VX, VY, VALID = range(7)  # the columns of a track's log
+MAX_CONTAINERS = 1_500_000  # This limits JSON objects and lists, each of which takes far more memory than its text.
+PARKED = 2.0  # A vehicle whose goal is within this many metres of its start counts as parked.
+X, Y, Z, HEADING, VX, VY, VALID = range(7)  # These are the columns of a track's log.
 
 Size = Annotated[float, Field(le=100)]
 TypeName = Annotated[str, AfterValidator(lambda name: name.strip().lower().removeprefix("type_"))]
@@ -115,6 +115,7 @@ def _parse(path: Path) -> Scene:
 
 
 def _log(number: int, logged: SceneObject) -> np.ndarray:
+    """Return an object's states [frames, 7], with those that the file marks as missing made invalid."""
     columns = (logged.position, logged.heading, logged.velocity, logged.valid)
     if len({len(column) for column in columns}) > 1:
         raise MapError(f"objects.{number} has lists of different lengths for position, heading, velocity and valid")
@@ -135,12 +136,12 @@ def _fill_heights(lanes: list[np.ndarray], tables: list[np.ndarray]) -> None:
     unknown = [table for table in tables if np.isnan(table[:, Z]).any()]
     if not unknown:
         return
-    known = [points for lane in lanes if len(points := lane[~np.isnan(lane[:, Z])])]
-    if not known:
+    with_height = [points for lane in lanes if len(points := lane[~np.isnan(lane[:, Z])])]
+    if not with_height:
         for table in tables:
             table[:, Z] = 0
         return
-    ground = np.concatenate([points_at(lane, np.arange(0, distances_along(lane)[-1] + 1)) for lane in known])
+    ground = np.concatenate([points_at(lane, np.arange(0, distances_along(lane)[-1] + 1)) for lane in with_height])
     nearest = KDTree(ground[:, :2])
     for table in unknown:
         rows = np.isnan(table[:, Z])
@@ -148,7 +149,10 @@ def _fill_heights(lanes: list[np.ndarray], tables: list[np.ndarray]) -> None:
 
 
 def _in_degrees(frames: np.ndarray) -> bool:
-    """Nocturne gives headings in degrees and GPUDrive in radians, and neither says so. Things move where they face."""
+    """Guess whether headings are in degrees, from which unit makes things move the way that they face.
+
+    Nocturne gives degrees and GPUDrive gives radians, and neither says so.
+    """
     headings, moving = frames[:, HEADING], np.hypot(frames[:, VX], frames[:, VY]) > 1
     if abs(headings).max() <= math.tau + 0.01 and not moving.any():
         return False
@@ -162,6 +166,7 @@ def _in_degrees(frames: np.ndarray) -> bool:
 
 
 def _goal(logged: SceneObject, log: np.ndarray) -> tuple[float, float, float] | None:
+    """Return the goal of a vehicle that the policy may drive, or None for an object that follows its log."""
     goal = logged.goal
     if logged.type != "vehicle" or logged.mark_as_expert or not log[0, VALID] or goal is None or goal.x == MISSING:
         return None

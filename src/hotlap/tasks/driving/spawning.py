@@ -11,15 +11,16 @@ from hotlap.tasks.driving.records import ABSENT, DRIVING, REPLAYED, Record, kern
 from hotlap.tasks.driving.roadmap import LOG_SECONDS
 
 LENGTH, WIDTH = (3.8, 5.2), (1.7, 2.1)  # m
-GAP = 1.0  # m between a new car and any other
-BRAKING, REACTION = 4.0, 0.6  # m/s² and s: no car appears where another could not stop
-RUN_OFF = 6.0  # m of lane beyond a goal, so that none lies against a dead end
+GAP = 1.0  # A new car keeps this many metres from any other.
+# No car appears where another, with this braking in m/s² and this reaction in seconds, could not stop.
+BRAKING, REACTION = 4.0, 0.6
+RUN_OFF = 6.0  # A goal has this many metres of lane beyond it, so that none lies against a dead end.
 FIRST_TRIES, LATER_TRIES = 300, 3
 
 
 @kernel
 def uniform(world: Record, low: float, high: float) -> float:
-    """SplitMix64 (Steele et al., 2014). With a stream for each world, threads change no result."""
+    """Draw a number by SplitMix64 (Steele et al., 2014). Each world has its own stream, so threads change no result."""
     world.random += np.uint64(0x9E3779B97F4A7C15)
     bits = (world.random ^ (world.random >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -28,12 +29,16 @@ def uniform(world: Record, low: float, high: float) -> float:
 
 @kernel
 def pick(world: Record, count: int) -> int:
+    """Draw a whole number from 0 to count - 1."""
     return min(int(uniform(world, 0.0, count)), count - 1)
 
 
 @kernel
 def start_world(atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray) -> None:
-    """On the map that `world` names."""
+    """Empty a world, and place new cars on the map that `world.map` names.
+
+    They start in a square district around a random point, which grows until it has enough lane for them all.
+    """
     grid = atlas.grids[world.map]
     world.ticks = world.cars = 0
     for body in bodies:
@@ -51,7 +56,7 @@ def start_world(atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray) 
         world.reach *= 1.1
     for slot in range(world.cars):
         while not start_trip(atlas, rules, world, bodies, bodies[slot], FIRST_TRIES):
-            if _nodes_in_district(atlas, world) == stop - first:  # the map is full
+            if _nodes_in_district(atlas, world) == stop - first:  # The map is full.
                 world.cars = slot
                 return
             world.reach *= 1.5
@@ -59,7 +64,7 @@ def start_world(atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray) 
 
 @kernel
 def start_trip(atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray, car: Record, tries: int) -> bool:
-    """Puts an absent car on a lane, at rest and clear of everything, with a goal further along."""
+    """Put an absent car on a lane, at rest and clear of everything, with a goal. Return whether a place was found."""
     grid = atlas.grids[world.map]
     for _ in range(tries):
         start = _node_in_district(atlas, world, pick(world, _nodes_in_district(atlas, world)))
@@ -80,7 +85,7 @@ def start_trip(atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray, c
 
 @kernel
 def replay(atlas: Atlas, body: Record, seconds: float) -> None:
-    """Once its log has run out, a body stays if it was standing, and otherwise leaves."""
+    """Move a body to where its log has it at `seconds`. After the log's end it stays only if it was standing."""
     track, number = atlas.tracks[body.track], round(seconds / LOG_SECONDS)
     frame = atlas.frames[track.first_frame + min(number, track.frames - 1)]
     body.x, body.y, body.z, body.vx, body.vy = frame.x, frame.y, frame.z, frame.vx, frame.vy
@@ -91,7 +96,7 @@ def replay(atlas: Atlas, body: Record, seconds: float) -> None:
 
 @kernel
 def _start_scene(atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray) -> None:
-    """Vehicles with goals take the slots in a random order. Those left over follow their logs, like all else."""
+    """Start a recorded scene. Vehicles with goals take the slots in a random order, and all else follows its log."""
     grid, scenery = atlas.grids[world.map], len(bodies)
     for body in bodies:
         body.track = -1
@@ -117,6 +122,7 @@ def _start_scene(atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray)
 
 @kernel
 def _begin(atlas: Atlas, rules: Record, world: Record, car: Record) -> None:
+    """Start the trip of a car that has its place and its goal, and draw its reward weights."""
     car.status, car.steps = DRIVING, 0
     car.collided = car.offroad = car.arrived = car.charged_collision = car.charged_offroad = False
     car.steering = car.along = car.across = 0.0
@@ -147,6 +153,7 @@ def _node_in_district(atlas: Atlas, world: Record, number: int) -> int:
 
 @kernel
 def _is_clear(bodies: np.ndarray, car: Record) -> bool:
+    """Tell whether a new car keeps its distance from every body, including the distance that each needs to stop."""
     for other in bodies:
         if other.status != ABSENT:
             ahead = in_frame(other, car.x - other.x, car.y - other.y)[0] > 0
@@ -158,10 +165,10 @@ def _is_clear(bodies: np.ndarray, car: Record) -> bool:
 
 @kernel
 def _find_goal(atlas: Atlas, rules: Record, world: Record, car: Record, start: int) -> bool:
-    """Follows the lanes for a random distance, taking random turns. Fails at a dead end."""
+    """Set a car's goal by following the lanes for a random distance, with random turns. Return False at a dead end."""
     wanted, covered = uniform(world, rules.nearest_goal, rules.farthest_goal), 0.0
     node = atlas.nodes[start]
-    for _ in range(int(20 * (wanted + RUN_OFF))):  # a bound, as a loop of tiny lanes leads nowhere
+    for _ in range(int(20 * (wanted + RUN_OFF))):  # The walk is bounded, as a loop of tiny lanes leads nowhere.
         if not node.branches:
             break
         after = atlas.nodes[node.next[pick(world, node.branches)]]

@@ -35,12 +35,12 @@ PROGRESS_UNIT = 50.0  # m
 IMPACT_COST = 0.05  # per m/s
 HARSH = 3.0  # m/s²
 
-STEP, START, OBSERVE = range(3)  # what a call does
+STEP, START, OBSERVE = range(3)  # These are the tasks that `run_worlds` can be given.
 
 
 @kernel
 def running_reward(car: Record, gained: float, seconds: float) -> float:
-    """Of a step in which the goal came `gained` metres nearer."""
+    """Return the reward for progress, less the costs per second, of a step that `gained` metres on the goal."""
     weights = car.weights
     cost = weights[COMFORT] * ((abs(car.along) > HARSH) + (abs(car.across) > HARSH))
     cost += weights[WRONG_WAY] * max(-car.lane_cos, 0.0) + weights[CENTRING] * abs(car.lane_offset)
@@ -50,7 +50,7 @@ def running_reward(car: Record, gained: float, seconds: float) -> float:
 
 @kernel
 def _passed_goal(car: Record, radius: float, dt: float) -> bool:
-    """At any moment of the last tick."""
+    """Tell whether the car was within `radius` of its goal at any moment of the last tick."""
     x, y = car.goal_x - car.x, car.goal_y - car.y
     ago = clip(-(x * car.vx + y * car.vy) / max(car.vx**2 + car.vy**2, 1e-12), 0.0, dt)
     return (x + ago * car.vx) ** 2 + (y + ago * car.vy) ** 2 <= radius**2 and abs(car.goal_z - car.z) <= LEVEL_GAP
@@ -60,6 +60,7 @@ def _passed_goal(car: Record, radius: float, dt: float) -> bool:
 def _tick(
     atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray, actions: np.ndarray, cells: np.ndarray
 ) -> None:
+    """Move every body for one tick, and then check the cars for incidents and arrivals."""
     grid = atlas.grids[world.map]
     world.ticks += 1
     for slot, body in enumerate(bodies):
@@ -83,7 +84,7 @@ def _tick(
 
 @kernel
 def _settle(atlas: Atlas, rules: Record, world: Record, car: Record) -> float:
-    """Returns the reward of a car that acted, and ends its trip if time is up. Each kind of incident costs once."""
+    """Return the reward of a car that acted, and end its trip if time is up. Each kind of incident costs once."""
     find_lane(atlas, atlas.grids[world.map], car)
     before, car.distance = car.distance, math.hypot(car.goal_x - car.x, car.goal_y - car.y)
     reward = running_reward(car, before - car.distance, rules.step_seconds)
@@ -104,7 +105,7 @@ def _settle(atlas: Atlas, rules: Record, world: Record, car: Record) -> float:
 def _step(
     atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray, actions: np.ndarray, cells: np.ndarray
 ) -> bool:
-    """Moves everything, and starts new trips. Returns False if the world is over."""
+    """Move everything for one step, and start new trips. Return False if the world is over."""
     refilling, active = world.ticks < rules.world_ticks and not atlas.grids[world.map].tracks, False
     for car in bodies[: world.cars]:
         car.acted = car.status == DRIVING
@@ -125,6 +126,7 @@ def _run_world(
     task: int, atlas: Atlas, rules: Record, world: Record, bodies: np.ndarray, actions: np.ndarray,
     scratch: Scratch, out: Outputs, number: int,
 ) -> None:  # fmt: skip
+    """Do the task for world `number`, and write its rows of `out`. A world that is over starts again on a new map."""
     if task == STEP and not _step(atlas, rules, world, bodies, actions, scratch.cells):
         world.map, task = pick(world, len(atlas.grids)), START
     if task == START:
@@ -148,7 +150,10 @@ def _run_world(
 
 
 def _compiled(sources: int) -> Any:
-    """Numba's cache watches this file and the closure, so a checksum there makes it watch the other files too."""
+    """Return the function that runs all worlds in parallel. `sources` is a checksum of the simulator's files.
+
+    Numba's cache watches only this file and the closure, so the checksum makes it watch the other files too.
+    """
 
     @numba.njit(parallel=True)
     def run_worlds(
@@ -159,7 +164,7 @@ def _compiled(sources: int) -> Any:
             _run_share(task, thread, threads, atlas, rules, worlds, bodies, actions, scratch, out)
         return sources
 
-    with suppress(RuntimeError):  # Numba found no folder that it can write to, so each process compiles for itself
+    with suppress(RuntimeError):  # If Numba finds no folder that it can write to, each process compiles for itself.
         run_worlds.enable_caching()
     return run_worlds
 
@@ -167,11 +172,11 @@ def _compiled(sources: int) -> Any:
 def prepare_worlds(*arguments: Any) -> None:
     """Compile `run_worlds` for these arguments, whatever state its cache is in."""
     signature = tuple(map(numba.typeof, arguments))
-    with suppress(OSError):  # the disk is too full for the cache, which is written once the code is ready
+    with suppress(OSError):  # The disk may be too full for the cache, which is written only once the code is ready.
         try:
             run_worlds.compile(signature)
         except (pickle.UnpicklingError, EOFError):
-            run_worlds.recompile()  # which empties the damaged cache
+            run_worlds.recompile()  # This empties the damaged cache.
             run_worlds.compile(signature)
 
 
@@ -180,6 +185,7 @@ def _run_share(
     task: int, thread: int, threads: int, atlas: Atlas, rules: np.ndarray, worlds: np.ndarray, bodies: np.ndarray,
     actions: np.ndarray, scratch: Scratch, out: Outputs,
 ) -> None:  # fmt: skip
+    """Run one thread's share of the worlds."""
     own = Scratch(scratch.squares[thread], scratch.found[thread], scratch.cells[thread])
     for number in range(len(worlds) * int(thread) // threads, len(worlds) * (int(thread) + 1) // threads):
         _run_world(task, atlas, rules[0], worlds[number], bodies[number], actions[number], own, out, number)

@@ -13,14 +13,14 @@ import numpy as np
 from hotlap.tasks.driving.edges import road_edges
 from hotlap.tasks.driving.roadmap import RoadMap
 
-BLOCK = (60.0, 110.0)  # m between crossings
+BLOCK = (60.0, 110.0)  # Crossings are this many metres apart.
 JITTER = 9.0
 MISSING_ROADS = 0.2
 TWO_LANE_ROADS = 0.3
 DIVIDED_ROADS = 0.25
 CURVED_ROADS = 0.5
 ROUNDABOUTS = 0.1
-CORNER = (3.0, 9.0)  # m from the side of a crossing road to where a junction begins
+CORNER = (3.0, 9.0)  # A junction begins this many metres from the side of the crossing road.
 RING = (11.0, 17.0)
 
 Node = tuple[int, int]
@@ -28,24 +28,27 @@ Node = tuple[int, int]
 
 class Road(NamedTuple):
     ends: tuple[Node, Node]
-    offsets: np.ndarray  # of one direction's lanes from the middle, innermost first
+    offsets: np.ndarray  # These are the distances of one direction's lanes from the middle, innermost first.
 
 
 class Arm(NamedTuple):
-    """Where a road meets a junction."""
+    """The end of a road, where it meets a junction."""
 
     point: complex
     outward: complex
     offsets: np.ndarray
 
     def entry(self, lane: int) -> tuple[complex, complex]:
+        """Return the point and the direction at which a lane enters the junction."""
         return self.point + 1j * self.outward * self.offsets[lane], -self.outward
 
     def exit(self, lane: int) -> tuple[complex, complex]:
+        """Return the point and the direction at which a lane leaves the junction."""
         return self.point - 1j * self.outward * self.offsets[lane], self.outward
 
 
 def generate_town(random: np.random.Generator, blocks: int, lane_width: float) -> RoadMap:
+    """Return a random town of `blocks` by `blocks` blocks."""
     xs, ys = random.uniform(*BLOCK, (2, blocks + 1)).cumsum(1)
     nodes = itertools.product(range(blocks + 1), repeat=2)
     place = {(i, j): complex(xs[i], ys[j]) + complex(*random.uniform(-JITTER, JITTER, 2)) for i, j in nodes}
@@ -84,7 +87,7 @@ def _adjacent(first: Node, second: Node) -> bool:
 
 
 def _connections(random: np.random.Generator, nodes: list[Node]) -> list[tuple[Node, Node]]:
-    """The grid's roads, less some. Every node keeps two, so there is no dead end."""
+    """Return the grid's roads, with some left out at random. Every node keeps two, so there is no dead end."""
     pairs = [(node, other) for node in nodes for other in ((node[0] + 1, node[1]), (node[0], node[1] + 1))]
     kept = [pair for pair in pairs if pair[1] in nodes]
     for pair in [kept[index] for index in random.permutation(len(kept))]:
@@ -100,14 +103,14 @@ def _lane_offsets(random: np.random.Generator, width: float) -> np.ndarray:
 
 
 def _junction(arms: list[Arm]) -> Iterator[np.ndarray]:
-    """From every road to every other, inner lane to inner lane and outer to outer."""
+    """Yield lanes from every road to every other, inner lane to inner lane and outer to outer."""
     for source, target in itertools.permutations(arms, 2):
         for entry, leave in sorted({(0, 0), (len(source.offsets) - 1, len(target.offsets) - 1)}):
             yield _curve(*source.entry(entry), *target.exit(leave))
 
 
 def _roundabout(arms: list[Arm], centre: complex, radius: float, width: float) -> Iterator[np.ndarray]:
-    """Two lanes, anticlockwise. Roads join the outer one."""
+    """Yield two anticlockwise lanes, and the lanes by which the roads join and leave the outer one."""
     joins = []
     for arm in arms:
         leave, enter = (arm.outward * np.exp(1j * turn) for turn in (-0.7, 0.7))
@@ -121,7 +124,7 @@ def _roundabout(arms: list[Arm], centre: complex, radius: float, width: float) -
 
 
 def _curve(start: complex, heading: complex, end: complex, last_heading: complex) -> np.ndarray:
-    """A cubic Bézier curve, which is close to a circular arc where one fits."""
+    """Return a cubic Bézier curve between two points and headings, which is close to a circular arc where one fits."""
     reach = abs(end - start) / (3 * np.cos(np.angle(last_heading / heading) / 4) ** 2)
     t = np.linspace(0, 1, 8 + int(abs(end - start)))
     near, far = start + reach * heading, end - reach * last_heading

@@ -10,19 +10,22 @@ from hotlap.tasks.locomotion.robot import FLOOR
 from hotlap.tasks.locomotion.walker import Walker
 
 WIDTH, HEIGHT = 640, 480
-HIDDEN_GROUPS = 3  # and up; files keep their collision shapes there, and may have no others
+# MuJoCo hides geom groups from this one up. Files keep their collision shapes there, and may have no others.
+HIDDEN_GROUPS = 3
 ARROW_COLOUR = np.array([0.2, 0.85, 0.3, 1], np.float32)
 
 
 class Camera:
-    """Follows the base. A green arrow shows the commanded planar velocity."""
+    """A camera that follows the robot's base. A green arrow shows the commanded planar velocity."""
 
     def __init__(self, walker: Walker) -> None:
-        self._model = _with_scenery(walker.spec.copy()).compile()  # the fast physics has no shapes to draw
+        # The model is compiled again, as the fast physics has no shapes to draw.
+        self._model = _with_scenery(walker.spec.copy()).compile()
         self._data = mujoco.MjData(self._model)
         self._base = self._data.body(walker.base)
         self._distance = 0.65 + 2.6 * walker.standing_height
-        self._above = 0.15 if len(walker.feet.bodies) > 2 else 0.85 * walker.standing_height  # clear of a torso
+        # The arrow floats this far above the base, which keeps it clear of a humanoid's torso.
+        self._above = 0.15 if len(walker.feet.bodies) > 2 else 0.85 * walker.standing_height
         self._renderer: mujoco.Renderer | None = None
         self._viewer: Any = None
 
@@ -30,7 +33,7 @@ class Camera:
         if self._renderer is None:
             try:
                 self._renderer = mujoco.Renderer(self._model, HEIGHT, WIDTH)
-            except Exception as error:  # each OpenGL backend has errors of its own
+            except Exception as error:  # Each OpenGL backend has errors of its own.
                 raise RunError(f"MuJoCo can't draw here ({error}). See 'Watching it' in docs/locomotion.md.") from error
         self._pose(qpos)
         self._renderer.update_scene(self._data, self._aim(mujoco.MjvCamera()))
@@ -76,7 +79,7 @@ class Camera:
 
 
 def _with_scenery(spec: mujoco.MjSpec) -> mujoco.MjSpec:
-    """A file that has a light keeps its own looks."""
+    """Add a sky, a tiled floor and a light. A file that has a light keeps its own looks."""
     size = spec.visual.global_
     size.offwidth, size.offheight = max(size.offwidth, WIDTH), max(size.offheight, HEIGHT)
     if not any(geom.group < HIDDEN_GROUPS for geom in spec.geoms if geom.name != FLOOR):

@@ -9,7 +9,7 @@ from hotlap.settings import File, Fraction, Listed, NonNegative, OneOrTwo, Order
 from hotlap.tasks.locomotion.robot import USUAL_FRICTIONS
 
 CONTROL_SECONDS = 0.02
-SHORTEST_TIMESTEP = 0.001  # to which a short env.latency may cut the physics step
+SHORTEST_TIMESTEP = 0.001  # A short env.latency may cut the physics step down to this.
 
 
 Speed = Annotated[Real, Field(ge=-100, le=100)]
@@ -19,77 +19,79 @@ Delay = Annotated[Real, Field(ge=0, le=0.2)]
 
 
 class Commands(Settings):
-    """Velocities to follow, each uniform in its range."""
+    """The velocities that a robot is told to follow. Each is drawn uniformly from its range."""
 
     forward: Range = (-1.0, 1.0)
-    """A uniform range, in m/s."""
+    """The range of the commanded forward speed, in m/s."""
     sideways: Range = (-0.5, 0.5)
-    """The same."""
+    """The range of the commanded speed to the left, in m/s."""
     yaw: Range = (-1.0, 1.0)
-    """The same, in rad/s."""
+    """The range of the commanded rate of turning left, in rad/s."""
     seconds: Positive | None = 4.0
-    """Mean time between commands. `null` keeps one for each episode."""
+    """The mean time between two commands. `null` keeps one for each episode."""
     standing: Fraction = 0.05
     """The share of commands that are zero."""
 
 
 class Randomization(Settings):
-    """Each slot gets its own robot, uniform in these ranges, and is shoved now and then."""
+    """Domain randomisation: each slot's robot is drawn uniformly from these ranges, and is pushed now and then."""
 
     enabled: bool = True
     """Give each robot its own values from these ranges, and push it."""
     friction: PositiveRange | None = None
     """The feet's sliding friction. By default 0.5 to 1.2 (Go2: from 0.3), and for a file those factors on its own."""
     base_mass: PositiveRange = (0.8, 1.3)
-    """A factor on the base's mass."""
+    """The range of a factor on the base's mass."""
     kp: PositiveRange = (0.85, 1.15)
-    """A factor on kp."""
+    """The range of a factor on the servos' stiffness."""
     kd: PositiveRange = (0.5, 1.5)
-    """A factor on kd."""
+    """The range of a factor on the servos' damping."""
     push_speed: Annotated[Speed, Field(ge=0)] = 0.5
     """The largest kick along each horizontal axis, in m/s."""
     push_seconds: Positive = 5.0
-    """Mean time between kicks."""
+    """The mean time between two kicks."""
 
 
 class RewardWeights(Settings):
-    """One weight for each function in rewards.py."""
+    """The weights of the reward's terms. Each has a function of the same name in rewards.py."""
 
     track_velocity: Real = 2.0
     """The mean of exp(-e²/0.4) and exp(-e²/0.05), for the planar velocity's error e."""
     track_yaw: Real = 1.0
-    """The same for the yaw rate."""
+    """The mean of exp(-e²/0.4) and exp(-e²/0.05), for the yaw rate's error e."""
     gait: Real = 3.0
     """Swinging feet follow an arch, and the others touch the floor."""
     pose: Real = -0.3
-    """Squared distance of the joints from the standing pose."""
+    """The squared distance of the joints from the standing pose."""
     height: Real = -30.0
-    """Squared distance from the standing height."""
+    """The squared distance of the base from its standing height."""
     tilt: Real = -5.0
-    """Squared tilt of the base."""
+    """The squared sine of the base's tilt."""
     bounce: Real = -0.5
-    """Squared vertical speed."""
+    """The base's squared vertical speed."""
     wobble: Real = -0.05
-    """Squared roll and pitch rates."""
+    """The base's squared roll and pitch rates."""
     slip: Real = -0.1
-    """Squared speed of feet on the floor."""
+    """The squared speed of the feet that are on the floor."""
     action_rate: Real = -0.01
-    """Squared change of action."""
+    """The squared change of the action since the last step."""
     stride: Real = 0.0
     """The legs' joints follow steps that would make the commanded velocity. It gets the G1 stepping early."""
     foot_tilt: Real = 0.0
     """The squared sine of each foot's tilt."""
     swerve: Real = 0.0
-    """The yaw error itself."""
+    """The absolute error in the yaw rate."""
     alive: Real = 0.0
-    """1 at every step."""
+    """A constant 1 at every step."""
 
 
 class WalkConfig(Settings):
+    """The `env.*` settings of the walking recipes."""
+
     physics: Literal["fast", "reference"] = "fast"
-    """Cheap physics for training, or the published model's."""
+    """`fast` takes long steps with a cheap solver, for training. `reference` has the published model's settings."""
     episode_seconds: Annotated[Real, Field(ge=0.02, le=1e6)] = 10.0
-    """The time limit."""
+    """The time limit of an episode."""
     stagger: bool = True
     """Cut each robot's first episode short at random, so that they don't all end together."""
     action_scale: Positive = 0.4
@@ -97,20 +99,20 @@ class WalkConfig(Settings):
     gait_hz: Positive = 2.5
     """The rate of the steps that the `gait` and `stride` rewards ask for."""
     step_height: Positive = 0.06
-    """Their height, in metres."""
+    """The height of the steps that the `gait` and `stride` rewards ask for, in metres."""
     commands: Commands = Commands()
     randomize: Randomization = Randomization()
     rewards: RewardWeights = RewardWeights()
     observe_errors: bool = False
     """Add to `privileged` the errors in velocity (2), yaw rate (1) and `stride` (each leg joint)."""
-    # For real hardware.
+    # The next three prepare a policy for real hardware.
     noise: Annotated[NonNegative, Field(le=100)] = 0.0
     """A factor on the actor's uniform sensor noise."""
     latency: Annotated[tuple[Delay, Delay], Listed, OneOrTwo, Ordered] = (0.0, 0.0)
     """Seconds before an action takes effect. A range is drawn from in each episode, and rounded to physics steps."""
     observe_velocity: bool = True
-    """With false, the base's velocity moves to the end of `privileged`."""
-    # For another robot.
+    """Whether the actor observes the base's velocity. If not, it moves to the end of `privileged`."""
+    # The rest describe another robot.
     model: File | None = None
     """Your own robot, as an MJCF file."""
     home: Annotated[tuple[Real, ...], Listed] | None = None
@@ -120,10 +122,10 @@ class WalkConfig(Settings):
     kp: Positive | None = None
     """The stiffness of every joint's servo."""
     kd: NonNegative | None = None
-    """Its damping, which also replaces a file's joint damping where that stands in for `kv`."""
+    """Every servo's damping. It also replaces a file's joint damping where that stands in for `kv`."""
 
     def idle(self) -> dict[str, str]:
-        """Map each key that asks for something in vain to the reason, which completes "KEY has no effect, as ...".
+        """Map each key that has no effect to the reason, which completes "KEY has no effect, as ...".
 
         A value that asks for nothing, such as no pushes where randomisation is off, is not among them.
         """
@@ -157,7 +159,7 @@ class WalkConfig(Settings):
         return {key: reason for applies, keys, reason in rules if applies for key in keys}
 
     def kept_in_evaluation(self) -> dict[str, Any]:
-        """The trained settings that outrank the recipe's `evaluation`, which would otherwise test another task.
+        """Return the settings that outrank the recipe's `evaluation`, which would otherwise test another task.
 
         Those are any change to how commands are drawn, and randomisation that leaves out the robot as it is described.
         """

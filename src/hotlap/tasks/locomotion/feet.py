@@ -12,33 +12,46 @@ from hotlap.errors import ConfigError, suggest
 from hotlap.tasks.locomotion.robot import FLOOR
 
 DIRECTIONS = np.array([each for each in itertools.product((-1.0, 0.0, 1.0), repeat=3) if any(each)])
-FOOT_BAND, SOLE_BAND = 0.1, 0.02  # how far above the lowest point they may be, as shares of the base's height
+# A foot may be this far above the robot's lowest point, and a sole's shape this far above its foot's. Both are shares
+# of the base's height.
+FOOT_BAND, SOLE_BAND = 0.1, 0.02
 MAX_FEET = 8
-PAIR_BAND = 0.35  # the same for a left and a right limb that are built unlike the lowest legs
-MAX_OVERHANG = 0.35  # of the centre of mass beyond the feet, as a share of the base's height
+PAIR_BAND = 0.35  # This replaces FOOT_BAND for a left and a right limb that are built unlike the lowest legs.
+MAX_OVERHANG = 0.35  # The centre of mass may lie this far beyond the feet, as a share of the base's height.
 
 
 @dataclass(frozen=True)
 class Feet:
-    """Each sole is a set of balls, some of no size. All feet have as many, with repeats where one has fewer."""
+    """A robot's feet. Each sole is modelled as a set of balls, of which some may be points.
 
-    bodies: np.ndarray  # [feet]
-    geoms: tuple[int, ...]  # of all soles
-    centers: np.ndarray  # [feet, balls, 3], in the foot's frame
+    All feet have the same number of balls, with repeats where one has fewer.
+    """
+
+    bodies: np.ndarray
+    """The feet's body ids, [feet]."""
+    geoms: tuple[int, ...]
+    """The geom ids of all the soles."""
+    centers: np.ndarray
+    """The balls' centres [feet, balls, 3], in the foot's frame."""
     radii: np.ndarray  # [feet, balls]
-    upward: np.ndarray  # [feet, 3], in the foot's frame when standing
-    places: np.ndarray  # [feet, 3], each sole's middle and lowest height, from the base when standing
+    upward: np.ndarray
+    """The direction [feet, 3] that points up when the robot stands, in the foot's frame."""
+    places: np.ndarray
+    """Each sole's middle and lowest height [feet, 3], measured from the base when the robot stands."""
 
     @cached_property
     def phases(self) -> np.ndarray:
-        """When each swings, as a share of the cycle. Neighbours alternate, which is a walk, a trot or a tripod gait."""
+        """When each foot swings, as a share of the cycle. Neighbours alternate: a walk, a trot or a tripod gait."""
         x, left = self.places[:, 0], self.places[:, 1] > 0
         ahead = ((x > x[:, None]) & (left == left[:, None])).sum(1)
         return (ahead + left) % 2 / 2
 
 
 def find_feet(model: mujoco.MjModel, qpos: np.ndarray, names: Sequence[str] | None) -> Feet:
-    """Unless they are named, feet end the limbs that it stands on in `qpos`, whose base is at the origin."""
+    """Find the feet by their `names` or, with none, as the ends of the limbs that the robot stands on.
+
+    `qpos` is its standing pose, with the base at the origin.
+    """
     data = _posed(model, mujoco.MjData(model), qpos)
     balls = {geom: _balls(model, data, geom) for geom in range(model.ngeom) if _touches_floor(model, geom)}
     lowest = {geom: (centers[:, 2] - radii).min() for geom, (centers, radii) in balls.items()}
@@ -49,10 +62,10 @@ def find_feet(model: mujoco.MjModel, qpos: np.ndarray, names: Sequence[str] | No
     part_of = {geom: model.body_weldid[model.geom_bodyid[geom]] for geom in lowest}
     tips = {part_of[geom]: geom for geom in sorted(lowest, key=lowest.__getitem__, reverse=True)}
     if names:
-        known = {model.body(body).name: body for body in range(model.nbody) if model.body_weldid[body] in tips}
-        for name in set(names) - set(known):
-            raise ConfigError(f"env.feet: '{name}' is no body that can touch the floor. {suggest(name, known)}")
-        bodies = list({model.body_weldid[known[name]]: known[name] for name in names}.values())
+        candidates = {model.body(body).name: body for body in range(model.nbody) if model.body_weldid[body] in tips}
+        for name in set(names) - set(candidates):
+            raise ConfigError(f"env.feet: '{name}' is no body that can touch the floor. {suggest(name, candidates)}")
+        bodies = list({model.body_weldid[candidates[name]]: candidates[name] for name in names}.values())
     else:
         points = {part: sole_points(*balls[geom]) for part, geom in tips.items()}
         bodies = sorted(model.geom_bodyid[tips[part]] for part in _standing_parts(model, data, points))
@@ -94,14 +107,14 @@ def _standing_parts(model: mujoco.MjModel, data: mujoco.MjData, tips: dict[int, 
     }
 
     def ends(parts: Collection[int]) -> list[int]:
-        """Those that carry none of the others, since a shin may end near its foot."""
+        """Keep the parts that carry none of the others, since a shin may end near its foot."""
         return [part for part in parts if not any(part in chains[other][1:] for other in parts)]
 
     def length(part: int) -> float:
         return np.linalg.norm(np.diff(limbs[part], axis=0), axis=1).sum()
 
     def built_like(part: int, leg: int) -> bool:
-        """Arms hang from higher up than legs do, and a tail or a neck from the middle."""
+        """Tell whether a limb resembles a leg. Arms hang from higher up, and a tail or a neck from the middle."""
         return (
             len(limbs[part]) == len(limbs[leg]) > 1
             and abs(limbs[part][0, 2] - limbs[leg][0, 2]) < 0.25 * height
@@ -117,7 +130,7 @@ def _standing_parts(model: mujoco.MjModel, data: mujoco.MjData, tips: dict[int, 
 
 
 def _chain(model: mujoco.MjModel, body: int) -> list[int]:
-    """A body and its ancestors, up to the base."""
+    """List a body and its ancestors, up to the base."""
     chain = [body]
     while parent := model.body_parentid[chain[-1]]:
         chain.append(parent)
@@ -125,14 +138,18 @@ def _chain(model: mujoco.MjModel, body: int) -> list[int]:
 
 
 def sole_points(centers: np.ndarray, radii: np.ndarray) -> np.ndarray:
-    """From balls [..., balls, 3] in the world: their middle, at the height of their lowest point."""
+    """Return the middle [..., 3] of each set of balls [..., balls, 3], at the height of its lowest point."""
     points = centers.mean(-2)
     points[..., 2] = (centers[..., 2] - radii).min(-1)
     return points
 
 
 def leg_movements(model: mujoco.MjModel, qpos: np.ndarray, feet: Feet, step_height: float) -> np.ndarray:
-    """[feet, 4, actuators]: the joint angles per unit of moving a foot forward, left and up, and of turning it."""
+    """Return the joint angles [feet, 4, actuators] per unit of moving each foot forward, left and up, and of turning
+    it.
+
+    They come from inverse kinematics around the pose `qpos`, by damped least squares.
+    """
     joints = model.actuator_trnid[:, 0]
     angles, speeds, movements = model.jnt_qposadr[joints], model.jnt_dofadr[joints], []
     low, high = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.inf, np.inf]).T
@@ -150,7 +167,8 @@ def leg_movements(model: mujoco.MjModel, qpos: np.ndarray, feet: Feet, step_heig
             mujoco.mj_jac(model, data, jacobian[:3], jacobian[3:], now, body)
             mujoco.mju_subQuat(turn, data.xquat[body], start.xquat[body])
             error = wanted - np.concatenate([now - before, start.xmat[body].reshape(3, 3) @ turn])
-            rows = 6 if jacobian[:, speeds].any(0).sum() >= 5 else 3  # a short leg can't also hold its foot level
+            # A leg with fewer than five joints can't also hold its foot level.
+            rows = 6 if jacobian[:, speeds].any(0).sum() >= 5 else 3
             leg = jacobian[:rows, speeds]
             change = leg.T @ np.linalg.solve(leg @ leg.T + 1e-3 * np.eye(rows), error[:rows])
             pose[angles] = np.clip(pose[angles] + change, low, high)
@@ -173,7 +191,10 @@ def _touches_floor(model: mujoco.MjModel, geom: int) -> bool:
 
 
 def _balls(model: mujoco.MjModel, data: mujoco.MjData, geom: int) -> tuple[np.ndarray, np.ndarray]:
-    """Centres in the world, and radii. Spheres and capsules are exact, and other shapes give their outermost points."""
+    """Model a geom as balls, and return their centres [balls, 3] in the world and their radii [balls].
+
+    Spheres and capsules are exact, and other shapes give their outermost points.
+    """
     kinds, size, radius = mujoco.mjtGeom, model.geom_size[geom], 0.0
     match kinds(model.geom_type[geom]):
         case kinds.mjGEOM_SPHERE:

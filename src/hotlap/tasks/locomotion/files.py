@@ -40,7 +40,7 @@ class _References(HTMLParser):
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         for name, value in attrs:
-            if value and name.startswith("file"):  # a cube texture has fileup, filedown and so on
+            if value and name.startswith("file"):  # A cube texture has fileup, filedown and so on.
                 {"include": self.includes, "model": self.models}.get(tag, self.assets).append(value)
             elif value and name in _FOLDER_ATTRIBUTES:
                 self.folders.append(value)
@@ -53,7 +53,7 @@ def robot_files(path: Path) -> list[Path]:
     exist there are listed. Its own `mju_getXMLDependencies` misses some, and crashes on a file that includes itself.
     """
     files, models = {path: None}, [path]
-    for model in models:  # these lists grow as they are walked
+    for model in models:  # These lists grow as they are walked.
         documents, parsed = [model], []
         for document in documents:
             parsed.append(references := _References(document))
@@ -67,6 +67,7 @@ def robot_files(path: Path) -> list[Path]:
 
 
 def _existing(beside: tuple[Path, Path], folders: list[str], names: list[str]) -> list[Path]:
+    """Return the files that exist under these names, in any of the folders beside either of two files."""
     paths = []
     for file, folder, name in itertools.product(beside, folders, names):
         folder, name = folder.replace("\\", "/"), name.replace("\\", "/")

@@ -22,7 +22,7 @@ _tiny = partial(_motor, max_torque=5, armature=0.00425, kp=20, kd=1, pose_weight
 
 
 def _link(name: str, offset: Vector, mass: float, center: Vector, moments: Vector, products: Vector) -> Link:
-    """Inertias are in g m². Its parent is filled in later."""
+    """Make a link from inertias in g m². Its parent is filled in later."""
     (xx, yy, zz), (xy, xz, yz) = ([value / 1000 for value in each] for each in (moments, products))
     return Link(name, None, offset, mass, center, (xx, yy, zz), (xy, xz, yz))
 
@@ -88,7 +88,8 @@ _WAIST = (
         _link("waist_pitch", ORIGIN, 7.818, (0.00203158, 0.000339683, 0.184568),
               (121.698, 109.825, 27.522), (0.0311093, -3.74229, -0.0155074)),
         joint=_paired(Y, (-0.52, 0.52), 0, kp=200, kd=6, pose_weight=2, reach=0.2),
-        shapes=(_capsule(0.09, (0.01, 0, 0.08), (0.01, 0, 0.2)), Ball(0.06, (0, 0, 0.43))),  # the torso and the head
+        # These are the torso and the head.
+        shapes=(_capsule(0.09, (0.01, 0, 0.08), (0.01, 0, 0.2)), Ball(0.06, (0, 0, 0.43))),
     ),
 )
 _ARM = (

@@ -9,7 +9,7 @@ from functools import partial
 
 from hotlap.tasks.locomotion.robot import ORIGIN, Ball, Block, Joint, Link, Robot, Rod
 
-_SEGMENT = 0.213  # the length of a thigh, and of a calf
+_SEGMENT = 0.213  # This is the length of a thigh, and of a calf.
 _motor = partial(Joint, armature=0.01, friction=0.2, kp=50.0, kd=0.5)
 
 _TRUNK = Link(
@@ -30,7 +30,7 @@ _TRUNK = Link(
     ),
 )
 
-# The front left leg.
+# These links are the front left leg. The other legs are its mirror images.
 _HIP = Link(
     name="hip",
     parent="trunk",
@@ -73,7 +73,7 @@ _CALF = Link(
 
 
 def _leg(name: str, x: int, y: int) -> tuple[Link, ...]:
-    """x is 1 in front and y is 1 on the left. All four calves are the same part, and all knees point backwards."""
+    """Make a leg: x is 1 in front, and y is 1 on the left. All calves are one part, and all knees point backwards."""
     hip = _HIP if x > 0 else replace(_HIP, shapes=(*_HIP.shapes, _REAR_HIP_HOUSING))
     return (
         replace(hip.mirrored(x, y), name=f"{name}_hip"),

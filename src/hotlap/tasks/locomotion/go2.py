@@ -10,7 +10,7 @@ from functools import partial
 
 from hotlap.tasks.locomotion.robot import ORIGIN, Ball, Block, Joint, Link, Robot, Rod
 
-_SEGMENT = 0.213  # the length of a thigh, and of a calf
+_SEGMENT = 0.213  # This is the length of a thigh, and of a calf.
 _motor = partial(Joint, damping=2.0, armature=0.01, friction=0.2, kp=60.0, kd=0.5)
 _thigh_motor = partial(_motor, axis=(0, 1, 0), home=0.9, max_torque=23.7, pose_weight=0.3)
 
@@ -29,7 +29,7 @@ _BASE = Link(
     ),
 )
 
-# The front left leg.
+# These links are the front left leg. The other legs are its mirror images.
 _HIP = Link(
     name="hip",
     parent="base",
@@ -71,7 +71,7 @@ _CALF = Link(
 
 
 def _leg(name: str, x: int, y: int) -> tuple[Link, ...]:
-    """x is 1 in front and y is 1 on the left."""
+    """Make a leg: x is 1 in front, and y is 1 on the left."""
     thigh = _THIGH if x > 0 else _REAR_THIGH
     return (
         replace(_HIP.mirrored(x, y), name=f"{name}_hip"),
@@ -85,7 +85,8 @@ GO2 = Robot(
     standing_height=0.27,
     fallen_height=0.15,
     options={"timestep": 0.002, "cone": "elliptic", "impratio": 100},
-    shapes={"condim": 1, "friction": (0.6, 0.005, 0.0001), "margin": 0.001, "conaffinity": 2},  # not with each other
+    # The robot's shapes don't collide with each other.
+    shapes={"condim": 1, "friction": (0.6, 0.005, 0.0001), "margin": 0.001, "conaffinity": 2},
     soles={"condim": 6, "friction": (0.4, 0.02, 0.01), "priority": 1},
     frictions=(0.3, 1.2),
 )

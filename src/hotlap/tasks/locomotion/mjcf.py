@@ -18,6 +18,7 @@ OTHER_FORMATS = (".urdf", ".mjz", ".usd", ".usda", ".usdc", ".usdz")
 
 
 def read_robot(path: Path, config: WalkConfig) -> mujoco.MjSpec:
+    """Read and check a robot's file, and return it with a floor and with position servos."""
     content, as_xml = read_xml(path), str(path) if path.suffix == ".xml" else f"{path}.xml"
     try:
         if path.suffix in OTHER_FORMATS:
@@ -31,7 +32,7 @@ def read_robot(path: Path, config: WalkConfig) -> mujoco.MjSpec:
     _require_walkable_options(model.opt)
     # Sleeping only saves time on bodies at rest, and mjbatch can't do it.
     spec.option.enableflags &= ~int(mujoco.mjtEnableBit.mjENBL_SLEEP)
-    for sensor in spec.sensors:  # nothing reads them, and they would slow every step
+    for sensor in spec.sensors:  # Nothing reads them, and they would slow every step.
         spec.delete(sensor)
     make_servos(spec, model, config)
     prepare_floor(spec, spec.compile())

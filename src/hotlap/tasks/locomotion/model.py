@@ -12,6 +12,7 @@ NAMED_OPTIONS = {"elliptic": mujoco.mjtCone.mjCONE_ELLIPTIC, "implicitfast": muj
 
 
 def describe(robot: Robot) -> mujoco.MjSpec:
+    """Build MuJoCo's description of a built-in robot on a floor."""
     spec = mujoco.MjSpec()
     spec.compiler.degree = False
     for name, value in robot.options.items():
@@ -45,14 +46,14 @@ def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
 
 
 def add_servo(spec: mujoco.MjSpec, joint: str, kp: float, kd: float, torques: tuple[float, float]) -> None:
-    """With equal `torques` it has no limit."""
+    """Add a position servo to a joint. `torques` is the range of its torque, and two equal ends mean no limit."""
     servo = spec.add_actuator(_plain_defaults(spec), name=joint, target=joint, trntype=mujoco.mjtTrn.mjTRN_JOINT)
     servo.set_to_position(kp=kp, kv=kd)
     servo.forcelimited, servo.forcerange = torques[0] < torques[1], torques
 
 
 def _plain_defaults(spec: mujoco.MjSpec) -> mujoco.MjsDefault:
-    """MuJoCo's own defaults, for what is added to a file. The file's defaults are meant for its own elements."""
+    """Return MuJoCo's own defaults, for what is added to a file. The file's defaults are meant for its own elements."""
     return mujoco.MjSpec().default
 
 

@@ -14,7 +14,8 @@ def _gait_clock(motion: Motion) -> np.ndarray:
     return np.stack([np.sin(angle), np.cos(angle)], axis=1) * motion.walking[:, None]
 
 
-# group -> term -> [slots, size]. Terms are unscaled, as the policy normalises them.
+# Each group maps its terms' names to functions that return [slots, size]. Terms are unscaled, as the policy normalises
+# them.
 TERMS: dict[str, dict[str, Callable[[Motion], np.ndarray]]] = {
     "actor": {
         "velocity": lambda motion: motion.velocity,
@@ -33,7 +34,7 @@ TERMS: dict[str, dict[str, Callable[[Motion], np.ndarray]]] = {
         "variation": lambda motion: motion.variation,
     },
 }
-# With env.observe_errors. A small critic is slow to find these differences among a hundred inputs.
+# env.observe_errors adds these, as a small critic is slow to find such differences among a hundred inputs.
 ERRORS: dict[str, Callable[[Motion], np.ndarray]] = {
     "velocity_error": lambda motion: motion.velocity[:, :2] - motion.command[:, :2],
     "yaw_error": lambda motion: motion.angular_velocity[:, 2:] - motion.command[:, 2:],
@@ -44,13 +45,15 @@ NOISE = {"velocity": 0.1, "angular_velocity": 0.2, "gravity": 0.05, "joint_offse
 
 
 class Sensors:
+    """Joins the terms that the settings ask for into observation groups, and adds the actor's noise."""
+
     def __init__(self, example: Motion) -> None:
         self._terms = {group: dict(terms) for group, terms in TERMS.items()}
         if example.config.observe_errors:
             self._terms["privileged"] |= ERRORS
         if not example.config.observe_velocity:
             self._terms["privileged"]["velocity"] = self._terms["actor"].pop("velocity")
-        self.layout: dict[str, dict[str, slice]] = {}  # where each term lies within its group
+        self.layout: dict[str, dict[str, slice]] = {}  # This says where each term lies within its group.
         for group, terms in self._terms.items():
             edges = itertools.accumulate((term(example).shape[1] for term in terms.values()), initial=0)
             self.layout[group] = {

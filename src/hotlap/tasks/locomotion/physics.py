@@ -10,15 +10,17 @@ from hotlap.tasks.locomotion.config import CONTROL_SECONDS, SHORTEST_TIMESTEP, W
 from hotlap.tasks.locomotion.robot import FLOOR
 
 FAST_TIMESTEP, LONGEST_REFERENCE_TIMESTEP = 0.01, 0.005
-MAX_DAMPING_TIMES = 4  # in one step; the built-in robots have up to 3, and a light leg was seen to chatter at 6
+# A step may last this many times as long as damping takes to stop a joint. The built-in robots have up to 3, and a
+# light leg was seen to chatter at 6.
+MAX_DAMPING_TIMES = 4
 
 
 def compile_physics(
     spec: mujoco.MjSpec, config: WalkConfig, physics: str, qpos: np.ndarray, soles: tuple[int, ...]
 ) -> mujoco.MjModel:
-    """`reference` is `spec` as it stands, and `fast` takes long steps with a cheaper solver.
+    """Compile the model. `reference` physics is `spec` as it stands, and `fast` takes long steps with a cheaper solver.
 
-    Stability is judged in the pose `qpos`. `soles` are geoms.
+    Stability is judged in the pose `qpos`. `soles` has the geom ids of the soles.
     """
     spec = spec.copy()
     model, option = spec.compile(), spec.option
@@ -26,29 +28,30 @@ def compile_physics(
     most = _substeps(min(own_timestep, LONGEST_REFERENCE_TIMESTEP))
     substeps = most
     if physics == "fast" and not _needs_its_own_solver(model):
-        stable = (count for count in range(_substeps(FAST_TIMESTEP), most) if joints.bears(CONTROL_SECONDS / count))
+        stable = (count for count in range(_substeps(FAST_TIMESTEP), most) if joints.is_stable(CONTROL_SECONDS / count))
         substeps = next(stable, most)
         _cheapen_solver(spec)
         if not config.model:
             _keep_only_soles(spec, {*soles, model.geom(FLOOR).id})
-        # Drops the shapes that touch nothing, and keeps their masses. MuJoCo can't, once it has compiled materials.
+        # This drops the shapes that touch nothing, but keeps their masses. MuJoCo can't once it has materials.
         spec.compiler.discardvisual = not spec.materials
-    if 0 < config.latency[1] <= CONTROL_SECONDS / substeps / 2:  # which would be rounded to no delay at all
+    if 0 < config.latency[1] <= CONTROL_SECONDS / substeps / 2:  # Such a latency would be rounded to no delay at all.
         substeps = _substeps(max(config.latency[1], SHORTEST_TIMESTEP))
     option.timestep = CONTROL_SECONDS / substeps
-    if not joints.bears_explicit_damping(option):
+    if not joints.has_stable_damping(option):
         option.integrator = mjtIntegrator.mjINT_IMPLICITFAST
-    for actuator in spec.actuators:  # a delay's buffer must last as long as it did
+    for actuator in spec.actuators:  # A delay's buffer must last as long as it did.
         actuator.nsample = max(actuator.nsample, math.ceil(actuator.nsample * own_timestep / option.timestep - 1e-6))
     return spec.compile()
 
 
 def _substeps(longest: float) -> int:
+    """Return the fewest physics steps in a control period, such that none is longer than `longest`."""
     return math.ceil(CONTROL_SECONDS / longest - 1e-6)
 
 
 def _needs_its_own_solver(model: mujoco.MjModel) -> bool:
-    """Long steps would loosen a linkage, and can't bear a constraint whose stiffness is given as a negative solref."""
+    """Tell whether long steps would loosen a linkage, or upset a constraint whose stiffness is a negative solref."""
     solrefs = (model.geom_solref, model.pair_solref, model.jnt_solref, model.tendon_solref_lim, model.opt.o_solref)
     return bool(model.eq_active0.any() or model.tendon_limited.any() or any((each < 0).any() for each in solrefs))
 
@@ -57,11 +60,11 @@ def _cheapen_solver(spec: mujoco.MjSpec) -> None:
     option = spec.option
     option.solver, option.iterations = mujoco.mjtSolver.mjSOL_PGS, 10
     option.cone, option.impratio, option.noslip_iterations = mujoco.mjtCone.mjCONE_PYRAMIDAL, 1, 0
-    option.disableflags &= ~int(mjtDisableBit.mjDSBL_REFSAFE)  # so that contacts are no stiffer than the step allows
+    option.disableflags &= ~int(mjtDisableBit.mjDSBL_REFSAFE)  # Contacts are then no stiffer than the step allows.
     if option.integrator != mjtIntegrator.mjINT_EULER:
         option.integrator = mjtIntegrator.mjINT_IMPLICITFAST
     for actuator in spec.actuators:
-        if actuator.dyntype == mujoco.mjtDyn.mjDYN_FILTER:  # the same filter, but stable at any step
+        if actuator.dyntype == mujoco.mjtDyn.mjDYN_FILTER:  # This is the same filter, but stable at any step.
             actuator.dyntype = mujoco.mjtDyn.mjDYN_FILTEREXACT
 
 
@@ -112,8 +115,8 @@ class _JointDynamics:
         self._stiffness[driven, driven] -= kp_factor * model.actuator_biasprm[:, 1] * gear**2
         self._damping[driven, driven] -= model.actuator_biasprm[:, 2] * gear**2
 
-    def bears(self, timestep: float) -> bool:
-        """Whether this step suits the joints, if their damping is taken implicitly.
+    def is_stable(self, timestep: float) -> bool:
+        """Tell whether this time step suits the joints, if their damping is integrated implicitly.
 
         Springs and servos must be stable with a margin of two. Contact forces are solved as if there were no damping,
         so feet also chatter once the step is several times as long as the damping takes to stop a joint.
@@ -121,8 +124,8 @@ class _JointDynamics:
         stable = _positive(self._inertia + timestep / 2 * self._damping - timestep**2 / 2 * self._stiffness)
         return stable and _positive(MAX_DAMPING_TIMES * self._inertia - timestep * self._damping)
 
-    def bears_explicit_damping(self, option: mujoco.MjOption) -> bool:
-        """Whether the integrator is stable with the damping that it takes explicitly, with a margin of two."""
+    def has_stable_damping(self, option: mujoco.MjOption) -> bool:
+        """Tell whether the integrator is stable with the damping that it takes explicitly, with a margin of two."""
         if option.integrator not in (mjtIntegrator.mjINT_EULER, mjtIntegrator.mjINT_RK4):
             return True
         # Euler's method takes the joints' own damping implicitly, unless `eulerdamp` is disabled.
@@ -133,4 +136,5 @@ class _JointDynamics:
 
 
 def _positive(matrix: np.ndarray) -> bool:
+    """Tell whether a symmetric matrix is positive definite."""
     return bool(np.linalg.eigvalsh(matrix)[0] > 0)

@@ -85,7 +85,7 @@ SAC = merge(FASTSAC, {"algo": {"name": "sac", "atoms": 1}})
 # TD3 has not been tuned here. It takes those of SAC's settings that it has too.
 OF_TD3 = ("lr", "schedule", "gamma", "n_step", "tau", "batch_size", "updates_per_step", "warmup_steps", "buffer_size")
 TD3 = SAC | {"algo": {key: SAC["algo"][key] for key in (*OF_TD3, "normalize_reward")} | {"name": "td3"}}
-# A quadruped's raw actions go well past 1, which only algorithms with bounded actions need telling.
+# A quadruped's raw actions go well past 1. Only SAC, whose actions are bounded, needs to be told so.
 WIDE = {"steps": 400_000, "algo": {"action_bounds": (2.0,)}}
 QUADRUPED = {"ppo": PPO, "fastsac": merge(FASTSAC, WIDE), "sac": merge(SAC, WIDE), "td3": merge(TD3, WIDE)}
 HUMANOID = {

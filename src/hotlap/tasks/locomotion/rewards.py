@@ -6,7 +6,10 @@ from hotlap.tasks.locomotion.motion import Motion, squared_norm
 
 
 def _closeness(squared_error: np.ndarray, width: float) -> np.ndarray:
-    """1 at no error. The wide bell guides a beginner, and the narrow one still pays for the last few per cent."""
+    """Return (exp(-e² / width) + exp(-8 e² / width)) / 2, which is 1 at no error.
+
+    The wide bell guides an untrained policy, and the narrow one still pays for the last few per cent.
+    """
     return 0.5 * (np.exp(-squared_error / width) + np.exp(-squared_error / (width / 8)))
 
 
@@ -60,11 +63,15 @@ def stride(motion: Motion) -> np.ndarray:
 
 
 def stride_errors(motion: Motion) -> np.ndarray:
+    """Return how far the legs' joints are from `stepping_pose`, as [slots, leg joints]."""
     return (motion.joint_offsets - stepping_pose(motion))[:, motion.walker.in_leg]
 
 
 def stepping_pose(motion: Motion) -> np.ndarray:
-    """[slots, joints], from home. Each foot goes from a quarter cycle's travel behind its place to as much ahead."""
+    """Return the joint offsets [slots, joints] of steps that would make the commanded velocity.
+
+    Each foot goes from a quarter of a cycle's travel behind its standing place to as much ahead of it.
+    """
     (forward, sideways, yaw), (x, y, _) = motion.command.T[..., None], motion.walker.feet.places.T
     seconds = -np.cos(motion.foot_angles) / (4 * motion.config.gait_hz)  # [slots, feet]
     lift = motion.config.step_height * np.maximum(np.sin(motion.foot_angles), 0)
@@ -78,12 +85,12 @@ def foot_tilt(motion: Motion) -> np.ndarray:
 
 
 def swerve(motion: Motion) -> np.ndarray:
-    """A light pelvis starts with yaw errors far outside `track_yaw`'s bells."""
+    """Return the absolute yaw error, which gives a slope where errors are far outside `track_yaw`'s bells."""
     return motion.yaw_error
 
 
 def alive(motion: Motion) -> np.ndarray:
-    """Keeps a beginner's sum above the floor of zero, where the penalties would teach nothing."""
+    """Return 1. It keeps an untrained policy's sum above the floor of zero, where the penalties would teach nothing."""
     return np.ones(len(motion.height))
 
 
@@ -95,5 +102,6 @@ TERMS = {term.__name__: term for term in _ALL}
 
 
 def weighted_terms(motion: Motion) -> dict[str, np.ndarray]:
+    """Return each term times its weight, by name. One whose weight is zero is not computed."""
     unused = np.zeros(len(motion.height))
     return {name: weight * TERMS[name](motion) if weight else unused for name, weight in motion.config.rewards}

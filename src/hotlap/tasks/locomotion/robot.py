@@ -45,33 +45,44 @@ class Joint:
 
     axis: Vector
     limits: tuple[float, float]
-    home: float  # the standing pose
+    home: float
+    """The angle in the standing pose."""
     max_torque: float
     damping: float
     armature: float
     friction: float
     kp: float
     kd: float
-    pose_weight: float  # how much the `pose` reward minds its leaving home
-    reach: float = 1.0  # a factor on env.action_scale
+    pose_weight: float
+    """The joint's weight in the `pose` reward."""
+    reach: float = 1.0
+    """A factor on env.action_scale for this joint."""
 
 
 @dataclass(frozen=True)
 class Link:
+    """One rigid body of a robot."""
+
     name: str
     parent: str | None
-    offset: Vector  # from the parent's origin
+    offset: Vector
+    """Its origin, measured from its parent's."""
     mass: float
     center_of_mass: Vector
-    moments: Vector  # xx, yy, zz, about the centre of mass
-    products: Vector  # xy, xz, yz
+    moments: Vector
+    """The moments of inertia xx, yy and zz, about the centre of mass."""
+    products: Vector
+    """The products of inertia xy, xz and yz."""
     shapes: tuple[Shape, ...] = ()
-    joint: Joint | None = None  # the base has none, and floats
-    sole: tuple[Shape, ...] = ()  # which makes it a foot
-    rotation: Vector = ORIGIN  # roll, pitch and yaw, about the parent's axes
+    joint: Joint | None = None
+    """The joint to its parent. The base has none, and floats."""
+    sole: tuple[Shape, ...] = ()
+    """The shapes that it stands on. A link that has any is a foot."""
+    rotation: Vector = ORIGIN
+    """Its roll, pitch and yaw, about the parent's axes."""
 
     def mirrored(self, x: int, y: int) -> Self:
-        """Front to back where x is -1, and left to right where y is -1. The joint stays as it is."""
+        """Return the link mirrored front to back if x is -1, and left to right if y is -1. The joint stays as it is."""
 
         def reflected(shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
             return tuple(
@@ -95,15 +106,18 @@ class Link:
 
 @dataclass(frozen=True)
 class Robot:
-    """The mappings hold attributes of MuJoCo's elements, where those differ from its defaults."""
+    """A built-in robot. The mappings hold attributes of MuJoCo's elements, where those differ from its defaults."""
 
-    links: tuple[Link, ...]  # the base first, and parents before children
+    links: tuple[Link, ...]
+    """The links, with the base first and parents before their children."""
     standing_height: float
     fallen_height: float
     options: Mapping[str, Any]
     shapes: Mapping[str, Any]
-    soles: Mapping[str, Any]  # of those geoms or, with `pairs`, of their pairs with the floor
+    soles: Mapping[str, Any]
+    """The attributes of the soles' geoms or, if there are `pairs`, of their pairs with the floor."""
     joints: Mapping[str, Any] = field(default_factory=dict)
-    frictions: tuple[float, float] = USUAL_FRICTIONS  # the default of env.randomize.friction
-    # If there are any, only these shapes touch, and soles touch the floor. A link's third shape is "link.2".
+    frictions: tuple[float, float] = USUAL_FRICTIONS
+    """The default of env.randomize.friction."""
     pairs: tuple[tuple[str, str], ...] = ()
+    """If there are any, only these shapes touch, and soles touch the floor. A link's third shape is "link.2"."""

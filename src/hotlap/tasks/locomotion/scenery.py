@@ -8,18 +8,19 @@ from hotlap.errors import ConfigError
 from hotlap.tasks.locomotion.model import add_floor
 from hotlap.tasks.locomotion.robot import FLOOR
 
-GROUND_GROUP = np.array([1, 0, 0, 0, 0, 0], np.uint8)  # the geom groups that rays see, after `expose_ground`
+# Rays see only these geom groups, once `expose_ground` has set them.
+GROUND_GROUP = np.array([1, 0, 0, 0, 0, 0], np.uint8)
 DOWN = np.array([0.0, 0.0, -1.0])
-FLOOR_GAP = 0.05  # metres from a file's own ground to a floor that is added below it; soft feet sink less than that
+FLOOR_GAP = 0.05  # A floor is added this many metres below a file's own ground. Soft feet sink less than that.
 
 
 def in_robot(model: mujoco.MjModel) -> np.ndarray:
-    """[bodies]: which are parts of the robot."""
+    """Mark the bodies [bodies] that are parts of the robot."""
     return model.body_rootid == model.jnt_bodyid[0]
 
 
 def surroundings(model: mujoco.MjModel) -> np.ndarray:
-    """The geoms outside the robot that can touch anything: the floor and the scenery."""
+    """Return the ids of the geoms outside the robot that can touch anything: the floor and the scenery."""
     solid = (model.geom_contype | model.geom_conaffinity) != 0
     solid[model.pair_geom1] = solid[model.pair_geom2] = True
     return np.flatnonzero(solid & ~in_robot(model)[model.geom_bodyid])
@@ -58,7 +59,7 @@ def _rename(spec: mujoco.MjSpec, geom: mujoco.MjsGeom, name: str) -> None:
 
 
 def _surface_height(model: mujoco.MjModel, data: mujoco.MjData, geom: int) -> float:
-    """The top of a shape, or the lowest level of a height field."""
+    """Return the height of the top of a shape, or of the lowest level of a height field."""
     if model.geom_type[geom] == mjtGeom.mjGEOM_HFIELD:
         return data.geom_xpos[geom, 2]
     (center, half_size), upward = model.geom_aabb[geom].reshape(2, 3), data.geom_xmat[geom, 6:]
@@ -66,7 +67,7 @@ def _surface_height(model: mujoco.MjModel, data: mujoco.MjData, geom: int) -> fl
 
 
 def _require_convex(model: mujoco.MjModel, geom: int) -> None:
-    """Feet would stand on the mesh's convex hull, while their heights were measured from the mesh itself."""
+    """Refuse a hollow mesh. Feet would stand on its convex hull, while their heights were measured from the mesh."""
     mesh = model.geom_dataid[geom]
     if model.mesh_graphadr[mesh] < 0:
         return
@@ -91,9 +92,9 @@ def expose_ground(model: mujoco.MjModel) -> None:
 
 
 def starting_height(model: mujoco.MjModel, data: mujoco.MjData, feet: np.ndarray, legs: float) -> float:
-    """The lowest height of the base at which the robot in `data` is clear of the scenery, where the file puts it.
+    """Return the lowest height of the base at which the robot in `data` is clear of the scenery, where it stands.
 
-    `feet` are bodies, and `legs` is how far they reach below the base.
+    `feet` has the feet's body ids, and `legs` is how far they reach below the base.
     """
     mujoco.mj_kinematics(model, data)
     above = np.array([*data.qpos[:2], max(data.qpos[2], legs)])
@@ -104,7 +105,7 @@ def starting_height(model: mujoco.MjModel, data: mujoco.MjData, feet: np.ndarray
         mujoco.mj_kinematics(model, data)
         mujoco.mj_collision(model, data)
         pairs = data.contact.geom[data.contact.dist < -1e-3]
-        pairs = pairs[own[pairs].sum(axis=1) == 1]  # [contacts, 2], between the robot and something else
+        pairs = pairs[own[pairs].sum(axis=1) == 1]  # These contacts [n, 2] are between the robot and something else.
         if len(pairs):
             touching = pairs
         elif np.isin(model.body_weldid[model.geom_bodyid[touching[own[touching]]]], model.body_weldid[feet]).all():

@@ -13,7 +13,8 @@ from hotlap.tasks.locomotion.config import WalkConfig
 from hotlap.tasks.locomotion.model import add_servo
 from hotlap.tasks.locomotion.scenery import in_robot
 
-KP_PER_KILOGRAM, KD_PER_KP = 4.0, 0.02  # for torque motors; about what suits the built-in robots
+# These gains are for torque motors, and are about what suits the built-in robots.
+KP_PER_KILOGRAM, KD_PER_KP = 4.0, 0.02
 UNLIMITED = np.array([-np.inf, np.inf])
 FILTERS = (mjtDyn.mjDYN_FILTER, mjtDyn.mjDYN_FILTEREXACT)
 _UNSUPPORTED = {
@@ -37,7 +38,7 @@ def make_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, config: WalkConfig) 
         direct = joint and actuator.trntype in (mjtTrn.mjTRN_JOINT, mjtTrn.mjTRN_JOINTINPARENT)
         name = actuator.name or f"on '{actuator.target}'"
         if 0 <= actuator.group <= 30 and model.opt.disableactuator >> actuator.group & 1:
-            if actuator.armature or actuator.damping.any():  # MuJoCo applies these even so
+            if actuator.armature or actuator.damping.any():  # MuJoCo applies these even so.
                 raise _refusal(name, "is in a disabled group, but has armature or damping. Put those on the joint")
             spec.delete(actuator)
             continue
@@ -59,7 +60,7 @@ def make_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, config: WalkConfig) 
             joint.name = joint.name or f"joint_{index}"
             _require_hinge(joint)
             add_servo(spec, joint.name, usual_kp, KD_PER_KP * usual_kp if config.kd is None else config.kd, (0, 0))
-    for key in spec.keys:  # these are in the units of the file's actuators
+    for key in spec.keys:  # A keyframe's controls are in the units of the file's own actuators.
         key.ctrl, key.act = [], []
 
 
@@ -100,10 +101,11 @@ def _convert(
     config: WalkConfig,
     usual_kp: float,
 ) -> None:
+    """Rewrite one actuator as a position servo. A servo keeps its gains, and a torque motor is given `usual_kp`."""
     gear, control = actuator.gear[0], model.actuator_ctrladr[index]
     bias = model.actuator_biasprm[index, :3] * (actuator.biastype == mjtBias.mjBIAS_AFFINE)
     gain = -bias[1] if actuator.gaintype == mjtGain.mjGAIN_PID else actuator.gainprm[0]
-    kp, kd = 0 - bias[1:] * gear**2  # as the joint feels them
+    kp, kd = 0 - bias[1:] * gear**2  # These are the gains at the joint, after the gear.
     clamped = model.actuator_ctrllimited[control] and not model.opt.disableflags & int(mjtDisableBit.mjDSBL_CLAMPCTRL)
     controls = model.actuator_ctrlrange[control] if clamped else UNLIMITED
     if not gain * gear or kp < 0 or kd < 0:
@@ -115,9 +117,9 @@ def _convert(
             actuator.ctrlrange = np.sort((controls - at_zero) / per_angle)
         if model.actuator_actlimited[index]:
             actuator.actrange = np.sort((actuator.actrange - at_zero) / per_angle)
-        if config.kp and actuator.biasprm[2] > 0:  # that is a dampratio, which holds at any stiffness
+        if config.kp and actuator.biasprm[2] > 0:  # That is a dampratio, which holds at any stiffness.
             kd *= math.sqrt(config.kp / kp)
-        if not kd and config.kd is not None:  # the damping that stood in for kv gives way to it
+        if not kd and config.kd is not None:  # The joint damping that stood in for kv gives way to env.kd.
             joint.stiffness[0], joint.springdamper = model.jnt_stiffness[joint.id], (0, 0)
             joint.damping[0] = actuator.damping[0] = 0
     else:
@@ -140,14 +142,18 @@ def _convert(
 
 @dataclass(frozen=True)
 class Servos:
-    """The servos of a compiled model, as the joints feel them. Arrays are [actuators, ...]."""
+    """The servos of a compiled model, with gains and torques after the gear. Arrays are [actuators, ...]."""
 
     kp: np.ndarray
     kd: np.ndarray
-    kd_is_passive: np.ndarray  # where there is no kv, and `kd` is the damping that stands in for it
-    joint_damping: np.ndarray  # what is there besides `kd`
-    targets: np.ndarray  # [2], the range that the actuator takes
-    torques: np.ndarray  # [2]
+    kd_is_passive: np.ndarray
+    """Whether the actuator has no kv, so that `kd` is the joint damping that stands in for it."""
+    joint_damping: np.ndarray
+    """The joint's damping besides `kd`."""
+    targets: np.ndarray
+    """The range [actuators, 2] of the angles that the actuator accepts."""
+    torques: np.ndarray
+    """The range [actuators, 2] of its torque."""
     time_constant: np.ndarray
     delay: np.ndarray
 
@@ -177,16 +183,17 @@ class Servos:
 
     @property
     def max_torque(self) -> np.ndarray:
-        """The limit that holds in both directions."""
+        """The limit on the torque that holds in both directions."""
         return np.abs(self.torques).min(axis=1)
 
     def deployment(self) -> dict[str, Any]:
+        """Return the servos' facts for an export, as lists with None where there is no limit."""
         facts = {name: getattr(self, name) for name in ("kp", "kd", "joint_damping", "time_constant", "delay")}
         facts |= {"max_torque": self.max_torque, "torque_range": self.torques}
         return {name: np.where(np.isfinite(values), values, np.array(None)).tolist() for name, values in facts.items()}
 
 
 def _within(*limits: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """[actuators, 2]: what is left after each (limited, range) has clipped in turn."""
+    """Return the ranges [actuators, 2] that are left when two pairs of `limited` and `range` clip in turn."""
     first, second = (np.where(limited[:, None], bounds, UNLIMITED) for limited, bounds in limits)
     return np.clip(first, second[:, :1], second[:, 1:])

@@ -15,14 +15,14 @@ DIVERGENCE_WARNINGS = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{field}")) for
 
 
 class Simulator:
-    """`qpos` and `qvel` are live views, in MuJoCo's layout: the floating base, then the joints."""
+    """One robot for each slot. `qpos` and `qvel` are live views in MuJoCo's layout: the base, and then the joints."""
 
     def __init__(self, walker: Walker, physics: str, slots: int) -> None:
         self.model, self._walker, self._feet = walker.model(physics), walker, walker.feet
         self._batch = mjbatch.Batch(self.model, slots, num_threads=usable_cores())
         self._substeps = round(CONTROL_SECONDS / self.model.opt.timestep)
         self.qpos, self.qvel = self._batch.bind("qpos"), self._batch.bind("qvel")
-        self.state = self._batch.bind("state")  # all that the next step depends on
+        self.state = self._batch.bind("state")  # This is all that the next step depends on.
         self._warnings = self._batch.bind("warning")  # [slots, kinds, (last info, count)]
         self._targets, self._positions, self._axes = map(self._batch.bind, ("ctrl", "xpos", "xmat"))
         self._resting = walker.resting_state(self.model)
@@ -36,7 +36,9 @@ class Simulator:
         self._require_sane()
 
     def step_late(self, targets: np.ndarray, delays: np.ndarray) -> None:
-        """targets: [slots, periods, joints], newest first. Each takes effect `delays` [slots] seconds late."""
+        """Step with latency. `targets` [slots, periods, joints] come newest first, and act `delays` [slots] seconds
+        late.
+        """
         slots, late = np.arange(len(delays)), np.rint(delays / self.model.opt.timestep).astype(int)
         for substep in range(self._substeps):
             self._targets[:] = targets[slots, -((substep - late) // self._substeps)]
@@ -44,7 +46,7 @@ class Simulator:
         self._require_sane()
 
     def _require_sane(self) -> None:
-        """MuJoCo answers a non-finite or huge state by restarting the simulation, with only a warning."""
+        """Raise if the physics diverged. MuJoCo itself would restart the simulation, with only a warning."""
         diverged = np.flatnonzero(self._warnings[:, DIVERGENCE_WARNINGS, 1].any(axis=1))
         if len(diverged):
             raise GuardError(
@@ -53,7 +55,7 @@ class Simulator:
             )
 
     def place(self, slots: np.ndarray, qpos: np.ndarray, qvel: np.ndarray) -> np.ndarray:
-        """Start these slots afresh, with the lowest foot just touching the ground. Returns their soles."""
+        """Start these slots afresh, with the lowest foot just touching the ground, and return their `soles`."""
         self._batch.reset(slots)
         self.state[slots] = self._resting
         self.qpos[slots], self.qvel[slots] = qpos, qvel
@@ -65,9 +67,9 @@ class Simulator:
         return soles
 
     def soles(self, slots: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """Each sole's middle in the world, and its least height above the ground: [slots, feet, 3].
+        """Return each sole's middle in the world, with its least height above the ground: [slots, feet, 3].
 
-        After a step it lags by one substep.
+        After a step, this lags by one substep.
         """
         offsets = np.einsum("sfij,fbj->sfbi", self.foot_axes(slots), self._feet.centers)
         centers = self._positions[slots].take(self._feet.bodies, axis=1)[:, :, None] + offsets
@@ -79,8 +81,8 @@ class Simulator:
         return points
 
     def _clearances(self, slots: np.ndarray | slice, points: np.ndarray) -> np.ndarray:
-        """How far points [slots, feet, balls, 3] are from the surface below each, along its normal."""
-        lift = 0.15 * self._walker.standing_height  # a point may have sunk into that surface
+        """Return how far points [slots, feet, balls, 3] are from the surface below each, along its normal."""
+        lift = 0.15 * self._walker.standing_height  # Rays start higher up, as a point may have sunk into that surface.
         shape = (len(self.ground), points[0].size // 3)
         origins, distances, normals = np.zeros((*shape, 3)), np.zeros(shape), np.zeros((*shape, 3))
         origins[slots] = points.reshape(len(points), -1, 3) - lift * DOWN
@@ -101,7 +103,7 @@ class Simulator:
         """Give each slot its own feet's friction, and its own factors on the base's mass and on the gains."""
         model, expand = self.model, self._batch.expand
         self._vary_friction(friction)
-        base = model.body_weldid == self._walker.base  # a file may keep the mass in bodies that are fixed to it
+        base = model.body_weldid == self._walker.base  # A file may keep the mass in bodies that are fixed to the base.
         expand("body_mass")[:, base] = model.body_mass[base] * base_mass[:, None]
         # A position actuator's force is gainprm[0] * target + biasprm[1] * angle + biasprm[2] * speed.
         expand("actuator_gainprm")[:, :, 0] = model.actuator_gainprm[:, 0] * kp[:, None]

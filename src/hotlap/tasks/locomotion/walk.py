@@ -23,7 +23,7 @@ MAX_TILT = np.radians(60)
 
 
 class WalkEnv(Env):
-    """Actions are joint targets in radians."""
+    """Each slot's robot is rewarded for following a commanded velocity. Actions are joint targets in radians."""
 
     frames_per_second = 1 / CONTROL_SECONDS
     multithreaded = True
@@ -60,7 +60,7 @@ class WalkEnv(Env):
         )
 
     def _deployment(self) -> dict[str, Any]:
-        """What a controller on the real robot needs to build observations and apply actions."""
+        """Return what a controller on the real robot needs to build observations and apply actions."""
         walker = self.walker
         return {
             "control_hz": 1 / CONTROL_SECONDS,
@@ -120,7 +120,7 @@ class WalkEnv(Env):
             self._restart(np.flatnonzero(done))
         return Step(
             obs=self._observe(self._motion()),
-            # Never negative, or falling over would be a way to stop losing.
+            # The reward is never negative, or falling over would be a way to stop losing.
             reward=torch.from_numpy(CONTROL_SECONDS * np.maximum(sum(terms.values()), 0)).float(),
             terminated=torch.from_numpy(fallen),
             truncated=torch.from_numpy(timed_out),
@@ -133,7 +133,7 @@ class WalkEnv(Env):
         return _tensors(self._sensors.observe(motion, self._rng))
 
     def _motion(self, before: dict[str, np.ndarray] | None = None) -> Motion:
-        """`before` is the memory of one step ago, for the rates that rewards use."""
+        """Return the robots' state. `before` is the memory of one step ago, for the rates that rewards use."""
         qpos, qvel, now = self.simulator.qpos.copy(), self.simulator.qvel.copy(), self._memory
         before, axes = before or now, base_axes(qpos[:, 3:7])
         return Motion(
@@ -141,7 +141,7 @@ class WalkEnv(Env):
             config=self.config,
             height=qpos[:, 2] - self.simulator.ground,
             velocity=np.einsum("sij,sj->si", axes, qvel[:, :3]),
-            angular_velocity=qvel[:, 3:6],  # MuJoCo keeps this one in the base's frame already
+            angular_velocity=qvel[:, 3:6],  # MuJoCo keeps this one in the base's frame already.
             gravity=np.einsum("sij,j->si", axes, self.walker.down),
             joint_offsets=qpos.take(self.walker.angles, axis=1) - self.walker.home,
             joint_speeds=qvel.take(self.walker.speeds, axis=1),
@@ -156,7 +156,7 @@ class WalkEnv(Env):
         )
 
     def _restart(self, slots: np.ndarray) -> None:
-        """Near the home pose. All face the same way, since nothing that they observe depends on it."""
+        """Start new episodes near the standing pose. All face the same way, since nothing observed depends on that."""
         count, rng, memory, walker = len(slots), self._rng, self._memory, self.walker
         qpos = np.tile(walker.start, (count, 1))
         qpos[:, walker.angles] += walker.reach * rng.uniform(-0.1, 0.1, (count, len(walker.joints)))
@@ -182,7 +182,7 @@ class WalkEnv(Env):
             self.simulator.qvel[slots, :2] += self._rng.uniform(-ranges.push_speed, ranges.push_speed, (len(slots), 2))
 
     def _now_and_then(self, mean_seconds: float) -> np.ndarray:
-        """The slots in which something that happens every `mean_seconds` happens now."""
+        """Draw the slots in which an event happens at this step, if it comes every `mean_seconds` on average."""
         return np.flatnonzero(self._rng.random(self.spec.slots) < CONTROL_SECONDS / mean_seconds)
 
     def state_dict(self) -> dict[str, Any]:

@@ -20,20 +20,20 @@ STANDING_SHARE, FALLEN_SHARE = 0.97, 0.6
 
 
 class Walker:
-    """Arrays have an entry for each driven joint, in the order of the actions."""
+    """A robot with its joints, servos, feet and poses worked out. Arrays have an entry for each action, in order."""
 
     def __init__(self, robot: Robot, config: WalkConfig) -> None:
-        """With `config.model`, `robot` only lends its standing pose and tuning, to a file that has its joints."""
+        """If `config.model` names a file, `robot` only lends its pose and tuning, and only if the joints match."""
         self.config = config
         self.spec = read_robot(Path(config.model), config) if config.model else describe(robot)
-        self.spec.visual.global_.bvactive = False  # a debugging aid that slows every step
+        self.spec.visual.global_.bvactive = False  # This is a debugging aid that slows every step.
         if not config.model:
             _set_gains(self.spec, config)
         model = self.spec.compile()
         joints = model.actuator_trnid[:, 0]
         self.joints = [model.joint(joint).name for joint in joints]
         self.base, self.angles, self.speeds = model.jnt_bodyid[0], model.jnt_qposadr[joints], model.jnt_dofadr[joints]
-        self.dofs = int(in_robot(model)[model.dof_bodyid].sum())  # they come before those of any scenery
+        self.dofs = int(in_robot(model)[model.dof_bodyid].sum())  # The robot's come before those of any scenery.
         self.servos = Servos.of(model, kd_is_given=config.kd is not None)
         self.down = model.opt.gravity / np.linalg.norm(model.opt.gravity)
 
@@ -41,10 +41,11 @@ class Walker:
         tuned = [own[name] for name in self.joints] if set(own) == set(self.joints) else []
         self._key = _standing_keyframe(model)
         start = self._at_keyframe(model)
-        self.standing = self._standing_pose(start.qpos, tuned)  # qpos, with the base upright at the origin
+        # This is a whole qpos, with the base upright at the origin.
+        self.standing = self._standing_pose(start.qpos, tuned)
         self.home = self.standing[self.angles]
         self.limits = self._target_limits(model)
-        self.start = self._starting_pose(model, start.qpos)  # the same, where the file puts the robot
+        self.start = self._starting_pose(model, start.qpos)  # This is the same pose, where the file puts the robot.
         self.feet = find_feet(model, self.standing, config.feet)
         self.leg_movements = leg_movements(model, self.standing, self.feet, config.step_height)
         self.in_leg = self.leg_movements.any((0, 1))
@@ -72,7 +73,7 @@ class Walker:
         return model
 
     def resting_state(self, model: mujoco.MjModel) -> np.ndarray:
-        """MuJoCo's whole state, with mocap bodies at the keyframe, and filters and delays that have long held home."""
+        """Return MuJoCo's whole state, with mocap bodies at the keyframe, and filters and delays settled at home."""
         data, key = mujoco.MjData(model), self._at_keyframe(model)
         data.mocap_pos, data.mocap_quat = key.mocap_pos, key.mocap_quat
         data.act = self.home[model.actuator_actnum > 0]
@@ -100,10 +101,11 @@ class Walker:
         return qpos
 
     def _target_limits(self, model: mujoco.MjModel) -> np.ndarray:
-        """[joints, 2]: within both the joint's range and its actuator's. With neither, half a turn each way."""
+        """Return the ranges [joints, 2] that both joint and actuator allow. The default is half a turn each way."""
         joints, servos = model.actuator_trnid[:, 0], self.servos.targets
         ranges = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], UNLIMITED)
-        servos = np.where(np.isclose(servos, ranges, rtol=0, atol=1e-9), ranges, servos)  # `inheritrange` rounds
+        # `inheritrange` leaves rounding errors.
+        servos = np.where(np.isclose(servos, ranges, rtol=0, atol=1e-9), ranges, servos)
         for kind, limits in (("range", ranges), ("actuator's ctrlrange", servos)):
             for name, angle, (low, high) in zip(self.joints, self.home, limits, strict=True):
                 if not low - 1e-9 <= angle <= high + 1e-9:
@@ -116,7 +118,7 @@ class Walker:
         return np.where(np.isfinite(limits), limits, middle[:, None] + [-np.pi, np.pi])
 
     def _starting_pose(self, model: mujoco.MjModel, given: np.ndarray) -> np.ndarray:
-        """The standing pose, with the place and the heading of `given`."""
+        """Return the standing pose, at the place and with the heading of the pose `given`."""
         # With env.home the keyframe may well be a pose on the robot's side.
         for pose in (given, model.qpos0) if self.config.home else (given,):
             w, x, y, z = pose[3:7] / np.linalg.norm(pose[3:7])
@@ -131,7 +133,7 @@ class Walker:
 
 
 def _standing_keyframe(model: mujoco.MjModel) -> int | None:
-    """Choose by name where that is possible, since the first may well be a pose such as lying or sitting."""
+    """Choose the standing keyframe, by name if possible, since the first may well be lying or sitting."""
     names = [model.key(key).name.lower() for key in range(model.nkey)]
     ranks = [(name != "home", "home" not in name, not name.startswith("stand")) for name in names]
     return ranks.index(min(ranks)) if ranks else None
@@ -145,7 +147,7 @@ def _set_gains(spec: mujoco.MjSpec, config: WalkConfig) -> None:
 
 
 def _sole_friction(model: mujoco.MjModel, sole: int) -> float:
-    """With the floor, by MuJoCo's rules."""
+    """Return the sliding friction between a sole and the floor, by MuJoCo's rules for combining two geoms."""
     both = [sole, model.geom(FLOOR).id]
     deciding = [geom for geom in both if model.geom_priority[geom] == model.geom_priority[both].max()]
     friction, dimensions = model.geom_friction[deciding, 0].max(), model.geom_condim[deciding].max()

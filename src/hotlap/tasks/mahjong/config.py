@@ -8,17 +8,20 @@ from hotlap.tasks.mahjong.files import log_files
 
 
 class MahjongConfig(Settings):
+    """The `env.*` settings of the mahjong recipes."""
+
     mode: Literal["single", "east", "half"] = "single"
-    """One hand, or a whole game. Their caps are 500, 20,000 and 40,000 turns. A logged game keeps its own length."""
+    """An episode is one hand, one round or two rounds, of at most 500, 20,000 or 40,000 turns. A logged game keeps its
+    own length."""
     features: Literal["basic", "discard_history", "shanten"] = "shanten"
-    """The planes that are observed. Each adds to the one before."""
+    """The planes that a seat observes. Each choice adds to the one before."""
     reward: Literal["score", "rank"] = "score"
-    """The change in points over 10,000; or from +1 for first to -1 for last, at the game's end."""
+    """`score` is the change in points over 10,000. `rank` goes from +1 for first to -1 for last, at the game's end."""
     progress: NonNegative = 0.0
     """A reward for each step that a closed hand comes nearer to ready, and a cost for each step back."""
     logs: File | None = None
     """MJAI logs to replay, in place of new deals."""
 
     def input_files(self) -> dict[str, list[Path]]:
-        """For each key that names a file or a folder, the files that are read through it, in order."""
+        """Map each key that names a file or a folder to the files that are read through it, in order."""
         return {} if self.logs is None else {"logs": log_files(Path(self.logs))}

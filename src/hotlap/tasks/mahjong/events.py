@@ -19,7 +19,8 @@ MAX_LINE_BYTES, MAX_FILE_BYTES = 1 << 24, 1 << 30
 SHORT_LINE_BYTES = 128
 GZIP_MAGIC, OPEN_BRACE = b"\x1f\x8b", ord("{")
 
-Place = int | str  # what follows "line" in a message: a number, or for one event of an array "3, event 17"
+# A place follows the word "line" in a message. It is a number or, for one event of an array, like "3, event 17".
+Place = int | str
 
 Seat = Annotated[int, Field(ge=0, le=3)]
 Tile = Annotated[str, Field(pattern=f"^({'|'.join(TILES)})$")]
@@ -41,11 +42,11 @@ class Mark(BaseModel):
 
 class End(BaseModel):
     type: Literal["end_game"]
-    scores: Any = None  # some programs write final points here, and others a rating
+    scores: Any = None  # Some programs write final points here, and others a rating.
 
 
 class Deal(BaseModel):
-    """The original server leaves out `scores`, and its first versions all that follows from the hand before."""
+    """The start of a hand. The original server omits `scores`, and at first all that follows from the hand before."""
 
     type: Literal["start_kyoku"]
     tehais: Annotated[
@@ -62,7 +63,7 @@ class Deal(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """Nearly every event is one of these, and a dataclass's fields are quicker to read than a model's."""
+    """A draw, a discard or an added kan. These are most events, and a dataclass is quicker to read than a model."""
 
     type: Literal["tsumo", "dahai", "kakan"]
     actor: Seat
@@ -90,7 +91,7 @@ class Dora(BaseModel):
 
 class Outcome(BaseModel):
     deltas: Points | None = Field(None, validation_alias=AliasChoices("deltas", "delta"))
-    scores: Points | None = None  # after the payment
+    scores: Points | None = None  # These are the scores after the payment.
 
 
 class Win(Outcome):
@@ -125,7 +126,7 @@ def read_events(file: Path) -> Iterator[tuple[Place, Event]]:
                     yield number, _remembered_event(line)
                     continue
                 if (text := line.removeprefix(codecs.BOM_UTF8).strip()).startswith(b"[") and not text.endswith(b"]"):
-                    text = line = text + stream.read(MAX_LINE_BYTES)  # the array goes on over the following lines
+                    text = line = text + stream.read(MAX_LINE_BYTES)  # The array goes on over the following lines.
                 if len(line) > MAX_LINE_BYTES:
                     raise LogError.at(file, number, "a line or an array may have 16 MiB at most.")
                 if text.startswith(b"["):
@@ -142,19 +143,21 @@ def read_events(file: Path) -> Iterator[tuple[Place, Event]]:
 
 
 def _unpacked(raw: io.BufferedReader) -> IO[bytes]:
-    """The buffer finds the ends of lines in C, where GzipFile alone would do so in Python."""
+    """Return the file, unzipped if need be. The extra buffer finds the ends of lines in C, and GzipFile in Python."""
     return io.BufferedReader(gzip.GzipFile(fileobj=raw), 1 << 16) if raw.peek(2).startswith(GZIP_MAGIC) else raw
 
 
 @lru_cache(maxsize=1 << 14)
 def _remembered_event(line: bytes) -> Event:
-    """Most lines are one of a few thousand draws, discards and calls, and looking one up is quicker than parsing."""
+    """Parse a short line, with a cache. Most lines are one of a few thousand draws, discards and calls."""
     return _EVENT.validate_json(line)
 
 
 def _explained(file: Path, number: int, error: ValidationError) -> LogError:
+    """Turn pydantic's error into one that names the line, and says in the game's terms what is wrong."""
     first, place = error.errors()[0], str(number)
-    path, given = list(first["loc"]), first["input"]  # the path is [index in an array,] type, field, ...
+    # The path has an index if the event is in an array, then its type, and then the field.
+    path, given = list(first["loc"]), first["input"]
     if path and isinstance(index := path[0], int):
         place, path = f"{number}, event {index + 1}", path[1:]
     field, tag = path[1] if len(path) > 1 else None, first.get("ctx", {}).get("tag")

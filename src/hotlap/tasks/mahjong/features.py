@@ -13,7 +13,7 @@ BASIC, HISTORY = 74, 78
 CHANNELS = {"basic": BASIC, "discard_history": HISTORY, "shanten": HISTORY + 2}
 MOST_SHANTEN = 6
 
-# What 1 becomes in each of the engine's planes. Two kinds of plane go above 1.
+# A 1 in each of the engine's planes becomes this byte. Two kinds of plane go above 1, and so get less.
 SCALES = np.full((HISTORY, KINDS), 255.0, np.float32)
 SCALES[30] /= 2
 SCALES[BASIC:] /= 4
@@ -24,12 +24,12 @@ def observation_space(features: str) -> spaces.Box:
 
 
 def shanten(hand: list[int]) -> int:
-    """How many useful draws a hand is from being ready, after its best discard if it has one to make."""
+    """Return how many useful draws a hand is from being ready, after its best discard if it has one to make."""
     return max(calculate_shanten(hand), 0)
 
 
 def best_discards(hand: list[int], mask: Any) -> list[int]:
-    """The kinds, among those that may be discarded, that leave the least shanten."""
+    """Return the kinds of tile, among those that may be discarded, that leave the least shanten."""
     places = {tile // 4: place for place, tile in enumerate(hand) if mask[tile // 4]}
     after = {kind: calculate_shanten(hand[:place] + hand[place + 1 :]) for kind, place in places.items()}
     least = min(after.values(), default=0)
@@ -37,11 +37,11 @@ def best_discards(hand: list[int], mask: Any) -> list[int]:
 
 
 def encode(view: Any, hand: list[int], mask: bytes, features: str) -> np.ndarray:
-    """view: the engine's observation."""
+    """Turn `view`, the engine's observation for one seat, into planes of bytes [channels, 34]."""
     content = view.encode() if features == "basic" else view.encode() + view.encode_discard_history_decay()
     given = np.frombuffer(content, np.float32).reshape(-1, KINDS)
     planes = np.zeros((CHANNELS[features], KINDS), np.uint8)
-    planes[: len(given)] = np.minimum(np.maximum(given * SCALES[: len(given)], 0), 255)  # clip is slower
+    planes[: len(given)] = np.minimum(np.maximum(given * SCALES[: len(given)], 0), 255)  # np.clip is slower.
     if features == "shanten":
         planes[HISTORY].put(best_discards(hand, mask), 255)
         planes[HISTORY + 1] = min(shanten(hand), MOST_SHANTEN) * 255 // MOST_SHANTEN
@@ -49,5 +49,5 @@ def encode(view: Any, hand: list[int], mask: bytes, features: str) -> np.ndarray
 
 
 def hands_of(planes: np.ndarray) -> list[list[int]]:
-    """From a batch of observations, whose first four planes say which kinds are held once to four times."""
+    """Recover each hand's tiles from observations, whose first four planes mark the kinds held once to four times."""
     return [np.flatnonzero(held).tolist() for held in planes[:, :4].transpose(0, 2, 1)]

@@ -6,7 +6,8 @@ from pathlib import Path
 from hotlap.distributed.heartbeat import beat
 from hotlap.errors import ConfigError
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".mjson", ".mjai", ".log", ".gz")  # of the files that are read from a folder
+# Only files with these endings are read from a folder.
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".mjson", ".mjai", ".log", ".gz")
 OTHER_COMPRESSION = (".bz2", ".xz", ".zst", ".zip")
 
 

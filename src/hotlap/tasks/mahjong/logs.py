@@ -53,6 +53,7 @@ def read_hands(path: Path) -> Logs:
 
 
 def _games(file: Path) -> Iterator[list[Hand]]:
+    """Yield the hands of each game in a file, with the scores before and after each hand worked out."""
     game: list[Hand] = []
     expected: Start | None = None
     for played, following in _transcripts(file):

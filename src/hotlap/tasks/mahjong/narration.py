@@ -10,7 +10,7 @@ COLUMN = 46
 
 
 def narrate(events: Iterable[dict[str, Any]], seat: int, final_scores: Sequence[int]) -> str:
-    """A line for each turn. Only `seat` shows its draws and its hand."""
+    """Return the game as text, with a line for each turn. Only `seat` shows its draws and its hand."""
     lines: list[str] = []
     turn: list[str] = []
     names, hand = [""] * 4, []
@@ -57,7 +57,7 @@ def _by_seat(names: Sequence[str], points: Sequence[int], style: str) -> str:
 
 
 def _tiles(tiles: Iterable[str]) -> str:
-    """By suit and number, with honours last."""
+    """Name the tiles in order of suit and number, with honours last."""
     ordered = sorted(
         tiles, key=lambda tile: ("z", str(list(HONOURS).index(tile))) if tile in HONOURS else (tile[1], tile)
     )

@@ -38,7 +38,7 @@ def greedy_teacher(planes: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 
 COMMON = {
-    "workers": 2,  # the engine takes most of the time, and steps on one core
+    "workers": 2,  # The engine takes most of the time, and steps on one core.
     "num_envs": 32,
     "opponent": "greedy",
     "imitate": {
@@ -90,7 +90,7 @@ DQN = {
 # The network of RiichiEnv's own trainer.
 LARGE = {
     "steps": 200_000_000,
-    "workers": 0,  # so that one pass on the GPU decides at all tables
+    "workers": 0,  # One pass on the GPU then decides at all tables.
     "num_envs": 256,
     "imitate": {"steps": 2_000_000, "algo": {"lr": 5e-4}},
     "algo": {"lr": 1e-4, "gamma": 0.99, "gae_lambda": 0.9},

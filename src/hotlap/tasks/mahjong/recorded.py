@@ -37,7 +37,7 @@ class RecordedTable(ScoredTable):
             return self._replay.engine.scores()
         last = self._hands[-1]
         scores = list(last.last_scores)
-        if not self._one_hand:  # at a game's end, the leader takes the deposits that are left
+        if not self._one_hand:  # At a game's end, the leader takes the deposits that are left.
             scores[scores.index(max(scores))] += DEPOSIT * last.sticks_left
         return scores
 

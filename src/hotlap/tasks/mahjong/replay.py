@@ -13,7 +13,7 @@ from hotlap.tasks.mahjong.tiles import PLAIN, REDS
 
 # Places in the engine's wall of 136 tiles. Draws count up, and the dead wall counts down from the end.
 WALL, FIRST_DRAW, FIRST_REPLACEMENT, FIRST_INDICATOR = 136, 52, 135, 131
-UNSEEN = 255  # a tile of the wall that the log never shows
+UNSEEN = 255  # This marks a tile of the wall that the log never shows.
 # A move's details: how many red fives it plays, whether it discards the tile just drawn, and whether it claims the
 # tile of another seat.
 RED_COUNT, JUST_DRAWN, CLAIM = 7, 8, 16
@@ -22,21 +22,31 @@ RED_COUNT, JUST_DRAWN, CLAIM = 7, 8, 16
 class Start(NamedTuple):
     """Where a game stands when a hand is dealt."""
 
-    wind: int  # of the round, from 0 for East
-    number: int  # of the hand within its round, from 0
+    wind: int
+    """The wind of the round, from 0 for East."""
+    number: int
+    """The number of the hand within its round, from 0."""
     dealer: int
-    honba: int  # the count of repeats
-    sticks: int  # riichi deposits left by earlier hands
+    honba: int
+    """The count of repeats."""
+    sticks: int
+    """The riichi deposits that earlier hands left on the table."""
     scores: tuple[int, ...]
 
 
 class Hand(NamedTuple):
+    """One recorded hand, in a compact form that `Replay` can play again."""
+
     file: Path
-    place: Place  # of its deal
+    place: Place
+    """Where its deal is in the file."""
     start: Start
-    wall: bytes  # [WALL], in the numbers of `tiles.TILES`
-    moves: bytes  # three for each move: the seat, the action and the details. Logs leave passes out.
-    wins: tuple[tuple[int, int], ...]  # each winner, and the seat whose tile it won on
+    wall: bytes
+    """The WALL tiles in order, in the numbers of `tiles.TILES`."""
+    moves: bytes
+    """Three bytes for each move: the seat, the action and the details. Logs leave passes out."""
+    wins: tuple[tuple[int, int], ...]
+    """Each winner, with the seat whose tile it won on."""
     last_scores: tuple[int, ...]
     sticks_left: int
 
@@ -45,14 +55,14 @@ class Replay:
     """The engine deals the wall that the log implies, and is given the log's moves."""
 
     def __init__(self, hand: Hand, places: Sequence[Place] = (), ura: Sequence[int] = ()) -> None:
-        """places: of each move, for messages. ura: the hidden dora indicators, which matter only to scoring."""
+        """`places` locates each move, for messages. `ura` has the hidden dora indicators, which only affect scoring."""
         self._hand, self._places, start, wall = hand, places, hand.start, _whole_wall(hand.wall)
         self._indicators = 5 - hand.wall[FIRST_INDICATOR - 8 : FIRST_INDICATOR + 1 : 2].count(UNSEEN)
         for number, tile in enumerate(ura):
             wall[FIRST_INDICATOR - 1 - 2 * number] = tile
         self.engine = RiichiEnv(game_mode="4p-red-single", seed=0, skip_mjai_logging=True)
         self._views = self.engine.reset(start.dealer, wall, start.wind, start.scores, start.honba, start.sticks)
-        if start.number != start.dealer:  # the engine takes seat 0 for the first dealer, and a log need not
+        if start.number != start.dealer:  # The engine takes seat 0 for the first dealer, and a log need not.
             self.engine.set_state(oya=start.number)
             self.engine.oya = start.dealer
             self._look_again()
@@ -62,7 +72,7 @@ class Replay:
         engine, moves, done = self.engine, self._hand.moves, 0
         while not engine.done():
             claiming = engine.phase == Phase.WaitResponse
-            made: dict[int, int] = {}  # by seat, where its move begins in `moves`
+            made: dict[int, int] = {}  # For each seat that moves now, this is where its move begins in `moves`.
             while done < len(moves) and bool(moves[done + 2] & CLAIM) == claiming and (claiming or not made):
                 made[moves[done]], done = done, done + 3
             if not made and not claiming:
@@ -95,12 +105,12 @@ class Replay:
             if action.action_type == ActionType.ANKAN:
                 self._number_apart(seat, list(action.consume_tiles))
         self._views = engine.step(answers)
-        if len(shown := engine.dora_indicators) > self._indicators:  # the hand was played without this one
+        if len(shown := engine.dora_indicators) > self._indicators:  # The hand was played without this indicator.
             engine.dora_indicators = shown[: self._indicators]
             self._look_again()
 
     def _number_apart(self, seat: int, four: list[int]) -> None:
-        """A closed kan takes the four tiles of a kind by number, but without red fives two plain ones share theirs."""
+        """Give a closed kan's tiles the four numbers that the engine takes. Without red fives, two would share one."""
         hands = self.engine.hands
         hands[seat] = [tile for tile in hands[seat] if tile not in four] + four
         self.engine.hands = hands
@@ -134,13 +144,13 @@ def _legal_action(view: Any, move: int, details: int) -> Any:
     return max(alike, key=lambda each: (each.tile == view.drawn_tile) == bool(details & JUST_DRAWN), default=None)
 
 
-def _whole_wall(known: bytes) -> list[int]:
+def _whole_wall(logged: bytes) -> list[int]:
     """Number the copies of each tile apart, and put the tiles that the log never shows in the empty places."""
-    counts, used = Counter(tile // 4 for tile in known), [0] * WALL
+    counts, used = Counter(tile // 4 for tile in logged), [0] * WALL
     unseen = iter([tile for tile in PLAIN for _ in range(4 - counts[tile // 4])])
-    wall = [next(unseen) if tile == UNSEEN else tile for tile in known]
-    # The known tiles are numbered first, so that only rules with other red fives make two of them share a number.
-    for place in sorted(range(WALL), key=lambda place: known[place] == UNSEEN):
+    wall = [next(unseen) if tile == UNSEEN else tile for tile in logged]
+    # The logged tiles are numbered first, so that only rules with other red fives make two of them share a number.
+    for place in sorted(range(WALL), key=lambda place: logged[place] == UNSEEN):
         if (tile := wall[place]) not in REDS:
             wall[place] += used[tile] % (4 - tile % 4)
             used[tile] += 1

@@ -12,11 +12,11 @@ from hotlap.tasks.mahjong.config import MahjongConfig
 from hotlap.tasks.mahjong.features import ACTIONS, SEATS, encode, observation_space, shanten
 
 CLOSED_HAND = 13
-POINTS = 10_000  # for a reward of 1
+POINTS = 10_000  # This many points make a reward of 1.
 
 
 def rank(scores: Sequence[int], seat: int) -> float:
-    """Seats that tie share their ranks. The engine would favour the lower one."""
+    """Return a seat's rank, from 1 to 4. Seats that tie share their ranks, which in the engine they don't."""
     return sum(1.0 if other > scores[seat] else 0.5 * (other == scores[seat]) for other in scores) + 0.5
 
 
@@ -53,7 +53,7 @@ class ScoredTable(Table):
 
     def _begin_game(self, scores: Sequence[int]) -> None:
         self.over, self._first_scores, self._progress = False, scores, [0] * SEATS
-        self._wins: list[dict[int, int]] = []  # for each hand: who won, and on whose tile
+        self._wins: list[dict[int, int]] = []  # For each hand, this maps each winner to the seat whose tile it won on.
         self._begin_hand()
 
     def _begin_hand(self) -> None:

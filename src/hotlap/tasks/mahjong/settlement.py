@@ -15,7 +15,7 @@ Scores = tuple[int, ...]
 
 
 def opens_game(deal: Deal) -> bool:
-    """Whether this is the first hand of the East round, as far as the deal says."""
+    """Tell whether this is the first hand of the East round, as far as the deal says."""
     return deal.bakaze in (None, "E") and (deal.kyoku or deal.oya + 1) == 1 and not deal.honba
 
 
@@ -24,7 +24,7 @@ def start_of(played: Transcript, expected: Start | None) -> Start:
     deal = played.deal
     if expected is None:
         unknown = [key for key in ("bakaze", "honba") if getattr(deal, key) is None]
-        unknown += ["kyotaku"] * (deal.kyotaku is None and bool(deal.honba))  # only a draw leaves deposits behind
+        unknown += ["kyotaku"] * (deal.kyotaku is None and bool(deal.honba))  # Only a draw leaves deposits behind.
         scores = tuple(deal.scores or _scores_before(played))
         if (unknown := unknown + ["scores"] * (not scores)) and not opens_game(deal):
             problem = f"the deal has no '{unknown[0]}', and the hand before it is not in the log."
@@ -54,7 +54,7 @@ def start_after(played: Transcript, start: Start, deal: Deal) -> Start | None:
 
 
 def settle(played: Transcript, start: Start, later_scores: Sequence[int] | None) -> Hand:
-    """Return the hand with its last scores. later_scores: those of the next deal or of the game's end, if known."""
+    """Return the hand with its final scores. `later_scores` are those of the next deal or of the game's end, if any."""
     wins, left = tuple(played.wins.items()), _sticks_left(played, start.sticks)
     hand = Hand(played.file, played.place, start, bytes(played.wall), bytes(played.moves), wins, (), left)
     if played.doubtful or any(start.scores[seat] < DEPOSIT for seat in played.riichi):
@@ -77,7 +77,7 @@ def _sticks_left(played: Transcript, sticks: int) -> int:
 
 
 def _changes(played: Transcript) -> Scores:
-    """What each seat gained in the hand, deposits included, or nothing if an outcome has no `deltas`."""
+    """Return what each seat gained in the hand, deposits included, or nothing if an outcome has no `deltas`."""
     # Two winners never get the same payment, so equal deltas are their sum, written twice.
     payments = {tuple(outcome.deltas or ()) for _, outcome in played.outcomes}
     return _plus([-DEPOSIT * (seat in played.deposits) for seat in range(SEATS)], *payments)
@@ -95,7 +95,7 @@ def _scores_before(played: Transcript) -> Scores:
 def _engines_scores(played: Transcript, hand: Hand) -> Scores:
     """Score the hand by the engine's rules, for a log that doesn't say what was paid."""
     place, _ = played.outcomes[-1]
-    if not played.wins and played.draws < MAX_DRAWS:  # an abortive draw
+    if not played.wins and played.draws < MAX_DRAWS:  # This is an abortive draw.
         return tuple(points - DEPOSIT * (seat in played.deposits) for seat, points in enumerate(hand.start.scores))
     ura = max((each.ura_markers or [] for _, each in played.outcomes if isinstance(each, Win)), key=len, default=[])
     lacking = "the outcome has neither 'scores' nor 'deltas' that add up"

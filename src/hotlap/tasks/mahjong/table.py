@@ -35,7 +35,7 @@ class MahjongTable(ScoredTable, NarratedTable):
         assert self.seat is not None
         self._note(self.seat, move)
         self._answers[self.seat] = self.view.find_action(move)
-        if self._unasked:  # several seats may claim one tile, and the engine needs all their answers at once
+        if self._unasked:  # Several seats may claim one tile, and the engine needs all their answers at once.
             self._begin_turn(*self._unasked.pop())
         else:
             self._ask(self.engine.step(self._answers))
@@ -50,16 +50,18 @@ class MahjongTable(ScoredTable, NarratedTable):
         return "".join(json.dumps(event) + "\n" for event in self.engine.mjai_log)
 
     def _note(self, seat: int, move: int) -> None:
-        if len(self.hand) % 3 == 2:  # its own turn, as against a claim on another's tile
+        """Keep track of who won on whose tile, for the rates of winning and of dealing in."""
+        if len(self.hand) % 3 == 2:  # It is the seat's own turn, and not a claim on another's tile.
             self._discarder = seat
         if move == WIN:
             self._wins[-1][seat] = self._discarder
-            if len(self._wins[-1]) == 3:  # three claims on one tile make a draw
+            if len(self._wins[-1]) == 3:  # Three claims on one tile make a draw.
                 self._wins[-1] = {}
 
     def _ask(self, views: dict[int, Any]) -> None:
+        """Begin the turn of the first of the seats that the engine is waiting for."""
         self._answers: dict[int, Any] = {}
-        self._unasked = sorted(views.items())  # the engine's order differs from one call to the next
+        self._unasked = sorted(views.items())  # The engine's order differs from one call to the next.
         self.over, self.seat = self.engine.done(), None
         if views and not self.over:
             if not self._one_hand and (current := self._current_round()) != self._round:

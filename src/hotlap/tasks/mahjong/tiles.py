@@ -5,7 +5,7 @@ A log doesn't say which copy a tile is, so each name stands for the first copy t
 
 HONOURS = "ESWNPFC"
 REDS = frozenset({16, 52, 88})
-PLAIN = [tile + (tile in REDS) for tile in range(0, 136, 4)]  # the first tile of each kind that is not red
+PLAIN = [tile + (tile in REDS) for tile in range(0, 136, 4)]  # This has the first tile of each kind that is not red.
 
 TILES = dict(zip([f"{number}{suit}" for suit in "mps" for number in range(1, 10)] + list(HONOURS), PLAIN, strict=True))
 TILES |= dict(zip(("5mr", "5pr", "5sr"), sorted(REDS), strict=True))

@@ -24,29 +24,35 @@ MISSING = "A line may be missing or out of order."
 
 
 class Transcript:
-    """Checks turns and tiles, which is far quicker than playing the hand on the engine.
+    """One hand as it is read. It checks turns and tiles, which is far quicker than playing the hand on the engine.
 
     The finer rules are left to the engine: where a move might break one, the hand is marked `doubtful`.
+
+    Attributes:
+        places: Where each move is in the file.
+        wins: For each winner, the seat whose tile it won on.
+        riichi: The seats that have declared riichi.
+        deposits: Those of them that have paid for it.
     """
 
     def __init__(self, file: Path, place: Place, deal: Deal) -> None:
         self.file, self.place, self.deal, self.doubtful = file, place, deal, False
         self.wall, self.moves = bytearray([UNSEEN]) * WALL, bytearray()
-        self.places: list[Place] = []  # of each move
+        self.places: list[Place] = []
         self.outcomes: list[tuple[Place, Win | NoWin]] = []
-        self.wins: dict[int, int] = {}  # for each winner, the seat whose tile it won on
-        self.riichi: list[int] = []  # the seats that have declared it
-        self.deposits: set[int] = set()  # those of them that have paid for it
+        self.wins: dict[int, int] = {}
+        self.riichi: list[int] = []
+        self.deposits: set[int] = set()
         self.draws = self.indicators = 0
         self._held = [[TILES[name] for name in names] for names in deal.tehais]
-        self._pons: list[tuple[int, int]] = []  # the seat and the kind
+        self._pons: list[tuple[int, int]] = []  # Each pon has its seat and its kind of tile.
         self._kans = self._replacements = self._indicators_due = 0
-        self._seat = deal.oya  # to draw, or to play if it has drawn or called
+        self._seat = deal.oya  # This seat is to draw, or to play if it has drawn or called.
         self._playing = self._after_kan = self._declaring = False
         self._drawn: int | None = None
-        self._swaps: list[int] = []  # until a caller discards, the kinds that would complete its call too
-        self._offer: tuple[int, int] | None = None  # the seat and the tile that others may claim
-        self._unpaid: int | None = None  # the seat whose discard of riichi may yet be won on
+        self._swaps: list[int] = []  # Until a caller discards, these are the kinds that would complete its call too.
+        self._offer: tuple[int, int] | None = None  # This is the seat and the tile that others may claim.
+        self._unpaid: int | None = None  # This seat's discard of riichi may yet be won on.
         # Each seat takes four tiles three times over, and then one more.
         for turn in range(SEATS):
             tiles = self._held[(deal.oya + turn) % SEATS]
@@ -101,7 +107,8 @@ class Transcript:
         tile = self._take(place, seat, event.pai)
         if self._declaring:
             held, self._declaring, self._unpaid = self._held[seat], False, seat
-            kinds = [each // 4 for each in held]  # with all four of one, it may wait for a fifth, which is no wait
+            # With all four tiles of a kind, the hand may be waiting for a fifth, which is no wait.
+            kinds = [each // 4 for each in held]
             self.doubtful |= len(held) < 13 or calculate_shanten(held) != 0 or 4 in map(kinds.count, kinds)
         elif seat in self.riichi and tile != self._drawn:
             self.doubtful = True
@@ -147,7 +154,7 @@ class Transcript:
             raise self._error(place, f"seat {seat} can't call {event.type} with {' '.join(names)}.")
         self._note(place, seat, KAN + kind, 0)
         self._count_kan(place)
-        self._offer = (seat, tiles[0])  # the kan may be robbed
+        self._offer = (seat, tiles[0])  # The kan may be robbed.
         self.doubtful |= seat in self.riichi or self.draws == MAX_DRAWS
 
     def _count_kan(self, place: Place) -> None:
@@ -164,7 +171,7 @@ class Transcript:
         self.doubtful |= self.draws > LAST_DRAW_FOR_RIICHI
 
     def _accept(self, place: Place, event: Riichi) -> None:
-        """Programs write this at different moments or not at all, so deposits follow from the play instead."""
+        """Only check the event. Programs write it at different moments or never, so deposits follow from the play."""
         if event.actor not in self.riichi:
             raise self._error(place, f"seat {event.actor} has not declared riichi. {MISSING}")
 
@@ -174,7 +181,7 @@ class Transcript:
             self._unpaid = None
 
     def _dora(self, place: Place, event: Dora | Deal) -> None:
-        """Programs write this at different moments. The engine shows the tile when it would in a new deal."""
+        """Put an indicator in the wall. Programs log it at different moments, so the engine decides when it shows."""
         if self.indicators > MAX_KANS:
             raise self._error(place, f"a hand may have {MAX_KANS + 1} dora indicators at most.")
         self._reveal(place, FIRST_INDICATOR - 2 * self.indicators, event.dora_marker)
@@ -198,16 +205,16 @@ class Transcript:
         self.outcomes.append((place, event))
 
     def _no_win(self, place: Place, event: NoWin) -> None:
-        """Most programs give no reason for a draw, so the moves that brought it about follow from the tiles."""
+        """End the hand in a draw. Most programs give no reason, so the moves that caused it follow from the tiles."""
         self.outcomes.append((place, event))
         self.doubtful |= self._declaring
-        if not any(event.deltas or ()):  # an abortive draw costs nothing
+        if not any(event.deltas or ()):  # An abortive draw costs nothing.
             if self._playing:
                 self._note(place, self._seat, ABORT, 0)
             elif self._offer is not None:
                 others = [seat for seat in range(SEATS) if seat != self._offer[0]]
                 if all(calculate_shanten([*self._held[seat], self._offer[1]]) == COMPLETE for seat in others):
-                    for seat in others:  # three claims on one tile make a draw, and no deposit is paid
+                    for seat in others:  # Three claims on one tile make a draw, and no deposit is paid.
                         self._note(place, seat, WIN, CLAIM)
                     return
         self._pay_deposit()

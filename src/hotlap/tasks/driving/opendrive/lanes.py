@@ -14,27 +14,32 @@ from hotlap.tasks.driving.roadmap import MapError, MapSize
 DRIVEN = {"driving", "entry", "exit", "onramp", "offramp", "connectingramp", "sliplane", "mwyentry", "mwyexit"}
 DRIVEN |= {"bus", "taxi", "hov", "shared"}
 PAVED = {*DRIVEN, "bidirectional"}
-SIDES = {"left": 1, "right": -1}  # the sign of t, and of the lanes' ids
-NARROWEST = 0.01  # m: a lane that is nowhere wider only keeps a place in the numbering
+SIDES = {"left": 1, "right": -1}  # Each side has the sign of its t, and of its lanes' ids.
+NARROWEST = 0.01  # A lane that is nowhere wider than this, in metres, only keeps a place in the numbering.
 
 
 class Lane(NamedTuple):
-    inner: np.ndarray  # [points, 3], in the order of s
+    inner: np.ndarray
+    """The side nearer to the middle of the road, as [points, 3] in the order of s. `outer` is the other side."""
     outer: np.ndarray
-    directions: tuple[int, ...]  # of its traffic: 1 with s and -1 against it
-    heading: np.ndarray  # [points], of the reference line
+    directions: tuple[int, ...]
+    """The directions of its traffic: 1 with s, and -1 against it."""
+    heading: np.ndarray
+    """The heading [points] of the reference line."""
 
 
 class Stations(NamedTuple):
     """The places along a lane section at which its lanes are measured. Each field is [points]."""
 
     s: np.ndarray
-    within: np.ndarray  # the middle of the stretch that a point belongs to, as `Profile.at` takes it
+    within: np.ndarray
+    """The middle of the stretch that each point belongs to, as `Profile.at` takes it."""
     point: np.ndarray
     heading: np.ndarray
 
 
 def paved_lanes(road: Element, size: MapSize) -> Iterator[Lane]:
+    """Yield every lane of a road that cars may drive on."""
     # A temporary layer describes road works, over the same stretch as the permanent one.
     layers = [layer for layer in road.iterfind("lanes") if layer.get("layer") != "temporary"]
     sections = [section for layer in layers for section in layer.iterfind("laneSection")]

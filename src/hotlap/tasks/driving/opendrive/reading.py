@@ -16,7 +16,7 @@ from hotlap.tasks.driving.roadmap import MapError, MapSize, RoadMap, TooLargeErr
 # The elements of a road that are read. The others, such as its markings and objects, are dropped as they arrive.
 READ = {"planView", "geometry", *SHAPES, "elevationProfile", "elevation", "lateralProfile", "superelevation"}
 READ |= {"lanes", "laneOffset", "laneSection", "left", "right", "lane", "width", "border"}
-MAX_ROAD_ELEMENTS = 200_000  # of those, in one road
+MAX_ROAD_ELEMENTS = 200_000  # One road may have this many of those elements.
 
 
 def read_opendrive(path: Path) -> RoadMap:
@@ -24,7 +24,7 @@ def read_opendrive(path: Path) -> RoadMap:
     strips: list[Strip] = []
     for road in _roads(path):
         try:
-            with np.errstate(all="ignore"):  # whatever overflows is refused as a coordinate that is not finite
+            with np.errstate(all="ignore"):  # Whatever overflows is refused as a coordinate that is not finite.
                 for lane in paved_lanes(road, size):
                     size.enclose(np.concatenate([lane.inner, lane.outer]))
                     # Half of the outline is the lane's length, and also counts one that is absurdly wide.
@@ -86,7 +86,7 @@ def _without_loops(line: np.ndarray, heading: np.ndarray) -> np.ndarray:
     kept = np.flatnonzero(np.append(True, np.hypot(*np.diff(line[:, :2], axis=0).T) > 1e-6))
     if len(kept) < 2:
         return line[[0, -1]]
-    for _ in range(50):  # each round takes up to a metre from both ends of a loop
+    for _ in range(50):  # Each round takes up to a metre from both ends of a loop.
         step, ahead = np.diff(line[kept, :2], axis=0), forward[kept]
         backward = (step * (ahead[:-1] + ahead[1:])).sum(1) < 0
         looping = backward[:-1] | backward[1:]

@@ -12,9 +12,9 @@ from hotlap.tasks.driving.opendrive.attributes import choice, number
 from hotlap.tasks.driving.roadmap import MapError, MapSize
 
 SHAPES = ("line", "arc", "spiral", "poly3", "paramPoly3")
-SHORTEST = 1e-3  # m: exporters leave shorter pieces and lane sections behind, which hold nothing
-SPACING, BEND = 1.0, 0.05  # the most metres and radians from one point of a line to the next
-MAX_CIRCLES = 20  # that one piece may turn through, as the ramp of a car park does
+SHORTEST = 1e-3  # Exporters leave behind pieces and lane sections shorter than this, in metres, which hold nothing.
+SPACING, BEND = 1.0, 0.05  # Two neighbouring points of a line differ by at most these metres and radians.
+MAX_CIRCLES = 20  # One piece may turn through this many circles, as the ramp of a car park does.
 
 
 class Samples(NamedTuple):
@@ -26,7 +26,7 @@ class Samples(NamedTuple):
 
 
 def sample_reference_line(geometries: Sequence[Element], size: MapSize) -> Samples | None:
-    """Return None if the road has no length. Where two pieces meet, there is a point of each at the same `s`."""
+    """Return points along the line, or None if it has no length. Where pieces meet, each has a point at that `s`."""
     pieces, start = [], 0.0
     for geometry in sorted(geometries, key=lambda each: number(each, "s")):
         length = number(geometry, "length")
@@ -81,7 +81,7 @@ def _clothoid(first_curvature: float, last_curvature: float, length: float) -> S
 def _cubic(shape: Element, length: float) -> Samples:
     """Follow u(p) + i v(p), whose parameter p is tabulated against the distance along the curve."""
     share = np.linspace(0, 1, 65 + int(4 * length))
-    if shape.tag == "poly3":  # here u = p, and the curve ends wherever it has reached its length
+    if shape.tag == "poly3":  # Here u = p, and the curve ends wherever it has reached its length.
         curve = np.array([0, 1, 0, 0]) + 1j * np.array([number(shape, name) for name in "abcd"])
         p = share * np.interp(length, _distances(curve, share * length), share * length)
     else:
@@ -89,12 +89,12 @@ def _cubic(shape: Element, length: float) -> Samples:
         ranges = {"normalized": share, "arcLength": share * length}
         if shape.get("pRange"):
             p = ranges[choice(shape, "pRange", tuple(ranges))]
-        else:  # older files leave it out and mean either, but only one gives the curve its stated length
+        else:  # Older files leave it out and mean either, but only one gives the curve its stated length.
             p = min(ranges.values(), key=lambda each: abs(_distances(curve, each)[-1] - length))
     along, turn = _distances(curve, p), np.ptp(np.unwrap(_headings(curve, p)))
     if not 0 < along[-1] < math.inf:
         raise MapError(f"a <{shape.tag}> of {length:g} m describes a curve of {along[-1]:g} m")
-    s = _stations(length, 2 * turn)  # twice as many points as on an arc, since a cubic bends unevenly
+    s = _stations(length, 2 * turn)  # It gets twice as many points as an arc, since a cubic bends unevenly.
     p = np.interp(s / length, along / along[-1], p)
     return Samples(s, polyval(p, curve), _headings(curve, p))
 

@@ -1,4 +1,4 @@
-"""Decisions that wait for their game to end, and then for their place in a batch."""
+"""The decisions of turn-based games, which wait for their game to end and then for their place in a batch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,10 +8,11 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 
-class HeldRows:
-    """Each seat's decisions in a game form one episode. A finished one joins the shortest of a batch's columns.
+class DecisionBuffer:
+    """Turns the interleaved decisions at several tables into a batch with one column for each table.
 
-    So a batch is dense, and reads like that of any environment: a row leads to the same seat's next decision.
+    Each seat's decisions in a game form one episode, and a finished episode joins the shortest column. So the batch has
+    no gaps, and reads like that of any environment: a row leads to the same seat's next decision.
     """
 
     def __init__(self, tables: int, seats: int) -> None:
@@ -22,35 +23,36 @@ class HeldRows:
 
     @property
     def ready(self) -> int:
-        """How many rows every column has."""
+        """The number of rows in the shortest column, and so how many can be taken."""
         return min(map(len, self._columns))
 
     def add(self, seats: Sequence[int], earned: np.ndarray, values: Mapping[str, np.ndarray]) -> None:
-        """One decision at each table. earned: the acting seat's rewards since its game began."""
+        """Store one decision of each table. `earned` [tables] is the acting seat's reward since its game began."""
         blank = {"reward": earned, "terminated": np.zeros(len(seats), bool), "first": np.zeros(len(seats), bool)}
         for table, seat, row in zip(self._open, seats, self._store({**values, **blank}), strict=True):
             table[seat].append(row)
 
     def finish(self, table: int, returns: Sequence[float] | None) -> None:
-        """returns: of each seat, over the whole game; None discards the game."""
+        """End a table's game. `returns` has each seat's reward over the whole game, and None discards the game."""
         for seat, rows in enumerate(self._open[table]):
             if returns is None:
                 self._free += rows
             elif rows:
-                reward = self._rows["reward"]  # until now, what had been earned before the decision
+                reward = self._rows["reward"]  # So far, this holds what had been earned before each decision.
                 reward[rows] = np.diff([0.0, *reward[rows[1:]], returns[seat]])
                 self._rows["first"][rows[0]] = self._rows["terminated"][rows[-1]] = True
                 min(self._columns, key=len).extend(rows)
             self._open[table][seat] = []
 
     def take(self, steps: int) -> Arrays:
-        """[steps + 1, tables, ...]. The last row stays, as the first of the next batch."""
+        """Return arrays [steps + 1, tables, ...]. The last row also stays here, as the first of the next batch."""
         index = np.array([column[: steps + 1] for column in self._columns]).T.copy()
         self._free += index[:-1].ravel().tolist()
         self._columns = [column[steps:] for column in self._columns]
         return {name: values[index] for name, values in self._rows.items()}
 
     def _store(self, values: Mapping[str, np.ndarray]) -> list[int]:
+        """Write the values to free rows, after growing the arrays if there are too few. Return those rows' numbers."""
         count = len(values["reward"])
         if len(self._free) < count:
             size = len(self._rows.get("reward", ()))
@@ -72,7 +74,7 @@ class HeldRows:
         return {"lengths": [len(each) for each in lists], "rows": {k: v[rows] for k, v in self._rows.items()}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Into one that is empty."""
+        """Restore what `state_dict` returned. This buffer must be empty."""
         rows = iter(self._store(state["rows"]) if sum(state["lengths"]) else ())
         for each, length in zip(self._lists(), state["lengths"], strict=True):
             each.extend(next(rows) for _ in range(length))
