@@ -63,6 +63,8 @@ def tiny(name, **algo):
     """TINY's like for any algorithm."""
     if name == "ppo":
         return TINY | {"algo": TINY["algo"] | algo}
+    if name == "pqn":
+        return TINY | {"algo": TINY["algo"] | {"name": name} | algo}
     usual = {
         "name": name,
         "schedule": "constant",

@@ -40,6 +40,17 @@ def test_own_loss(example):
     assert ast.literal_eval(printed)["length_mean"] == 200 and read_metrics(folder)[-1]["effort"] > 0
 
 
+def test_own_critic_loss(example):
+    printed, folder = example("own_critic_loss", 1088)
+    assert ast.literal_eval(printed)["length_mean"] == 200 and read_metrics(folder)[-1]["updates"] == 88
+    assert len((EXAMPLES / "own_critic_loss.py").read_text().splitlines()) < 30
+
+
+def test_auxiliary_network(example):
+    first, *_, last = (line["prediction_error"] for line in read_metrics(example("auxiliary_network", 8192)[1]))
+    assert last < first / 4 and len((EXAMPLES / "auxiliary_network.py").read_text().splitlines()) < 40
+
+
 def test_camera_only(example):
     assert ast.literal_eval(example("camera_only", 12_000)[0])["return_mean"] > 0.5  # random play gets -0.6
 

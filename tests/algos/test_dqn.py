@@ -57,9 +57,10 @@ def test_targets_by_hand(double, expected):
     """With every action legal; with only the second; and after termination."""
     _, dqn = off_policy(Echo, "dqn", double=double, dueling=False)
     constant(dqn.policy, [3, 2, 1])
-    constant(dqn.target, [10, 20, 30])
+    constant(dqn.target.network, [10, 20, 30])
     following = {"obs": torch.zeros(3).long(), MASK_COLUMN: torch.tensor([[1, 1, 1], [0, 1, 0], [1, 1, 1]]).bool()}
-    assert dqn.critic_targets(torch.ones(3), torch.tensor([0.9, 0.9, 0]), following).tolist() == pytest.approx(expected)
+    rows = hotlap.Transitions({}, None, torch.ones(3), torch.tensor([0.9, 0.9, 0]), following)
+    assert dqn.critic_targets(rows).tolist() == pytest.approx(expected)
 
 
 def test_dueling_centres_advantages_over_the_legal_actions():

@@ -139,8 +139,9 @@ def test_the_conservative_term_by_hand():
         name: torch.zeros(2, *group.shape, dtype=group.torch_dtype)
         for name, group in dqn.policy.spec.observations.items()
     }
-    (report,) = dqn._step(obs, torch.tensor([0, 1]), torch.zeros(2), torch.zeros(2), obs)
-    assert report["cql_loss"].item() == pytest.approx((math.log(8) + math.log(4)) / 2)
+    loss, metrics = dqn.critic_loss(hotlap.Transitions(obs, torch.tensor([0, 1]), torch.zeros(2), torch.zeros(2), obs))
+    assert metrics["cql_loss"].tolist() == pytest.approx([math.log(8), math.log(4)])
+    assert loss.tolist() == pytest.approx([2 * math.log(8), 2 * math.log(4) + math.log(2) ** 2 / 2])
 
 
 def test_monte_carlo_targets_are_whole_returns_even_across_rollouts():
@@ -148,7 +149,7 @@ def test_monte_carlo_targets_are_whole_returns_even_across_rollouts():
     for _ in range(6):
         dqn.observe(collector.next())
     rows = dqn.replay.sample(100, torch.Generator().manual_seed(0))
-    targets = dqn.critic_targets(rows.reward, rows.discount, rows.next_obs)
+    targets = dqn.critic_targets(rows)
     assert set(zip(rows.obs["obs"].flatten().tolist(), targets.tolist(), strict=True)) == {(0, 2.75), (1, 3.5), (2, 3)}
 
 

@@ -25,12 +25,13 @@ from test_export import Noise, open_export
 from torch.testing import assert_close
 from toys import Aim, Constant, Scripted, box
 
+import copy
 import hotlap
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos import sac
 from hotlap.deploy import exporting
 
-every_algorithm = pytest.mark.parametrize("name", ["sac", "fastsac", "dqn"])
+every_algorithm = pytest.mark.parametrize("name", ["sac", "fastsac", "td3", "dqn"])
 
 
 class Pick(Aim):
@@ -45,6 +46,11 @@ def aiming(name):
     return Pick if name == "dqn" else Aim
 
 
+def spoil_targets(algorithm):
+    for each in algorithm.target.state_dict().values():
+        each.fill_(torch.nan)
+
+
 def scripted(name, tamper=None):
     return partial(Scripted, tamper, hotlap.DiscreteAction(classes=3) if name == "dqn" else None)
 
@@ -56,7 +62,8 @@ def test_values_go_on_through_a_time_limit_and_stop_at_termination(name, ending,
         env = Constant(3.0, ending)
         return env if name == "dqn" else gym.wrappers.TransformAction(env, lambda _: 0, box(1, bound=1))
 
-    own = {"target_every": 10} if name == "dqn" else {"tau": 0.2, "initial_alpha": 1e-6}
+    own = {"target_every": 10} if name == "dqn" else {"tau": 0.2}
+    own |= {"initial_alpha": 1e-6} if "sac" in name else {}
     settings = tiny(name, gamma=0.5, lr=5e-3, updates_per_step=2, **own)
     agent = hotlap.train(make_env, **settings, **{"model.activation": "tanh"}, steps=640)  # ReLU is dead at zero
     assert agent.value(np.zeros((1, 1))).item() == pytest.approx(value, rel=0.05)
@@ -71,7 +78,7 @@ def test_updates_follow_the_ratio_after_the_warm_up(ratio, updates):
 def test_a_schedule_reaches_every_optimiser():
     collector, learner = off_policy(Aim, "sac", schedule="linear", lr=0.02)
     iterate(collector, learner, progress=0.75)
-    assert [each.lr.item() for each in learner.optimizers.values()] == pytest.approx([0.005] * 3)
+    assert [each.lr.item() for each in (learner.critic_step.optimizer, learner.actor_step.optimizer, learner.alpha_optimizer)] == pytest.approx([0.005] * 3)
 
 
 @pytest.mark.parametrize("name", [slow("sac"), "fastsac", slow("dqn")])
@@ -110,12 +117,12 @@ def test_a_huge_reward_leaves_everything_finite(name):
 @pytest.mark.parametrize("name", ["sac", "dqn"])
 def test_a_non_finite_loss_skips_its_update_and_is_counted(name):
     collector, algorithm = off_policy(aiming(name), name, updates_per_step=1)
-    algorithm.targets.fill_(torch.nan)
-    critic = algorithm.optimizers["critic"]
-    before = [critic.weights.clone(), *(each.clone() for each in critic.state_dict().values())]
+    spoil_targets(algorithm)
+    critic = algorithm.critic_step.optimizer
+    before = copy.deepcopy([critic.weights, critic.state_dict()])
     metrics = iterate(collector, algorithm)
     assert (metrics["updates"], metrics["skipped_updates"], metrics["skipped_in_a_row"]) == (0, 8, 8)
-    assert_close([critic.weights, *critic.state_dict().values()], before, rtol=0, atol=0)
+    assert_close([critic.weights, critic.state_dict()], before, rtol=0, atol=0)
 
 
 def test_a_run_of_skipped_updates_stops_training(monkeypatch):
@@ -124,7 +131,7 @@ def test_a_run_of_skipped_updates_stops_training(monkeypatch):
         hotlap.train(Aim, **tiny("fastsac"), steps=999)
 
 
-@pytest.mark.parametrize(("name", "graphs"), [("sac", 3), ("fastsac", 3), ("dqn", 2)])
+@pytest.mark.parametrize(("name", "graphs"), [("sac", 3), ("fastsac", 3), ("td3", 3), ("dqn", 2)])
 @pytest.mark.parametrize(
     "device",
     ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)],
@@ -141,9 +148,9 @@ def test_compiled_steps_match_eager_ones_and_skip_on_the_device(name, graphs, de
         assert iterate(*fast) == pytest.approx(iterate(*slow), rel=2e-3, abs=1e-4)
     assert (accel.compile.mode, accel.compile.graphs) == ("default", graphs)
     assert_close(weights(fast[1].policy), weights(slow[1].policy), rtol=1e-3, atol=1e-3)
-    before = fast[1].optimizers["critic"].weights.clone()
-    fast[1].targets.fill_(torch.nan)
-    assert iterate(*fast)["skipped_updates"] > 0 and torch.equal(fast[1].optimizers["critic"].weights, before)
+    before = fast[1].critic_step.optimizer.weights.clone()
+    spoil_targets(fast[1])
+    assert iterate(*fast)["skipped_updates"] > 0 and torch.equal(fast[1].critic_step.optimizer.weights, before)
 
 
 @every_algorithm

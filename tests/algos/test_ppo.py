@@ -22,8 +22,7 @@ def test_the_logged_losses_by_hand():
     ppo.policy.value_head.weight.data.fill_(5)  # V(0) = 0, V(1) = 5, and V(2) = 10 at the time limit
     batch = collector.next()
     batch.extras["log_prob"].copy_(torch.tensor([[0.25], [0.5]]).log())  # ratios of 2 and 1
-    ppo.observe(batch)
-    metrics = {name: value.item() for name, value in ppo.update(0.0).items()}
+    metrics = {name: value.item() for name, value in ppo.run_iteration(batch, 0.0).items()}
 
     # Errors: 1 + 0.9 * 5 - 0 = 5.5, and 2 + 0.9 * 10 - 5 = 6. Advantages: 8.2 and 6. Targets: 8.2 and 11.
     expected = {

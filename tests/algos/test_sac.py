@@ -48,9 +48,10 @@ def targets(biases, **algo):
     """For a reward of 1, with and without a discount of 0.9, from target critics that always output `biases`."""
     _, sac = off_policy(Aim, "sac", **algo)
     with torch.no_grad():
-        sac.target.layers[-1].weight.zero_()
-        sac.target.layers[-1].bias.copy_(torch.tensor(biases)[:, None])
-        return sac.critic_targets(torch.ones(2), torch.tensor([0.9, 0]), {"obs": torch.zeros(2, 2)}, torch.zeros(2, 2))
+        sac.target.network.layers[-1].weight.zero_()
+        sac.target.network.layers[-1].bias.copy_(torch.tensor(biases)[:, None])
+    rows = hotlap.Transitions({}, None, torch.ones(2), torch.tensor([0.9, 0]), {"obs": torch.zeros(2, 2)})
+    return sac.critic_targets(rows, torch.zeros(2, 2))
 
 
 def test_scalar_targets_by_hand():
@@ -75,10 +76,10 @@ def test_categorical_targets_by_hand():
 @pytest.mark.parametrize(("target_entropy", "direction"), [(-5, -1), (5, 1)])
 def test_one_update_moves_the_targets_by_tau_and_the_temperature_towards_its_entropy(target_entropy, direction):
     collector, sac = off_policy(Aim, "sac", updates_per_step=1 / 8, tau=0.25, lr=0.01, target_entropy=target_entropy)
-    before = sac.targets.clone()
+    before = weights(sac.target.network)
     assert iterate(collector, sac)["updates"] == 1
-    assert_close(sac.targets, 0.75 * before + 0.25 * weights(sac.policy.twins))
-    assert sac.log_alpha.item() == pytest.approx(0.01 * direction) and not torch.equal(sac.targets, before)
+    assert_close(weights(sac.target.network), 0.75 * before + 0.25 * weights(sac.policy.twins))
+    assert sac.log_alpha.item() == pytest.approx(0.01 * direction) and not torch.equal(weights(sac.target.network), before)
 
 
 @pytest.mark.parametrize("name", ["sac", "fastsac"])

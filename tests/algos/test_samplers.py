@@ -14,7 +14,10 @@ import hotlap
 from hotlap import ConfigError, PPOConfig
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.parts.muon import Muon, orthogonalize
-from hotlap.algos.parts.samplers import make_sampler
+from hotlap.algos.ppo import PPO
+from hotlap.data.flat_rollout import FlatRollout
+from hotlap.nn.policy import build_policy
+from types import SimpleNamespace
 from hotlap.ops.priorities import sample_distinct
 
 PRIORITISED = {"granularity": "trajectory", "priority": 0.8, "vtrace": True}
@@ -28,51 +31,60 @@ MODES = {
 every_mode = pytest.mark.parametrize("mode", MODES)
 
 
-def feed_of(reward, **settings):
+def ppo_for(reward, **settings):
     config = PPOConfig(**{"horizon": len(reward), "epochs": 1, "minibatches": 1, "gamma": 0, **settings})
-    return make_sampler(config.resolved(len(reward[0]), False), len(reward[0]), Accelerator(), seed=0)
+    spec = Scripted().spec.model_copy(update={"slots": len(reward[0])})
+    policy = build_policy(spec, hotlap.ModelConfig(hidden=()), config.networks, seed=0)
+    return PPO(policy, config.resolved_for(policy, 1000), Accelerator(), seed=0)
 
 
-def rows_of(feed, reward, valid=None):
+def rows_of(ppo, reward, valid=None, progress=0):
     """With values of zero, and no episode's end."""
     reward = torch.tensor(reward, dtype=torch.float32)
     never = torch.zeros_like(reward, dtype=torch.bool)
     outcomes = {"reward": reward, "value": torch.zeros(len(reward) + 1, reward.shape[1]), "final_value": 0 * reward}
     outcomes |= {"terminated": never, "truncated": never, "valid": ~never if valid is None else torch.tensor(valid)}
-    return {name: column.flatten() for name, column in feed.columns(outcomes).items()}
+    columns = {name: each for name, each in ppo.estimate(hotlap.Outcomes(**outcomes)).items() if each.ndim}
+    batch = SimpleNamespace(obs={"obs": outcomes["value"]}, action=reward, extras={}, action_mask=None, memories=None)
+    ppo._sampler.start(rollout := FlatRollout(batch, columns, ppo._layout), progress)
+    return rollout.columns
+
+
+def indices(ppo):
+    return (rows.index for _ in range(ppo.config.epochs) for rows in ppo.minibatches())
 
 
 def test_the_filter_by_hand():
     reward = [[-8, 1.9, 2, 100], [0.1, -3, 0, 0]]
-    feed = feed_of(reward, advantage_filter=0.25, minibatches=4)
-    rows = rows_of(feed, reward, valid=[[True, True, True, False], [True] * 4])
-    assert {name: value.item() for name, value in feed.metrics.items()} == pytest.approx(
+    ppo = ppo_for(reward, advantage_filter=0.25, minibatches=4)
+    rows_of(ppo, reward, valid=[[True, True, True, False], [True] * 4])
+    assert {name: value.item() for name, value in ppo._sampler.metrics.items()} == pytest.approx(
         {"filter_threshold": 2, "kept_share": 3 / 7}
     )
-    index = torch.stack(list(feed.minibatches(rows, 0)))
+    index = torch.stack(list(indices(ppo)))
     assert index.shape == (2, 2) and sorted(index.flatten().tolist()) == [0, 2, 5, 8]  # 8 is padding
 
-    rows_of(feed, reward, valid=[[False] * 4] * 2)  # leaves the average alone
-    rows = rows_of(feed, [[16, 2.4, 2.6, 0], [0] * 4])  # 0.75 * 8 + 0.25 * 16 = 10
-    assert feed.metrics["filter_threshold"] == 2.5 and rows["used"].nonzero().flatten().tolist() == [0, 2]
+    rows_of(ppo, reward, valid=[[False] * 4] * 2)  # leaves the average alone
+    rows = rows_of(ppo, [[16, 2.4, 2.6, 0], [0] * 4])  # 0.75 * 8 + 0.25 * 16 = 10
+    assert ppo._sampler.metrics["filter_threshold"] == 2.5 and rows["used"].nonzero().flatten().tolist() == [0, 2]
 
 
 def test_dropped_steps_take_no_updates_and_no_part_in_the_advantages_statistics():
     reward = [[4, 8, *[0.01] * 8]]
-    feed = feed_of(reward, advantage_filter=0.1, minibatches=5, epochs=3, normalize_advantage=True)
-    rows = rows_of(feed, reward)
-    assert len(list(feed.minibatches(rows, 0))) == 3 and rows["advantage"][:2].tolist() == pytest.approx([-1, 1])
+    ppo = ppo_for(reward, advantage_filter=0.1, minibatches=5, epochs=3, normalize_advantage=True)
+    rows = rows_of(ppo, reward)
+    assert len(list(indices(ppo))) == 3 and rows["advantage"][:2].tolist() == pytest.approx([-1, 1])
 
 
 def test_vtrace_by_hand_from_refreshed_values_and_ratios():
     reward = [[1]] * 4
-    feed = feed_of(reward, gamma=0.5, gae_lambda=1, granularity="trajectory", vtrace=True, vtrace_rho=2, epochs=2)
-    rows = rows_of(feed, reward)
-    minibatches = feed.minibatches(rows, 0)
+    ppo = ppo_for(reward, gamma=0.5, gae_lambda=1, granularity="trajectory", vtrace=True, vtrace_rho=2, epochs=2)
+    rows = rows_of(ppo, reward)
+    minibatches = indices(ppo)
     next(minibatches)
     assert rows["advantage"].tolist() == [1.875, 1.75, 1.5, 1]
     value, ratio = torch.tensor([1.0, 0, 2, 50]), torch.tensor([3, 0.5, 1.5, 50])
-    feed.record(torch.arange(4), torch.tensor([True, True, True, False]), value, ratio)
+    ppo._sampler.record(torch.arange(4), torch.tensor([True, True, True, False]), value, ratio)
     next(minibatches)
     # Errors 0, 2, -1, 1 times rho 2, 0.5, 1.5, 1 are 0, 1, -1.5, 1. The traces c are 1, 0.5, 1, 1.
     assert rows["advantage"].tolist() == [0.375, 0.75, -1, 1] and rows["target"].tolist() == [1.375, 0.75, 1, 1]
@@ -81,10 +93,10 @@ def test_vtrace_by_hand_from_refreshed_values_and_ratios():
 def test_priorities_and_annealed_weights_by_hand():
     reward = [[1, -4, 50], [0, 5, 50]]  # sizes 1 and 9, whose roots give shares of 1/4 and 3/4
     settings = {"granularity": "trajectory", "priority": 0.5, "priority_beta": 0.5, "minibatches": 3, "epochs": 200}
-    feed = feed_of(reward, **settings)
+    ppo = ppo_for(reward, **settings)
     for progress, beta in ((0, 0.5), (1, 1)):
-        rows = rows_of(feed, reward, valid=[[True, True, False]] * 2)
-        drawn = torch.cat(list(feed.minibatches(rows, progress)))
+        rows = rows_of(ppo, reward, valid=[[True, True, False]] * 2, progress=progress)
+        drawn = torch.cat(list(indices(ppo)))
         assert (drawn.bincount(minlength=3) / 600).tolist() == pytest.approx([0.25, 0.75, 0], abs=0.05)
         low, high = 0.5**-beta, 1.5**-beta
         assert rows["advantage"].tolist() == pytest.approx([low, -4 * high, 0, 0, 5 * high, 0], rel=1e-4)
@@ -115,8 +127,7 @@ def test_garbage_in_a_batchs_invalid_rows_gives_the_same_update(mode, memory):
             columns = [batch.action, batch.reward, *batch.extras.values(), *(each[:-1] for each in batch.obs.values())]
             for column in columns if spoil else ():
                 column[invalid] = 1000 * torch.randn(column[invalid].shape, generator=torch.Generator().manual_seed(0))
-            ppo.observe(batch)
-            metrics = {name: value.clone() for name, value in ppo.update(0.5).items()}
+            metrics = {name: value.clone() for name, value in ppo.run_iteration(batch, 0.5).items()}
         results.append((metrics, ppo.policy.state_dict()))
     assert_close(*results, rtol=0, atol=0)
     assert metrics["skipped_updates"] == 0 and metrics["updates"] > 0
@@ -129,7 +140,7 @@ def test_explained_variance_is_that_of_the_values_before_the_update():
 
 @pytest.mark.parametrize("settings", [MODES["filtered"] | {"minibatches": 8}, PRIORITISED | {"optimizer": "muon"}])
 @pytest.mark.traced
-def test_compiled_feeds_match_eager_ones_and_compile_once(settings):
+def test_compiled_samplers_match_eager_ones_and_compile_once(settings):
     accel = Accelerator(compile_mode="default")
     fast, slow = (engine(partial(Scripted, with_absences), accel=each, **settings) for each in (accel, None))
     counts = [0]
@@ -203,13 +214,14 @@ def test_muon_matches_pytorchs_on_hidden_matrices_and_adam_elsewhere():
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(5, 12), nn.Tanh(), nn.Linear(12, 3))
     theirs, before = copy.deepcopy(ours), weights(ours)
-    flat = Muon(ours, [ours[2]], 0.01, 1e9, weight_decay=0.5)
+    flat = Muon(ours, [ours[2]], 0.01, 1e9, 1e-5, weight_decay=0.5)
     peers = [
         torch.optim.Muon([theirs[0].weight], 0.01, weight_decay=0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([theirs[0].bias, *theirs[2].parameters()], 0.01, eps=1e-5, weight_decay=0.5),
     ]
     for rows in torch.randn(4, 32, 5):
-        flat.apply(flat.gradient(ours(rows).square().sum()), torch.tensor(True))
+        gradients = torch.autograd.grad(ours(rows).square().sum(), list(ours.parameters()))
+        flat.apply(nn.utils.parameters_to_vector(gradients), torch.tensor(True))
         theirs.zero_grad()
         theirs(rows).square().sum().backward()
         for peer in peers:

@@ -54,7 +54,7 @@ class Algorithm(metaclass=_FinishedAfterInit):
     """Whether it may run with `learners` above 1. It may if an `Update` makes every change to the weights."""
 
     def __init__(self, policy: Policy, config: Any, accel: Accelerator, seed: int) -> None:
-        self.policy, self.accel = policy, accel
+        self.policy, self.accel, self._policy_keys = policy, accel, set(policy.state_dict())
         self.steps_taken, self.run_progress = 0, 0.0
         self._schedules = {name: value for name, value in config if isinstance(value, Schedule)}
         current: dict[str, Any] = {
@@ -123,6 +123,11 @@ class Algorithm(metaclass=_FinishedAfterInit):
             raise ConfigError(
                 f"{type(self).__name__}.__init__ must call super().__init__(policy, config, accel, seed)."
             )
+        if added := sorted(self.policy.state_dict().keys() - self._policy_keys):
+            raise ConfigError(
+                f"The algorithm added '{added[0]}' to the policy, which `load` couldn't rebuild. Make it an attribute "
+                "of the algorithm instead, or give it as model.encoder."
+            )
         parts = Parts(self, self.policy)
         parts.place(self.accel)
         limit = getattr(self.config, "max_grad_norm", None)
@@ -130,6 +135,8 @@ class Algorithm(metaclass=_FinishedAfterInit):
         self._added = {name: Adam(each, self.config.lr, limit) for name, each in parts.unoptimized().items()}
         self._parts = Parts(self, self.policy)
         self._all_updates, self._all_optimizers = self._parts.of_type(Update), self._parts.of_type(Adam)
+        if self.accel.group.world_size > 1 and not self._all_updates:
+            raise ConfigError("With several learners, an algorithm must learn through hotlap.Update, which joins them.")
         for attribute, update in self._all_updates.items():
             update.added = list(self._added.values())
             self._all_optimizers[f"{attribute}.optimizer"] = update.optimizer

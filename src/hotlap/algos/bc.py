@@ -79,10 +79,10 @@ class BC(PPO):
         label = label_of(self.policy.head, [batch.action.flatten(0, 1)])
         return {"label": label.unflatten(0, batch.valid.shape)}
 
-    def _objective(self, rows: Minibatch, columns: Named) -> tuple[Tensor, Named]:
-        imitation = imitation_loss(self.policy.head, rows.parameters, columns["label"])
+    def _objective(self, rows: Minibatch) -> tuple[Tensor, Named]:
+        imitation = imitation_loss(self.policy.head, rows.parameters, rows.columns["label"])
         value_loss = (rows.value - rows.target).square()
         metrics = {"imitation_loss": imitation, "value_loss": value_loss, "entropy": rows.entropy}
-        if (agreed := agreement(self.policy.head, rows.parameters.detach(), columns["label"])) is not None:
+        if (agreed := agreement(self.policy.head, rows.parameters.detach(), rows.columns["label"])) is not None:
             metrics["agreement"] = agreed
         return imitation + self.config.value_coef * value_loss, metrics

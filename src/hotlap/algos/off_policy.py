@@ -73,7 +73,6 @@ class OffPolicy(Algorithm):
         self.replay.add(batch)
         self._observe_rewards(batch, *self._rewards.observe(batch))
 
-    @torch.no_grad()
     def update(self, progress: float) -> Named:
         """Make the updates that the steps since the warm-up have earned."""
         config, self._generator = self.config, self._draws.next()

@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017). Each iteration estimates advantages, and then runs epochs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -42,7 +42,7 @@ OWN_METRICS = [
 
 @dataclass(frozen=True, kw_only=True)
 class Minibatch:
-    """What PPO's loss is computed from. Every tensor is [n, ...], and the last five have gradients."""
+    """What PPO's loss gets. Every tensor is [n, ...], and those from `parameters` to `value` have gradients."""
 
     obs: Observations
     """The raw observations, by group."""
@@ -66,6 +66,8 @@ class Minibatch:
     """The entropy of the action distribution."""
     value: Tensor
     """The critic's value now."""
+    columns: dict[str, Tensor] = field(default_factory=dict)
+    """All that `estimate` and `extra_columns` returned for these rows, by name."""
 
 
 class PPO(OnPolicy):
@@ -131,21 +133,21 @@ class PPO(OnPolicy):
             obs=rows.obs, action=rows.action, action_mask=rows.mask,
             advantage=old["advantage"], target=old["target"], old_value=old["value"],
             parameters=parameters, log_prob=log_prob, ratio=log_ratio.exp(), entropy=head.entropy(parameters),
-            value=value,
+            value=value, columns=old,
         )  # fmt: skip
-        loss, metrics = self._objective(minibatch, old)
+        loss, metrics = self._objective(minibatch)
         with torch.no_grad():
             self._sampler.record(rows.index, rows.used, value.detach(), minibatch.ratio.detach())
             clipped = ((minibatch.ratio - 1).abs() > self.config.clip).float()
             return loss, metrics | {"kl": sampled_kl(log_ratio), "clip_fraction": clipped}
 
-    def _objective(self, rows: Minibatch, columns: Named) -> tuple[Tensor, Named]:
+    def _objective(self, rows: Minibatch) -> tuple[Tensor, Named]:
         """Return `loss`, plus the pull towards the policy that the run started from if it has an anchor."""
         loss, metrics = self.loss(rows)
         metrics = {f"loss/{name}" if name in OWN_METRICS else name: values for name, values in metrics.items()}
         if self._anchor is None:
             return loss, metrics
-        kl = divergence(self.policy.head, rows.parameters, self._anchor.policy.head, columns["anchor"])
+        kl = divergence(self.policy.head, rows.parameters, self._anchor.policy.head, rows.columns["anchor"])
         return loss + self.config.anchor * kl, metrics | {"anchor_kl": kl}
 
     def _adapt_rate(self, means: Named) -> None:

@@ -190,6 +190,11 @@ class Policy(nn.Module):
         """Return the observations as the critic reads them, normalised and encoded: [n, features]."""
         return self._encode(len(self._branches) - 1, obs, cache)
 
+    @property
+    def critic_width(self) -> int:
+        """The number of those features."""
+        return sum(branch.encoder.width for branch in self._branches[-1])
+
     def q_values(self, obs: Observations, action: Tensor) -> Tensor:
         """Return each twin critic's value [2, n] of the raw actions, in units of `return_scale`."""
         return self.twins.expected(self.twins(self.critic_features(obs), action))
