@@ -1,5 +1,6 @@
 """What SAC, FastSAC and DQN have in common."""
 
+import copy
 import signal
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,6 @@ from test_export import Noise, open_export
 from torch.testing import assert_close
 from toys import Aim, Constant, Scripted, box
 
-import copy
 import hotlap
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos import sac
@@ -78,7 +78,10 @@ def test_updates_follow_the_ratio_after_the_warm_up(ratio, updates):
 def test_a_schedule_reaches_every_optimiser():
     collector, learner = off_policy(Aim, "sac", schedule="linear", lr=0.02)
     iterate(collector, learner, progress=0.75)
-    assert [each.lr.item() for each in (learner.critic_step.optimizer, learner.actor_step.optimizer, learner.alpha_optimizer)] == pytest.approx([0.005] * 3)
+    assert [
+        each.lr.item()
+        for each in (learner.critic_step.optimizer, learner.actor_step.optimizer, learner.alpha_optimizer)
+    ] == pytest.approx([0.005] * 3)
 
 
 @pytest.mark.parametrize("name", [slow("sac"), "fastsac", slow("dqn")])

@@ -15,7 +15,6 @@ from toys import Aim, Echo
 import hotlap
 from hotlap import ConfigError
 from hotlap.accel.accelerator import Accelerator
-from hotlap.nn.policy import build_policy
 from hotlap.store.folder import RunFolder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -49,7 +48,9 @@ each_of_the_four = pytest.mark.parametrize("name", ["td3", "pqn", "HuberSAC", "P
 
 
 @each_of_the_four
-@pytest.mark.parametrize("where", [{}, slow({"workers": 2}), slow({"learners": 2}), slow({"compile": "default"})], ids=str)
+@pytest.mark.parametrize(
+    "where", [{}, slow({"workers": 2}), slow({"learners": 2}), slow({"compile": "default"})], ids=str
+)
 def test_it_resumes_exactly(name, where):
     make_env, settings = case(name)
     whole = hotlap.train(make_env, **settings, **where)
@@ -58,7 +59,9 @@ def test_it_resumes_exactly(name, where):
     assert_same_state(hotlap.resume(stopped.folder, modules=own, quiet=True), whole)
     assert_close(saved_parts(stopped.folder), saved_parts(whole.folder), rtol=0, atol=0)
     last = read_metrics(whole.folder)[-1]
-    assert last["updates"] > 0 and last["skipped_updates"] == 0 and (last["compile_seconds"] > 0) == ("compile" in where)
+    assert (
+        last["updates"] > 0 and last["skipped_updates"] == 0 and (last["compile_seconds"] > 0) == ("compile" in where)
+    )
 
 
 @each_of_the_four
@@ -97,7 +100,11 @@ class Regression(hotlap.Algorithm):
         self.batches, self.history = 0, torch.zeros(0)
 
     def observe(self, batch):
-        self.rows = {"obs": batch.obs["obs"][:-1].flatten(0, 1), "y": batch.reward.flatten(), "valid": batch.valid.flatten()}
+        self.rows = {
+            "obs": batch.obs["obs"][:-1].flatten(0, 1),
+            "y": batch.reward.flatten(),
+            "valid": batch.valid.flatten(),
+        }
         self.batches, self.history = self.batches + 1, torch.cat([self.history, batch.reward.mean()[None]])
 
     def update(self, progress):
@@ -174,7 +181,9 @@ def test_an_optimisers_state_follows_names_and_not_positions():
     saved = hotlap.Adam({"a": first, "b": second}, lr=0.1)
     saved.apply(torch.tensor([10.0, 20]), torch.tensor(True))
     (reordered := hotlap.Adam({"b": second, "a": first}, lr=0.1)).load_state_dict(saved.state_dict())
-    assert {name: each.item() for name, each in reordered.state_dict()["mean"].items()} == pytest.approx({"a": 1, "b": 2})
+    assert {name: each.item() for name, each in reordered.state_dict()["mean"].items()} == pytest.approx(
+        {"a": 1, "b": 2}
+    )
     with pytest.raises(ConfigError, match="differ in the parameter 'b'"):
         hotlap.Adam({"a": first}, lr=0.1).load_state_dict(saved.state_dict())
 

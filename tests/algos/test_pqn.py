@@ -47,7 +47,9 @@ def test_targets_bootstrap_from_legal_actions_alone():
 
 @pytest.mark.parametrize(("ending", "value"), [("truncated", 6), ("terminated", 3)])
 def test_it_learns_the_true_value_in_reward_units(ending, value):
-    agent = hotlap.train(lambda: Constant(3.0, ending), **tiny("pqn", gamma=0.5, lr=0.01, schedule="linear"), steps=3000)
+    agent = hotlap.train(
+        lambda: Constant(3.0, ending), **tiny("pqn", gamma=0.5, lr=0.01, schedule="linear"), steps=3000
+    )
     assert agent.value(np.zeros((1, 1))).item() == pytest.approx(value, rel=0.05)
 
 

@@ -79,7 +79,9 @@ def test_one_update_moves_the_targets_by_tau_and_the_temperature_towards_its_ent
     before = weights(sac.target.network)
     assert iterate(collector, sac)["updates"] == 1
     assert_close(weights(sac.target.network), 0.75 * before + 0.25 * weights(sac.policy.twins))
-    assert sac.log_alpha.item() == pytest.approx(0.01 * direction) and not torch.equal(weights(sac.target.network), before)
+    assert sac.log_alpha.item() == pytest.approx(0.01 * direction) and not torch.equal(
+        weights(sac.target.network), before
+    )
 
 
 @pytest.mark.parametrize("name", ["sac", "fastsac"])

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,6 @@ from hotlap.algos.parts.muon import Muon, orthogonalize
 from hotlap.algos.ppo import PPO
 from hotlap.data.flat_rollout import FlatRollout
 from hotlap.nn.policy import build_policy
-from types import SimpleNamespace
 from hotlap.ops.priorities import sample_distinct
 
 PRIORITISED = {"granularity": "trajectory", "priority": 0.8, "vtrace": True}
