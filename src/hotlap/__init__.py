@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hotlap.algos.on_policy import OnPolicy, OnPolicyConfig
     from hotlap.algos.parts.adam import Adam
     from hotlap.algos.parts.estimator import Outcomes
-    from hotlap.algos.parts.target import Target
+    from hotlap.algos.parts.target import TargetNetwork
     from hotlap.algos.parts.update import Update
     from hotlap.algos.ppo import PPO, Minibatch
     from hotlap.algos.ppo_config import PPOConfig
@@ -62,7 +62,7 @@ _LAZY = {
     "algos.on_policy": ("OnPolicy", "OnPolicyConfig"),
     "algos.parts.adam": ("Adam",),
     "algos.parts.estimator": ("Outcomes",),
-    "algos.parts.target": ("Target",),
+    "algos.parts.target": ("TargetNetwork",),
     "algos.parts.update": ("Update",),
     "algos.ppo": ("PPO", "Minibatch"),
     "algos.ppo_config": ("PPOConfig",),
@@ -142,7 +142,7 @@ __all__ = [
     "SquashedHead",
     "Step",
     "TD3Config",
-    "Target",
+    "TargetNetwork",
     "Transitions",
     "TwinCritic",
     "Update",

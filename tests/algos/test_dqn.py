@@ -75,7 +75,7 @@ def test_the_target_network_is_copied_on_schedule():
     current = []
     for _ in range(6):
         iterate(collector, dqn)
-        current.append(torch.equal(weights(dqn.target), weights(dqn.policy)))
+        current.append(torch.equal(weights(dqn.target.network), weights(dqn.policy)))
     assert current == [False, False, True] * 2
 
 

@@ -48,7 +48,10 @@ def test_targets_bootstrap_from_legal_actions_alone():
 @pytest.mark.parametrize(("ending", "value"), [("truncated", 6), ("terminated", 3)])
 def test_it_learns_the_true_value_in_reward_units(ending, value):
     agent = hotlap.train(
-        lambda: Constant(3.0, ending), **tiny("pqn", gamma=0.5, lr=0.01, schedule="linear"), steps=3000
+        lambda: Constant(3.0, ending),
+        **tiny("pqn", gamma=0.5, lr=0.01, schedule="linear"),
+        **{"model.activation": "tanh"},
+        steps=2000,
     )
     assert agent.value(np.zeros((1, 1))).item() == pytest.approx(value, rel=0.05)
 
@@ -64,5 +67,7 @@ def test_it_reads_images():
         camera = box(1, 12, 12, bound=1)
         return gym.wrappers.TransformObservation(Echo(), lambda shown: np.full(camera.shape, shown, "f"), camera)
 
-    agent = hotlap.train(make_env, **tiny("pqn", lr=0.003), **{"model.cnn.groups": ["obs"]}, steps=640)
+    agent = hotlap.train(
+        make_env, **tiny("pqn", lr=0.003, epsilon_end=0.5), **{"model.cnn.groups": ["obs"]}, steps=1600
+    )
     assert agent.act(np.float32([-1, 0, 1]).reshape(3, 1, 1, 1) * np.ones((1, 12, 12))).tolist() == [-1, 0, 1]

@@ -199,7 +199,7 @@ def test_offloading_on_a_gpu(mode):
 def test_a_setting_of_the_other_granularity_is_refused_unless_a_recipe_gave_it():
     with pytest.raises(ConfigError, match=r"algo\.priority has no effect, as it needs algo\.granularity=trajectory"):
         hotlap.train(Aim, **tiny("ppo", priority=0.5), steps=32)
-    assert hotlap.PPOConfig(priority=0.5).resolved(slots=4, has_memory=False).priority == 0
+    assert engine(Aim, priority=0.5)[1].config.priority == 0
 
 
 @pytest.mark.parametrize("shape", [(4, 9), (9, 4)])

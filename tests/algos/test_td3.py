@@ -62,7 +62,7 @@ def test_it_learns_to_aim_within_lopsided_bounds():
 
 
 def test_discrete_actions_are_refused():
-    with pytest.raises(hotlap.ConfigError, match="TD3 need continuous actions"):
+    with pytest.raises(hotlap.ConfigError, match="continuous actions, as does TD3"):
         hotlap.train(Echo, **tiny("td3"))
 
 

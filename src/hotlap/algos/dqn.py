@@ -11,7 +11,7 @@ from hotlap.algos.base import Named
 from hotlap.algos.dqn_config import DQNConfig
 from hotlap.algos.off_policy import OffPolicy
 from hotlap.algos.parts.adam import Adam
-from hotlap.algos.parts.target import Target
+from hotlap.algos.parts.target import TargetNetwork
 from hotlap.algos.parts.update import Update
 from hotlap.data.replay import Transitions
 from hotlap.nn.policy import Policy
@@ -32,7 +32,7 @@ class DQN(OffPolicy):
     def __init__(self, policy: Policy, config: DQNConfig, accel: Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
         self.anchor = copy.deepcopy(policy).requires_grad_(False) if config.anchor else None
-        self.target = Target(policy)
+        self.target = TargetNetwork(policy)
         self.critic_step = Update(self.critic_loss, Adam(policy, self.config.lr, config.max_grad_norm), accel)
 
     def explore(self) -> Named:

@@ -13,7 +13,7 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.base import Named
 from hotlap.algos.off_policy import OffPolicy
 from hotlap.algos.parts.adam import Adam
-from hotlap.algos.parts.target import Target
+from hotlap.algos.parts.target import TargetNetwork
 from hotlap.algos.parts.update import Update
 from hotlap.algos.parts.value_range import CHECK_EVERY, ValueRange
 from hotlap.algos.sac_config import FastSACConfig, SACConfig
@@ -36,7 +36,7 @@ class SAC(OffPolicy):
 
     def __init__(self, policy: Policy, config: SACConfig, accel: Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
-        self.target = Target(policy.twins)
+        self.target = TargetNetwork(policy.twins)
         self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha), device=accel.device))
         options = (self.config.lr, config.max_grad_norm, (0.9, config.beta2))
         critic = Adam(policy.critic_parameters(), *options, weight_decay=config.weight_decay)

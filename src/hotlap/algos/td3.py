@@ -45,7 +45,7 @@ class TD3(hotlap.OffPolicy):
 
     def __init__(self, policy: hotlap.Policy, config: TD3Config, accel: hotlap.Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
-        self.target = hotlap.Target(policy)
+        self.target = hotlap.TargetNetwork(policy)
         critic = hotlap.Adam(policy.critic_parameters(), self.config.lr, config.max_grad_norm)
         actor = hotlap.Adam(policy.actor_parameters(), self.config.lr, config.max_grad_norm)
         self.critic_step = hotlap.Update(self.critic_loss, critic, accel)

@@ -358,5 +358,5 @@ def _make_head(features: int, spec: Spec, config: ModelConfig, networks: Network
     if networks.head == "stochastic":
         return make_stochastic_head(features, spec.action, config.initial_std)
     if not isinstance(spec.action, DiscreteAction):
-        raise ConfigError("DQN and PQN need one Discrete action. Use algo=ppo for any other, or algo=sac for a Box.")
+        raise ConfigError("DQN needs one Discrete action, as does PQN. Use algo=ppo for others, or algo=sac for a Box.")
     return ActionValueHead(features, spec.action, networks)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.parts.adam import Adam
-from hotlap.algos.parts.target import Target
+from hotlap.algos.parts.target import TargetNetwork
 from hotlap.algos.parts.update import Update
 from hotlap.errors import ConfigError
 
@@ -40,7 +40,7 @@ class Parts:
             if isinstance(part, nn.Parameter):
                 part.data = part.data.to(accel.device)
                 part.data.copy_(accel.group.broadcast(part.detach))
-            elif isinstance(part, nn.Module | Target):
+            elif isinstance(part, nn.Module | TargetNetwork):
                 part.to(accel.device)
                 if accel.group.world_size > 1:
                     part.load_state_dict(accel.group.broadcast(part.state_dict))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Target:
+class TargetNetwork:
     """A copy of a network that trails behind it, so that Bellman targets don't move with each step.
 
     Calling it calls the copy. Only the trainable weights are its own: it shares the normalisers and other buffers.

@@ -112,7 +112,9 @@ def continuous_parts(spec: Spec) -> dict[str, ContinuousAction]:
     """Return the parts of the action by name, or refuse an action that has a discrete one."""
     parts = {name: part for name, part in spec.action_parts.items() if isinstance(part, ContinuousAction)}
     if others := set(spec.action_parts) - set(parts):
-        raise ConfigError(f"SAC and TD3 need continuous actions, but '{min(others)}' is discrete. Use algo=ppo or dqn.")
+        raise ConfigError(
+            f"SAC needs continuous actions, as does TD3, but '{min(others)}' is discrete. Use algo=ppo or dqn."
+        )
     return parts
 
 
@@ -123,8 +125,8 @@ def _bounds(spec: Spec, given: tuple[float, ...] | None) -> dict[str, np.ndarray
     for name, part in parts.items():
         if given is None and (clips or np.abs([part.low, part.high]).max() >= UNBOUNDED):
             raise ConfigError(
-                f"SAC and TD3 need finite action bounds, and '{name}' lacks some. Give the action space its real "
-                "bounds, or say how far actions may reach with algo.action_bounds."
+                f"SAC needs finite action bounds, as does TD3, and '{name}' lacks some. Give the action space its "
+                "real bounds, or say how far actions may reach with algo.action_bounds."
             )
     edges = np.cumsum([len(part.low) for part in parts.values()])
     if given is not None and len(given) not in (1, edges[-1]):
