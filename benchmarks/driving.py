@@ -12,7 +12,7 @@ import torch
 from common import describe_machine, in_fresh_process, print_header, print_row
 
 import hotlap
-from hotlap.evaluation.quota import Quota
+from hotlap.evaluation.counting import EpisodeCounter
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.drive import METRICS, DriveEnv
 from hotlap.tasks.driving.recipes import EVALUATION
@@ -37,11 +37,15 @@ def cells(results) -> str:
 def baseline(driver, maps: str | None) -> dict[str, float]:
     """On the trips that `hotlap eval` would count."""
     env = DriveEnv(DriveConfig(**EVALUATION, maps=maps), WORLDS)
-    step, quota, totals = env.reset(0), Quota(env.spec, np.full(WORLDS, TRIPS // WORLDS)), dict.fromkeys(METRICS, 0.0)
+    step, counter, totals = (
+        env.reset(0),
+        EpisodeCounter(env.spec, np.full(WORLDS, TRIPS // WORLDS)),
+        dict.fromkeys(METRICS, 0.0),
+    )
     torch.manual_seed(0)
-    while not quota.met:
+    while not counter.complete:
         valid, step = step.valid.numpy().copy(), env.step(driver(env.spec.slots))
-        ended = quota.advance(valid, (step.terminated | step.truncated).numpy())[1]
+        ended = counter.advance(valid, (step.terminated | step.truncated).numpy())[1]
         totals = {name: total + step.metrics[name][ended].sum().item() / TRIPS for name, total in totals.items()}
     return totals
 

@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from hotlap.algos.sac_config import FastSACConfig, SACConfig
     from hotlap.algos.schedule import Schedule
     from hotlap.algos.td3 import TD3, TD3Config
+    from hotlap.analysis.checking import CheckReport, check
+    from hotlap.analysis.profile_report import Profile
+    from hotlap.analysis.profiling import profile
+    from hotlap.analysis.reports.reporting import report
     from hotlap.config.recipes import Recipe
     from hotlap.data.batch import Batch
     from hotlap.data.flat_rollout import Rows
@@ -37,6 +41,7 @@ if TYPE_CHECKING:
     from hotlap.deploy.exporting import export
     from hotlap.envs.protocol import Env, Step
     from hotlap.envs.spec import ContinuousAction, DiscreteAction, Group, MultiDiscreteAction, Spec
+    from hotlap.evaluation.playback import play
     from hotlap.evaluation.scoring import evaluate
     from hotlap.nn.config import ModelConfig
     from hotlap.nn.critics import TwinCritic
@@ -71,6 +76,10 @@ _LAZY = {
     "algos.sac_config": ("FastSACConfig", "SACConfig"),
     "algos.schedule": ("Schedule",),
     "algos.td3": ("TD3", "TD3Config"),
+    "analysis.checking": ("CheckReport", "check"),
+    "analysis.profile_report": ("Profile",),
+    "analysis.profiling": ("profile",),
+    "analysis.reports.reporting": ("report",),
     "config.recipes": ("Recipe",),
     "data.batch": ("Batch",),
     "data.flat_rollout": ("Rows",),
@@ -79,6 +88,7 @@ _LAZY = {
     "deploy.exporting": ("export",),
     "envs.protocol": ("Env", "Step"),
     "envs.spec": ("ContinuousAction", "DiscreteAction", "Group", "MultiDiscreteAction", "Spec"),
+    "evaluation.playback": ("play",),
     "evaluation.scoring": ("evaluate",),
     "nn.config": ("ModelConfig",),
     "nn.critics": ("TwinCritic",),
@@ -107,6 +117,7 @@ __all__ = [
     "BCConfig",
     "Batch",
     "CategoricalHead",
+    "CheckReport",
     "ConfigError",
     "ContinuousAction",
     "DQNConfig",
@@ -131,6 +142,7 @@ __all__ = [
     "PPOConfig",
     "PQNConfig",
     "Policy",
+    "Profile",
     "RandomStream",
     "Recipe",
     "Replay",
@@ -146,10 +158,14 @@ __all__ = [
     "Transitions",
     "TwinCritic",
     "Update",
+    "check",
     "evaluate",
     "export",
     "generalized_advantages",
     "load",
+    "play",
+    "profile",
+    "report",
     "resume",
     "train",
 ]

@@ -11,15 +11,11 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from hotlap.errors import ConfigError, HotlapError, RunError
-
-if TYPE_CHECKING:
-    from hotlap.deploy.agent import Agent
-    from hotlap.evaluation.scoring import Trial
 
 UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
@@ -79,11 +75,12 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run's deterministic policy. It takes seed=N, opponent=X, target=X and env.KEY=VALUE."""
-    from hotlap.evaluation.scoring import run_trial
+    from hotlap.config.overrides import parse_overrides
+    from hotlap.evaluation.scoring import evaluate_run
 
-    with contextlib.redirect_stdout(sys.stderr):  # whatever an environment prints stays out of the result
-        agent, trial = _agent_and_trial(run, checkpoint, episodes, overrides)
-        results = run_trial(agent, None, trial)
+    # Whatever an environment prints stays out of the result.
+    with contextlib.redirect_stdout(sys.stderr), _repeating_the_command():
+        results = evaluate_run(run, None, {"episodes": episodes} | parse_overrides(overrides or ()), checkpoint)
     print(json.dumps(results) if as_json else "\n".join(f"{name:<16}{value:.5g}" for name, value in results.items()))
 
 
@@ -97,26 +94,14 @@ def play(
     checkpoint: Checkpoint = "last",
 ) -> None:
     """Watch a run's policy in a window, or mahjong in the terminal. It takes the settings that eval does."""
-    from gymnasium.error import DependencyNotInstalled
+    from hotlap.config.overrides import parse_overrides
+    from hotlap.evaluation.playback import play_run
 
-    from hotlap.evaluation.playback import is_narrated, narrate, record, watch
-
-    agent, trial = _agent_and_trial(run, checkpoint, sys.maxsize if episodes is None else episodes, overrides)
-    narrated = is_narrated(agent, trial)
-    if video if narrated else log:
-        raise ConfigError("Mahjong is shown as text, and saved with --log. Other tasks are saved with --video.")
-    if trial.episodes == sys.maxsize and (narrated or video):
-        trial = trial.model_copy(update={"episodes": 1})
-    try:
-        if narrated:
-            narrate(agent, trial, log and log.expanduser())
-        elif video is None:
-            watch(agent, trial)
-        else:
-            record(agent, trial, video.expanduser())
-            print(video)
-    except DependencyNotInstalled as error:  # Gymnasium looks for its drawing libraries only when it draws
-        raise ConfigError(str(error)) from None
+    values = ({} if episodes is None else {"episodes": episodes}) | parse_overrides(overrides or ())
+    with _repeating_the_command():
+        play_run(run, None, values, checkpoint, video, log)
+    if video:
+        print(video)
 
 
 @app.command()
@@ -152,7 +137,7 @@ def profile(
     from hotlap.config.overrides import parse_overrides
 
     with contextlib.redirect_stdout(sys.stderr):
-        report = profiling.profile(target, parse_overrides(overrides or ()), seconds, trace and trace.expanduser())
+        report = profiling.profile_target(target, parse_overrides(overrides or ()), seconds, trace)
     print(json.dumps(vars(report)) if as_json else report)
 
 
@@ -177,21 +162,8 @@ def report(
     from hotlap.analysis.reports import reporting
 
     with contextlib.redirect_stdout(sys.stderr):
-        written = reporting.report(runs, output.expanduser(), episodes)
+        written = reporting.report(runs, output=output, episodes=episodes)
     print(written)
-
-
-def _agent_and_trial(run: str, checkpoint: str, episodes: int, overrides: list[str] | None) -> tuple["Agent", "Trial"]:
-    from hotlap.config.modules import take_modules
-    from hotlap.config.overrides import parse_overrides
-    from hotlap.evaluation.scoring import Trial, load_for_trial
-    from hotlap.settings import validate
-
-    values = parse_overrides(overrides or ())
-    modules = take_modules(values)
-    trial = validate(Trial, {"episodes": episodes} | values)
-    with _repeating_the_command():
-        return load_for_trial(run, checkpoint, modules, trial), trial
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from helpers import finish, start
 from toys import Scripted, box
 
+import hotlap
 from hotlap.analysis import checking, deadline
-from hotlap.analysis.checking import check_target
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +90,7 @@ class Flawed(gym.Env):
     ],
 )
 def test_each_flaw_is_one_finding_with_its_fix(flaw, problem, fix):
-    (finding,) = check_target(Flawed, {"env": {"flaws": flaw}}).findings
+    (finding,) = hotlap.check(Flawed, env={"flaws": flaw}).findings
     assert re.search(problem, finding.problem) and fix in finding.fix
 
 
@@ -105,13 +105,13 @@ def test_each_flaw_is_one_finding_with_its_fix(flaw, problem, fix):
     ],
 )
 def test_it_holds_a_hotlap_env_to_the_protocol(tamper, problem):
-    assert problem in str(check_target(lambda: Scripted(lambda _, step: tamper(step)), {}))
+    assert problem in str(hotlap.check(lambda: Scripted(lambda _, step: tamper(step))))
 
 
 def test_a_time_limit_beyond_the_checks_reach_is_trusted():
     gym.register("Long-v0", Flawed, max_episode_steps=5000, kwargs={"flaws": "endless"})
     try:
-        assert not check_target("gym:Long-v0", {}).findings
+        assert not hotlap.check("gym:Long-v0").findings
     finally:
         del gym.registry["Long-v0"]
 
@@ -119,12 +119,12 @@ def test_a_time_limit_beyond_the_checks_reach_is_trusted():
 @pytest.mark.parametrize("name", ["CartPole", "Pendulum", "Taxi", "FrozenLake", "Blackjack", "MountainCarContinuous"])
 def test_sound_gymnasium_environments_have_no_findings(name):
     newest = max(each for each in gym.registry if each.startswith(f"{name}-v"))
-    assert list(check_target(f"gym:{newest}", {}).findings) == []
+    assert list(hotlap.check(f"gym:{newest}").findings) == []
 
 
 def test_the_go1_has_no_findings():
     pytest.importorskip("mjbatch")
-    report = check_target("go1-walk", {})
+    report = hotlap.check("go1-walk")
     assert not report.findings and "'privileged': float32 (13,), read as numbers by the critic" in str(report)
 
 
@@ -153,9 +153,9 @@ def test_an_algorithm_that_does_not_suit_the_actions_is_a_mistake(command):
 def test_a_call_that_hangs_is_interrupted_and_named(flaws, call, monkeypatch):
     monkeypatch.setattr(deadline, "GRACE_SECONDS", 0.5)
     monkeypatch.setattr(deadline.faulthandler, "dump_traceback_later", lambda *_, **__: None)  # it would end pytest
-    check_target(Flawed, {})  # so that no import counts against the short limit
+    hotlap.check(Flawed)  # so that no import counts against the short limit
     handler = signal.getsignal(signal.SIGALRM)
-    (finding,) = check_target(Flawed, {"env": {"flaws": flaws}, "timeout": 0.5}).findings
+    (finding,) = hotlap.check(Flawed, env={"flaws": flaws}, timeout=0.5).findings
     assert re.match(rf"{call} did not finish within 0.5 s \(.*test_check.py, line", finding.problem)
     assert signal.getsignal(signal.SIGALRM) == handler and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 

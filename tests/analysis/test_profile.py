@@ -9,7 +9,6 @@ from torch import nn
 from toys import Aim, Echo
 
 import hotlap
-from hotlap.analysis.profiling import profile
 
 DELAY = 0.02  # far more than any real stage takes here
 
@@ -41,7 +40,7 @@ class SlowLoss(hotlap.PPO):
 def profiled(target, name="ppo", model=None, **algo):
     settings = tiny(name, **algo) | {"num_envs": 2, "compile": "off", "model": {"hidden": [8], **(model or {})}}
     del settings["quiet"]
-    return profile(target, settings, 0.1)
+    return hotlap.profile(target, seconds=0.1, **settings)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,9 @@ def test_it_finds_a_planted_delay_and_its_stages_add_up(stage, target, settings)
 
 
 def test_it_finds_a_delay_in_a_users_loss():
-    report = profile(Aim, {"algo": {"name": SlowLoss, "horizon": 4, "epochs": 1}, "num_envs": 2, "compile": False}, 0.1)
+    report = hotlap.profile(
+        Aim, seconds=0.1, algo={"name": SlowLoss, "horizon": 4, "epochs": 1}, num_envs=2, compile=False
+    )
     assert report.bottleneck == "update" and "algo.epochs" in report.advice[0]
 
 

@@ -219,3 +219,15 @@ def test_a_long_log_is_averaged_in_the_memory_of_a_short_one():
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0] and summary.steps_per_second == pytest.approx(12_800, rel=1e-3)
     assert summary.points("step", "y").tolist() == [[x + 63.5, 2 * x + 127] for x in range(0, 25_600, 128)]
+
+
+def test_the_function_takes_agents_folders_and_lists_of_them():
+    agent = hotlap.train(lambda: Constant(), **TINY, steps=32, out="runs/a")
+    hotlap.train(Constant, **TINY, steps=32, out="runs/b")
+    page = hotlap.report(agent, "runs/b")
+    assert page == Path("report.html") and {"runs/a", "runs/b"} <= set(Page(page).texts)
+    assert Page(hotlap.report(sorted(Path("runs").iterdir()), output="other.html")).texts == Page(page).texts
+    assert Page(hotlap.report([agent, "runs/b"], episodes=2, make_env=lambda: Constant(7.25))).texts.count("7.25") == 2
+    for runs, settings in (([], {}), ([3], {}), (agent, {"make_env": Constant})):
+        with pytest.raises(hotlap.ConfigError):
+            hotlap.report(runs, **settings)

@@ -1,6 +1,6 @@
 """`hotlap check`: try a target with random actions, and report what would spoil training."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from pydantic import Field
 from hotlap.analysis.deadline import Deadline, Overdue
 from hotlap.config.configuring import configure
 from hotlap.envs.adapters.rsl_rl import RslRlEnv
-from hotlap.envs.checks.findings import Findings, Recording, unbounded_actions
+from hotlap.envs.checks.findings import Finding, Findings, Recording, unbounded_actions
 from hotlap.envs.checks.first_steps import FirstSteps
 from hotlap.envs.checks.probe import Probe
 from hotlap.envs.spec import ContinuousAction, Spec
@@ -20,6 +20,7 @@ from hotlap.nn.config import ModelConfig
 from hotlap.nn.networks import Networks
 from hotlap.nn.policy import build_policy
 from hotlap.settings import Real, Settings, validate
+from hotlap.store.folder import PathLike
 
 ENVS = 2
 COMPARED_STEPS = 50
@@ -28,9 +29,13 @@ MAX_STEPS, MAX_SECONDS = 30_000, 8.0  # while waiting for an episode to end
 
 
 @dataclass(frozen=True)
-class Report:
+class CheckReport:
+    """What `hotlap.check` found. Printing it gives the output of `hotlap check`."""
+
     description: list[str]
-    findings: Findings
+    """Lines that say how hotlap reads the observations and actions, and how the random episodes went."""
+    findings: list[Finding]
+    """What would spoil training, which is nothing if the list is empty. Each has the texts `problem` and `fix`."""
 
     def __str__(self) -> str:
         problems = [f"\n{number}. {each.problem}\n   Fix: {each.fix}" for number, each in enumerate(self.findings, 1)]
@@ -44,28 +49,47 @@ class Limits(Settings):
     timeout: Real = Field(default=60, gt=0, le=1e6)
 
 
-def check_target(target: object, settings: Mapping[str, Any]) -> Report:
-    """`timeout` among the settings is the seconds that making, resetting, one step or closing may take."""
+def check(target: PathLike | Callable[..., object], **settings: Any) -> CheckReport:
+    """Try an environment with random actions, and find what would spoil training.
+
+    Args:
+        target: The environment, as in `train`.
+        **settings: The run's settings, as in `train`, and `timeout`: the seconds that making, resetting, stepping or
+            closing the environment may take (60). A call that takes longer is interrupted and reported. One that
+            can't be interrupted, as outside the main thread, ends the process 15 seconds later.
+
+    Returns:
+        A report, whose `findings` are empty if all is well.
+    """
+    return check_target(target, settings)
+
+
+def check_target(target: object, settings: Mapping[str, Any]) -> CheckReport:
+    """Do the work of `check`, with the settings in a dict, as the command line has them."""
     limits = validate(Limits, {key: value for key, value in settings.items() if key == "timeout"})
-    report, deadline = Report([], Findings()), Deadline(limits.timeout)
+    others = {key: value for key, value in settings.items() if key != "timeout"}
+    description, findings, deadline = list[str](), Findings(), Deadline(limits.timeout)
     with suppress(Overdue), deadline:
-        _check(target, {key: value for key, value in settings.items() if key != "timeout"}, report, deadline)
+        _check(target, others, description, findings, deadline)
     if deadline.missed is not None:
         call, place = deadline.missed
-        report.findings.add(
+        findings.add(
             "deadline",
             f"{call} did not finish within {deadline.seconds:g} s ({place}).",
             "Look there for an endless loop, or a wait that nothing answers. If it is only slow, give timeout=SECONDS.",
         )
-    return report
+    return CheckReport(description, list(findings))
 
 
-def _check(target: object, settings: Mapping[str, Any], report: Report, deadline: Deadline) -> None:
+def _check(
+    target: object, settings: Mapping[str, Any], description: list[str], findings: Findings, deadline: Deadline
+) -> None:
+    """Add to `description` and `findings` in place, so that they keep what was found before a deadline passed."""
     deadline.begin("Importing it")
     config, source, modules, _ = configure(target, settings)
-    findings = report.findings
     recordings: list[Recording] = []
-    # New environments each time, as some take their seed only once.
+    # Two passes with one seed and a third with another show if the seed has an effect. Each makes new environments,
+    # as some take their seed only once.
     for seed in (config.seed, config.seed, config.seed + 1000):
         probe = None
         try:
@@ -85,7 +109,7 @@ def _check(target: object, settings: Mapping[str, Any], report: Report, deadline
                     probe.wait_for_an_end(MAX_STEPS, MAX_SECONDS)
                     for fault in first_steps.faults():
                         findings.add(fault, *fault)
-                    report.description.extend([*_describe(env.spec, model, probe.masked), probe.summary()])
+                    description.extend([*_describe(env.spec, model, probe.masked), probe.summary()])
                 recordings.append(probe.recorded)
         except Exception as error:
             if probe is None and isinstance(error, ConfigError):  # a mistake in the call

@@ -21,15 +21,26 @@ WORTH_COMPILING, WORTH_OVERLAPPING = 1.15, 0.25
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
+    """What `hotlap.profile` measured. Printing it gives the table of `hotlap profile`."""
+
     settings: dict[str, Any]
+    """The settings that matter most for speed, with every `auto` resolved."""
     steps: int
+    """The steps that were measured."""
     wall_seconds: float
-    compile_seconds: float  # not part of any other time
-    stages: dict[str, float]  # seconds
+    """How long those steps took."""
+    compile_seconds: float
+    """How long compiling took, which is part of no other time."""
+    stages: dict[str, float]
+    """The seconds spent in `env`, `encode`, `transfer`, `forward`, `select`, `store` and `update`."""
     bottleneck: str
+    """The stage that took longest."""
     advice: list[str]
+    """Sentences that name the settings which would help."""
     steps_per_second: dict[str, float]
+    """The speed of training, for `eager` and, unless `compile="off"`, for `compiled`."""
     collected_per_second: dict[str, float]
+    """The speed of collecting alone in those ways, and with a single environment as `one_env`."""
 
     def __str__(self) -> str:
         lines = [" ".join(f"{key}={value}" for key, value in self.settings.items()), ""]
@@ -49,6 +60,7 @@ class Profile:
 
 
 def advise(stages: Mapping[str, float], steps_per_second: Mapping[str, float], config: RunConfig) -> list[str]:
+    """Return advice on the slowest stage, on compiling, and on overlapping collecting with learning."""
     bottleneck, learning = max(stages, key=stages.__getitem__), stages["update"] / sum(stages.values())
     fewer = "algo.updates_per_step or algo.batch_size" if config.algo.needs.batch_size else "algo.epochs"
     smaller = "A smaller network (model.*)" + " or device=cuda" * (config.device == "cpu")

@@ -3,7 +3,8 @@
 import copy
 import json
 import math
-from collections.abc import Mapping
+import numbers
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from hotlap.errors import ConfigError
 from hotlap.evaluation.opponents import Opponent
 from hotlap.nn.policy import Policy
 from hotlap.store.files import prepare_output, written_atomically
+from hotlap.store.folder import PathLike
 from hotlap.training.assembly import assemble, initial_policy
 from hotlap.training.loop import Loop
 
@@ -35,6 +37,8 @@ ONE_ENV_HORIZON = 32
 
 @dataclass(frozen=True)
 class Pass:
+    """The measurements of one way of running."""
+
     config: RunConfig
     policy: Policy
     stopwatch: Stopwatch
@@ -44,10 +48,28 @@ class Pass:
     compile_seconds: float
 
 
-def profile(target: object, settings: Mapping[str, Any], seconds: float, trace: Path | None = None) -> Profile:
-    """Each pass takes `seconds`, in whole iterations, after one that is not counted."""
-    if not (math.isfinite(seconds) and seconds > 0):
-        raise ConfigError(f"--seconds must be a positive number, not {seconds}.")
+def profile(
+    target: PathLike | Callable[..., object], *, seconds: float = 4.0, trace: PathLike | None = None, **settings: Any
+) -> Profile:
+    """Train for a few seconds, saving nothing, and find where the time goes and what would help.
+
+    Args:
+        target: What to train on, as in `train`.
+        seconds: How long to measure each way of running, eager and compiled. `compile="off"` leaves out the second.
+        trace: A file to write a Chrome trace to.
+        **settings: The run's settings, as in `train`.
+
+    Returns:
+        The measurements. Printing them gives the table of `hotlap profile`.
+    """
+    return profile_target(target, settings, seconds, trace)
+
+
+def profile_target(target: object, settings: Mapping[str, Any], seconds: float, trace: PathLike | None) -> Profile:
+    """Do the work of `profile`, with the settings in a dict, as the command line has them."""
+    if not (isinstance(seconds, numbers.Real) and math.isfinite(seconds) and seconds > 0):
+        raise ConfigError(f"seconds must be a positive number, not {seconds!r}.")
+    trace = None if trace is None else Path(trace).expanduser()
     given, source, modules, _ = configure(target, settings)
     source.inputs = repeated_inputs(target, settings)
     if trace is not None:
@@ -85,6 +107,7 @@ def profile(target: object, settings: Mapping[str, Any], seconds: float, trace: 
 
 
 def _measure(config: RunConfig, target: Target, modules: Modules, seconds: float) -> Pass:
+    """Train for `seconds`, in whole iterations, after one that is not counted."""
     with assemble(config, target, modules, initial_policy(config, modules)) as loop:
         stopwatch = _instrumented(loop)
         loop.algorithm.run_iteration(loop.source.next(), 0.0)
@@ -100,6 +123,7 @@ def _measure(config: RunConfig, target: Target, modules: Modules, seconds: float
 
 
 def _instrumented(loop: Loop) -> Stopwatch:
+    """Return a stopwatch that times each stage of the loop from now on."""
     collector: Any = loop.source
     stopwatch, eager = Stopwatch(loop.config.device, loop.compiler), loop.config.compile == "off"
     _watch_env(stopwatch, collector.env, loop.config.device)
@@ -132,7 +156,7 @@ def _watch_env(stopwatch: Stopwatch, env: Env, device: str) -> None:
 
 
 def _stages(measured: Mapping[str, float], eager: Mapping[str, float]) -> dict[str, float]:
-    """What compiling fused is divided as it is when eager."""
+    """Return each stage's seconds. Compiling fuses `forward` and `select`, so their eager ratio divides that time."""
     stages, acting = {name: measured.get(name, 0.0) for name in STAGES}, ("forward", "select")
     for name in acting:
         stages[name] += measured.get(FUSED, 0.0) * eager[name] / sum(eager[each] for each in acting)
@@ -140,7 +164,7 @@ def _stages(measured: Mapping[str, float], eager: Mapping[str, float]) -> dict[s
 
 
 def _rate_of_one_env(eager: Pass, target: Target, modules: Modules, seconds: float) -> float | None:
-    """Of eager collection. None for an environment that is a batch of its own size."""
+    """Return the steps per second of eager collection in one environment, or None if it only comes as a batch."""
     config, policy, opponent = (
         eager.config,
         copy.deepcopy(eager.policy),

@@ -1,6 +1,8 @@
 """A trained policy, ready to use."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,41 +22,71 @@ from hotlap.envs.protocol import Control, Observations
 from hotlap.envs.spec import MASK, Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.encoders.base import EncoderSource
+from hotlap.nn.heads.action_values import ActionValueHead
+from hotlap.nn.heads.bounded import BoundedHead
+from hotlap.nn.heads.stochastic import Head
 from hotlap.nn.policy import Policy
+from hotlap.ops.randomness import derive_seed
 from hotlap.store.folder import PathLike, RunFolder
+
+EVALUATION_EPSILON = 0.05  # that of Mnih et al. (2015), for a user's algorithm that has no `epsilon_end`
 
 
 class Agent:
-    """Acts deterministically, on the CPU, with its statistics frozen. `hotlap.load` and `hotlap.train` return one.
+    """A trained policy that acts on the CPU, with its normalisers frozen. `hotlap.load` and `hotlap.train` return one.
 
     Observations are raw and batched as a Gymnasium `VectorEnv` batches them: an array, or dicts and tuples of arrays.
+
+    Attributes:
+        folder: The run folder that the agent came from.
     """
 
     def __init__(self, policy: Policy, folder: Path, encoder: EncoderSource | None = None) -> None:
         self._policy = policy.eval().requires_grad_(False)
-        self._state: Tensor | None = None  # without the critic's part once that has missed a step
+        self._state: Tensor | None = None  # the memory, which loses the critic's part once that has missed a step
+        self._generator: torch.Generator | None = None
         self.folder, self._encoder = folder, encoder
 
-    def act(self, obs: Any, mask: Any = None, first: Any = None) -> Any:
-        """Actions for `env.step`. `mask` [n, actions] marks the legal ones; it defaults to obs["action_mask"].
+    def act(self, obs: Any, mask: Any = None, first: Any = None, *, deterministic: bool = True) -> Any:
+        """Return a batch of actions for `env.step`.
 
-        An agent that was trained with masks needs one. A policy with memory keeps it from call to call, row by row.
-        `first` [n] marks the rows that begin an episode, and a batch of another size begins afresh.
+        A policy with memory keeps it from call to call, row by row. A batch of another size begins afresh.
+
+        Args:
+            obs: A batch of n observations.
+            mask: The legal actions [n, actions]. It defaults to `obs["action_mask"]`, and an agent that was trained
+                with masks needs one.
+            first: For a policy with memory, the rows [n] that begin an episode.
+            deterministic: Whether to take the most likely action. If false, actions are drawn as in training: from
+                the policy's distribution, with TD3's noise, or with the epsilon that DQN or PQN had reached. A
+                checkpoint from the warm-up, in which training acts at random, draws as if that were over, and an
+                epsilon of 1 gives way to `algo.epsilon_end`.
         """
         policy, parts = self._policy, self._parts(obs)
         tensors = self._tensors(parts, policy.actor_groups)
         rows = len(next(iter(tensors.values())))
         legal, (state, first) = self._mask(mask, obs, rows), self._memory(first, rows)
-        control, next_state = guarded_control(policy, tensors, state, first, legal)
+        choose = None if deterministic else self._sample
+        control, next_state = guarded_control(policy, tensors, state, first, legal, choose=choose)
         if state is not None and state.shape[1] == sum(policy.state_widths) and set(policy.groups) <= set(parts):
             next_state = policy.forward_with_value(self._tensors(parts, policy.groups), state, first)[2]
         self._state = next_state
         return native_actions(policy.spec, control)
 
-    def value(self, obs: Any, first: Any = None, mask: Any = None) -> np.ndarray:
-        """The critic's estimate of the discounted return, in the environment's reward units: [n].
+    def seed(self, seed: int) -> None:
+        """Draw the actions of `act(deterministic=False)` from a generator of the agent's own, with this seed.
 
-        With memory, ask before acting on `obs`. Asking changes nothing. SAC and DQN value the action that `act` takes.
+        Until this is called they come from PyTorch's global generator, which `torch.manual_seed` seeds.
+        """
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise ConfigError(f"A seed is a whole number from 0 up, not {seed!r}.")
+        self._generator = torch.Generator().manual_seed(derive_seed(int(seed), "sampling"))
+
+    def value(self, obs: Any, first: Any = None, mask: Any = None) -> np.ndarray:
+        """Return the critic's estimate [n] of the discounted return, in the environment's reward units.
+
+        The arguments are those of `act`. With memory, call this before acting on `obs`; it leaves the memory as it is.
+        A critic of actions, as in SAC and DQN, gives the value of the deterministic action.
         """
         policy = self._policy
         tensors = self._tensors(self._parts(obs), policy.value_groups)
@@ -66,10 +98,35 @@ class Agent:
         return (policy.value(tensors, state, first, legal) * policy.return_scale.unit).numpy()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Weights, normalisers and action scaling."""
+        """Return the weights, the normalisers and the action scaling, by name."""
         return dict(self._policy.state_dict())
 
+    def _sample(self, parameters: Tensor) -> Tensor:
+        """Draw raw actions from the head's parameters [n, width]."""
+        head = self._head_after_warmup()
+        noise = torch.empty(len(parameters), head.noise_width)
+        head.fill_noise(noise, self._generator or torch.default_generator)
+        return head.sample(parameters, noise)
+
+    def _head_after_warmup(self) -> Head:
+        """Return the policy's head, or a changed copy if it was saved while it still acted at random."""
+        head = self._policy.head
+        if isinstance(head, ActionValueHead) and head.epsilon == 1:
+            head = copy.deepcopy(head)
+            head.epsilon.fill_(self._last_epsilon)
+        elif any(isinstance(part, BoundedHead) and part.warming_up for part in head.modules()):
+            head = copy.deepcopy(head)
+            for part in head.modules():
+                if isinstance(part, BoundedHead):
+                    part.warming_up.fill_(False)
+        return head
+
+    @cached_property
+    def _last_epsilon(self) -> float:
+        return float(getattr(read_config(RunFolder(self.folder)).algo, "epsilon_end", EVALUATION_EPSILON))
+
     def _parts(self, obs: Any) -> dict[str, Any]:
+        """Split a batch of observations into the policy's named groups."""
         policy, layout = self._policy, self._policy.spec.observation_layout
         if isinstance(obs, Mapping):  # by the space's own keys, or by the groups' names
             return parts_of(layout if isinstance(layout, dict) else {}, obs) | parts_of(flat_layout(policy.groups), obs)
@@ -124,9 +181,12 @@ class Agent:
 
 
 def load(run: PathLike, *, checkpoint: str = "last", modules: Any = None) -> Agent:
-    """The `last` or `best` policy of a run. It needs no environment, and runs no code from the folder.
+    """Load a run's policy. This needs no environment, and runs no code from the folder.
 
-    A run with its own encoder needs that again, as `modules`: the class or module, or {"encoder": ...}.
+    Args:
+        run: The run folder.
+        checkpoint: `last`, or `best` for the one with the highest score.
+        modules: The run's own encoder, if it has one: the class, the module, or `{"encoder": ...}`.
     """
     folder, encoder = RunFolder.open(run), Modules.given(modules).encoder
     return Agent(folder.checkpoints.load(checkpoint).policy(encoder), folder.path, encoder)
@@ -143,7 +203,7 @@ def load_trusting_config(run: PathLike, checkpoint: str, modules: Any) -> Agent:
 
 
 def require_masks(trained: Spec, given: bool, who: str = "The policy") -> None:
-    """A policy never learns to avoid the actions that masks kept from it."""
+    """Refuse to act without masks after training with them, as the policy never learned to avoid illegal actions."""
     if trained.masked and not given:
         raise ConfigError(f"{who} was trained with action masks, but this environment gives no action_mask.")
 
@@ -157,10 +217,14 @@ def guarded_control(
     mask: Tensor | None = None,
     valid: Tensor | None = None,
     step: int | None = None,
+    choose: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Control, Tensor | None]:
-    """The most likely action, as the environment takes it, and the actor's next state."""
+    """Return the action as the environment takes it, and the actor's next state. Refuse non-finite numbers.
+
+    `choose` turns the head's parameters into raw actions, and by default takes the most likely ones.
+    """
     parameters, state = policy(obs, state, first, mask)
-    control, action_fields = policy.head.control(parameters, policy.head.mode(parameters))
+    control, action_fields = policy.head.control(parameters, (choose or policy.head.mode)(parameters))
     fields = policy.input_fields(obs, mask, valid) | action_fields
     if len(parameters) and not guard.verdict(fields):
         guard.explain(fields, step)

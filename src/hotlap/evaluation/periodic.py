@@ -10,7 +10,7 @@ from hotlap.envs.global_generators import seeded_generators
 from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError
 from hotlap.evaluation.opponents import Opponent
-from hotlap.evaluation.scoring import MAX_ENVS, Trial, score
+from hotlap.evaluation.scoring import MAX_ENVS, EvalSettings, score
 from hotlap.nn.policy import Policy
 
 
@@ -19,11 +19,11 @@ class Evaluator:
 
     def __init__(self, config: RunConfig, target: Target, policy: Policy, training_env: Env | None) -> None:
         self._target, self._settings = target, target.for_evaluation(config.env)
-        self._trial, self._subprocesses = Trial(episodes=config.eval_episodes), config.subprocesses
+        self._scoring, self._subprocesses = EvalSettings(episodes=config.eval_episodes), config.subprocesses
         self._num_envs = min(config.eval_episodes, policy.spec.num_envs if config.subprocesses else MAX_ENVS)
         self._policy, self._frozen = policy, copy.deepcopy(policy).cpu().eval()
         # Now, so that a mistake doesn't wait for the first evaluation.
-        with seeded_generators(self._trial.seed), target.opened(self._settings, 1) as env:
+        with seeded_generators(self._scoring.seed), target.opened(self._settings, 1) as env:
             if training_env is not None and share_an_environment(env, training_env):
                 raise ConfigError("eval_every needs a second environment, but the factory returned the same one again.")
 
@@ -31,6 +31,6 @@ class Evaluator:
         self._frozen.load_state_dict(self._policy.state_dict())
         opponent = Opponent(None, evaluated=self._frozen)
         opened = self._target.opened(self._settings, self._num_envs, self._subprocesses, opponent, scoring=True)
-        with seeded_generators(self._trial.seed), opened as env, using_threads(1):
-            results = score(self._frozen, env, self._trial)
+        with seeded_generators(self._scoring.seed), opened as env, using_threads(1):
+            results = score(self._frozen, env, self._scoring)
         return {f"eval_{name}": value for name, value in results.items() if name != "episodes"}

@@ -6,28 +6,88 @@ import struct
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.error import DependencyNotInstalled
 
 from hotlap.deploy.agent import Agent
 from hotlap.envs.protocol import Env
 from hotlap.envs.table import NarratedTable
 from hotlap.envs.tables import Tables
 from hotlap.errors import ConfigError, require_extra
-from hotlap.evaluation.quota import Quota
-from hotlap.evaluation.scoring import Trial, first_step, transitions, trial_env
+from hotlap.evaluation.counting import EpisodeCounter
+from hotlap.evaluation.scoring import EvalSettings, agent_and_settings, evaluation_env, first_step, transitions
 from hotlap.evaluation.tally import episode_ends
 from hotlap.store.files import prepare_output, written_atomically
-from hotlap.store.folder import RunFolder
+from hotlap.store.folder import PathLike, RunFolder
 
 MAX_VIDEO_SECONDS = 300
 
 
-def record(agent: Agent, trial: Trial, path: Path) -> None:
-    """Film `trial.episodes` episodes, or MAX_VIDEO_SECONDS of them."""
+def play(
+    agent: Agent | PathLike,
+    make_env: str | Callable[..., object] | None = None,
+    *,
+    video: PathLike | None = None,
+    log: PathLike | None = None,
+    episodes: int | None = None,
+    checkpoint: str = "last",
+    modules: Any = None,
+    **settings: Any,
+) -> Path | None:
+    """Show the deterministic policy in a window, or film it. Mahjong is printed as text instead.
+
+    Args:
+        agent: An agent or a run folder.
+        make_env: The environment, as any target but a YAML file. By default it is the run's own.
+        video: An `.mp4` or `.gif` file to write in place of opening a window. It ends after five minutes.
+        log: For mahjong, a file to save the games in as an MJAI log. It is gzipped if its name ends in `.gz`.
+        episodes: How many episodes to show. By default a window plays until it is closed, and all else shows one.
+        checkpoint: Which checkpoint of a run folder to use, `last` or `best`.
+        modules: A run folder's own encoder, as in `load`.
+        **settings: `seed`, `env` and `opponent`, as in `evaluate`.
+
+    Returns:
+        The path of the video or the log, if one was written.
+    """
+    values = settings if episodes is None else {"episodes": episodes} | settings
+    return play_run(agent, make_env, values, checkpoint, video, log, modules)
+
+
+def play_run(
+    run: Agent | PathLike,
+    make_env: object,
+    values: Mapping[str, Any],
+    checkpoint: str,
+    video: PathLike | None,
+    log: PathLike | None,
+    modules: Any = None,
+) -> Path | None:
+    """Do the work of `play`, with the settings in a dict, as the command line has them."""
+    agent, settings = agent_and_settings(run, make_env, {"episodes": 1, **values}, checkpoint, modules)
+    narrated = _is_narrated(agent, make_env, settings)
+    if (video if narrated else log) is not None:
+        raise ConfigError("Mahjong is shown as text, and saved with --log. Other tasks are saved with --video.")
+    file = log if narrated else video
+    path = None if file is None else Path(file).expanduser()
+    try:
+        if narrated:
+            _narrate(agent, make_env, settings, path)
+        elif path is not None:
+            _record(agent, make_env, settings, path)
+        else:
+            endless = settings.model_copy(update={"episodes": sys.maxsize})
+            _watch(agent, make_env, settings if "episodes" in values else endless)
+    except DependencyNotInstalled as error:  # Gymnasium looks for its drawing libraries only when it draws
+        raise ConfigError(str(error)) from None
+    return path
+
+
+def _record(agent: Agent, make_env: object, settings: EvalSettings, path: Path) -> None:
+    """Film the episodes, or the first MAX_VIDEO_SECONDS of them."""
     require_extra("video", "imageio", "imageio_ffmpeg")
     import imageio.v2 as imageio
 
@@ -36,7 +96,7 @@ def record(agent: Agent, trial: Trial, path: Path) -> None:
     if not _has_screen():
         os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame prints an error while it looks for a screen
-    with trial_env(agent, None, trial, 1, "rgb_array") as env:
+    with evaluation_env(agent, make_env, settings, 1, "rgb_array") as env:
         prepare_output(path)
         fps = env.frames_per_second
         options: dict[str, Any] = (
@@ -46,14 +106,14 @@ def record(agent: Agent, trial: Trial, path: Path) -> None:
         )
         with written_atomically(path) as draft:
             with imageio.get_writer(draft, **options) as writer:
-                for _ in zip(range(round(MAX_VIDEO_SECONDS * fps)), _frames(agent, env, trial), strict=False):
+                for _ in zip(range(round(MAX_VIDEO_SECONDS * fps)), _frames(agent, env, settings), strict=False):
                     writer.append_data(env.render())
             if path.suffix.lower() == ".mp4":
                 _require_finished(draft)
 
 
 def _require_finished(video: Path) -> None:
-    """imageio ignores a failure of ffmpeg after the last frame, which leaves the file without its index."""
+    """Refuse an MP4 file without its index, as imageio ignores a failure of ffmpeg after the last frame."""
     size, position, indexed = video.stat().st_size, 0, False
     with video.open("rb") as file:
         while position + 8 <= size:  # an MP4 file is a row of boxes, each of which begins with its length and type
@@ -65,28 +125,28 @@ def _require_finished(video: Path) -> None:
         raise OSError("ffmpeg could not finish the file, perhaps because the disk is full")
 
 
-def watch(agent: Agent, trial: Trial) -> None:
-    """Play in real time until the window is closed or `trial.episodes` have ended."""
+def _watch(agent: Agent, make_env: object, settings: EvalSettings) -> None:
+    """Play in real time until the window is closed or the episodes have ended."""
     if not _has_screen():
         raise ConfigError("There is no display to open a window on. Write a video instead, with --video FILE.mp4.")
-    with trial_env(agent, None, trial, 1, "human") as env:
+    with evaluation_env(agent, make_env, settings, 1, "human") as env:
         due = time.monotonic()
-        for _ in _frames(agent, env, trial):
+        for _ in _frames(agent, env, settings):
             if not env.show():
                 return
             due = max(due + 1 / env.frames_per_second, time.monotonic())
             time.sleep(max(due - time.monotonic(), 0))
 
 
-def is_narrated(agent: Agent, trial: Trial) -> bool:
+def _is_narrated(agent: Agent, make_env: object, settings: EvalSettings) -> bool:
     if not agent._policy.spec.turn_based:
         return False
-    with trial_env(agent, None, trial, 1) as env:
+    with evaluation_env(agent, make_env, settings, 1) as env:
         return isinstance(env, Tables) and isinstance(env.tables[0], NarratedTable)
 
 
-def narrate(agent: Agent, trial: Trial, log: Path | None) -> None:
-    """Print `trial.episodes` games, and save their logs in one file, which is gzipped if its name ends in .gz."""
+def _narrate(agent: Agent, make_env: object, settings: EvalSettings, log: Path | None) -> None:
+    """Print the games, and save their logs in one file, which is gzipped if its name ends in .gz."""
     if log is not None:
         if RunFolder(agent.folder).owns(log):
             raise ConfigError(f"{log} is part of the run. Write the log to another file.")
@@ -97,27 +157,27 @@ def narrate(agent: Agent, trial: Trial, log: Path | None) -> None:
         print(table.narration(seat))
         logs.append(table.log())
 
-    with trial_env(agent, None, trial, 1) as env:
+    with evaluation_env(agent, make_env, settings, 1) as env:
         assert isinstance(env, Tables)
         env.keep_logs(tell)
-        deque(_frames(agent, env, trial), 0)
+        deque(_frames(agent, env, settings), 0)
     if log is not None:
         content = "".join(logs).encode()
         with written_atomically(log) as draft:
             draft.write_bytes(gzip.compress(content) if log.suffix.lower() == ".gz" else content)
 
 
-def _frames(agent: Agent, env: Env, trial: Trial) -> Iterator[None]:
-    """Pauses before each step of the first environment's episodes. After one's last step, it already shows the next."""
-    step, owed = first_step(env, trial), np.zeros(env.spec.num_envs, int)
+def _frames(agent: Agent, env: Env, settings: EvalSettings) -> Iterator[None]:
+    """Play the first environment's episodes, and yield before each step so that the caller can draw it."""
+    step, owed = first_step(env, settings), np.zeros(env.spec.num_envs, int)
     # One agent's episode would be a glimpse, so there are as many as start together.
     together = int(step.valid[: env.spec.agents].sum()) if env.spec.independent_agents else 1
-    owed[0] = min(trial.episodes * max(together, 1), sys.maxsize)
-    steps, quota = transitions(agent._policy, env, step), Quota(env.spec, owed)
-    while not quota.met:
+    owed[0] = min(settings.episodes * max(together, 1), sys.maxsize)
+    steps, counter = transitions(agent._policy, env, step), EpisodeCounter(env.spec, owed)
+    while not counter.complete:
         yield
         valid, step = next(steps)
-        quota.advance(valid, episode_ends(step))
+        counter.advance(valid, episode_ends(step))
 
 
 def _has_screen() -> bool:

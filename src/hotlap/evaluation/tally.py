@@ -10,7 +10,7 @@ import torch
 from hotlap.envs.protocol import Env, Step
 from hotlap.envs.tables import Tables
 from hotlap.errors import RunError
-from hotlap.evaluation.quota import Quota
+from hotlap.evaluation.counting import EpisodeCounter
 from hotlap.store.metrics import renamed
 
 MAX_EPISODE_STEPS = 100_000
@@ -21,29 +21,29 @@ class Tally:
 
     def __init__(self, env: Env, owed: list[int]) -> None:
         """`owed` has the number of episodes that count in each environment."""
-        self._env, self._quota, self._episodes = env, Quota(env.spec, np.array(owed)), sum(owed)
-        self._running = np.zeros((3, self._quota.players))  # the return, agents' episodes and steps of each player
+        self._env, self._counter, self._episodes = env, EpisodeCounter(env.spec, np.array(owed)), sum(owed)
+        self._running = np.zeros((3, self._counter.players))  # the return, agents' episodes and steps of each player
         self._returns: list[float] = []
         self._lives = self._steps = 0.0
         self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))  # count, total, total of squares
 
     @property
     def complete(self) -> bool:
-        return self._quota.met
+        return self._counter.complete
 
     def add(self, valid: np.ndarray, step: Step) -> None:
         """`valid` [slots] marks the slots that took this step."""
         done = episode_ends(step)
-        counted, ended = self._quota.advance(valid, done)
+        counted, ended = self._counter.advance(valid, done)
         gains = np.array([np.where(counted, step.reward.numpy(force=True), 0), counted & done, counted], float)
-        self._running += gains.reshape(3, self._quota.players, -1).sum(2)
+        self._running += gains.reshape(3, self._counter.players, -1).sum(2)
         _add_metrics(self._sums, step.metrics, counted)
         ended_returns, lives, steps = self._running[:, ended]
         self._returns += (ended_returns / lives).tolist()
         self._lives, self._steps = self._lives + lives.sum(), self._steps + steps.sum()
         ended[discarded(self._env)] = True  # the table's next game counts instead
         self._running[:, ended] = 0
-        if self._quota.longest_wait > MAX_EPISODE_STEPS:
+        if self._counter.longest_wait > MAX_EPISODE_STEPS:
             raise RunError(
                 f"An episode has not ended after {MAX_EPISODE_STEPS:,} steps. Give the environment a time limit."
             )

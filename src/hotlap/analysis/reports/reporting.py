@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -15,9 +17,9 @@ from hotlap.analysis.reports import charts
 from hotlap.analysis.reports.grouping import EVIDENCE, comparable_settings
 from hotlap.analysis.reports.log_summary import Line, LogSummary, read_log
 from hotlap.analysis.reports.redaction import ENVIRONMENT, Scrubber, distinct, run_names, shown_settings
-from hotlap.deploy.agent import load_trusting_config
+from hotlap.deploy.agent import Agent, load_trusting_config
 from hotlap.errors import ConfigError, HotlapError
-from hotlap.evaluation.scoring import Trial, run_trial
+from hotlap.evaluation.scoring import EvalSettings, score_agent
 from hotlap.settings import validate
 from hotlap.store.files import prepare_output, written_atomically
 from hotlap.store.folder import METRICS, PathLike, RunFolder
@@ -30,6 +32,8 @@ LEADING = (
     ("Steps per second", "step", "steps_per_second"),
 )
 UNCHARTED = ("step", "seconds", "compile_seconds", "episodes", "updates")
+
+Run = Agent | PathLike
 
 
 @dataclass(frozen=True)
@@ -57,26 +61,61 @@ class Row:
         return [last.get("step"), last.get("seconds"), self.log.steps_per_second, last.get("return_mean")]
 
 
-def report(runs: Sequence[PathLike], output: Path, episodes: int | None = None) -> Path:
-    """With `episodes`, each run is evaluated as `eval` does it. Otherwise its last logged evaluation counts."""
-    if len(runs) > MAX_RUNS:
-        raise ConfigError(f"A report takes up to {MAX_RUNS} runs, not {len(runs)}.")
-    folders = list({folder.path.resolve(): folder for folder in map(RunFolder.open, runs)}.values())
+def report(
+    *runs: Run | Iterable[Run],
+    output: PathLike = "report.html",
+    episodes: int | None = None,
+    make_env: str | Callable[..., object] | None = None,
+    modules: Any = None,
+) -> Path:
+    """Compare runs on one HTML page: curves over seeds, throughput, evaluations and the settings that differ.
+
+    Args:
+        *runs: Run folders or agents, one by one or in a list.
+        output: The file to write.
+        episodes: Evaluate each run for this many episodes first. By default its last logged evaluation is shown.
+        make_env: With `episodes`, the environment to evaluate all runs in, as in `evaluate`.
+        modules: With `episodes`, the run folders' own encoder, as in `load`.
+
+    Returns:
+        The path of the page.
+    """
+    listed, output = list(_listed(runs)), Path(output).expanduser()
+    if not 0 < len(listed) <= MAX_RUNS:
+        raise ConfigError(f"A report takes from 1 to {MAX_RUNS} runs, not {len(listed)}.")
+    opened = [(RunFolder.open(run.folder if isinstance(run, Agent) else run), run) for run in listed]
+    folders, given = zip(*{folder.path.resolve(): (folder, run) for folder, run in opened}.values(), strict=True)
     if output.suffix.lower() not in (".html", ".htm") or any(folder.owns(output) for folder in folders):
         raise ConfigError(f"A report's name ends in .html and is not among a run's own files, unlike '{output}'.")
-    trial = None if episodes is None else validate(Trial, {"episodes": episodes})
+    if episodes is None and not (make_env is None and modules is None):
+        raise ConfigError("make_env and modules are for evaluating the runs, so give episodes too.")
+    scoring = None if episodes is None else validate(EvalSettings, {"episodes": episodes})
     prepare_output(output)
     names, entries = run_names([folder.path for folder in folders]), []
-    for folder, name, settings in zip(folders, names, comparable_settings(folders), strict=True):
-        evaluation = None if trial is None else _evaluate(folder, settings, trial)
+    for folder, run, name, settings in zip(folders, given, names, comparable_settings(folders), strict=True):
+        with _scrubbing_errors(folder, settings):
+            evaluation = None if scoring is None else _evaluate(run, make_env, modules, scoring)
         entries.append(Entry(name, settings, read_log(folder.path / METRICS), evaluation))
     write_page(entries, output)
     return output
 
 
-def _evaluate(folder: RunFolder, settings: Mapping[str, Any], trial: Trial) -> Line:
+def _listed(arguments: Iterable[Any]) -> Iterator[Run]:
+    for argument in arguments:
+        for run in argument if isinstance(argument, Iterable) and not isinstance(argument, str) else [argument]:
+            if not isinstance(run, Agent | str | os.PathLike):
+                raise ConfigError(f"A report takes run folders and agents, and got a {type(run).__name__}.")
+            yield run
+
+
+def _evaluate(run: Run, make_env: object, modules: Any, scoring: EvalSettings) -> Line:
+    return score_agent(run if isinstance(run, Agent) else load_trusting_config(run, "last", modules), make_env, scoring)
+
+
+@contextmanager
+def _scrubbing_errors(folder: RunFolder, settings: Mapping[str, Any]) -> Iterator[None]:
     try:
-        return run_trial(load_trusting_config(folder.path, "last", None), None, trial)
+        yield
     except HotlapError as error:  # its message may quote the run's settings
         error.args = (Scrubber([settings])(f"Can't evaluate {folder.path}: {error}"),)
         raise

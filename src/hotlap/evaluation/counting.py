@@ -5,7 +5,7 @@ import numpy as np
 from hotlap.envs.spec import Spec
 
 
-class Quota:
+class EpisodeCounter:
     """A player is what has episodes: an environment with all its agents or, if those are independent, one slot."""
 
     def __init__(self, spec: Spec, owed: np.ndarray) -> None:
@@ -14,7 +14,7 @@ class Quota:
         self._counting, self._waits = np.zeros(self.players, bool), np.zeros(len(owed), int)
 
     @property
-    def met(self) -> bool:
+    def complete(self) -> bool:
         return not (self._unbegun.any() or self._counting.any())
 
     @property
