@@ -70,6 +70,7 @@ nav:
           - exports.md
       - Your own code:
           - extending.md
+          - algorithms.md
       - Speed and scale:
           - profiling.md
           - compilation.md
