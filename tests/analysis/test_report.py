@@ -5,12 +5,13 @@ import sys
 import tracemalloc
 from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 import yaml
 from helpers import TINY, tiny
-from hypothesis import given, strategies
 from toys import Constant
 
 import hotlap
@@ -18,6 +19,7 @@ from hotlap.analysis.reports import charts
 from hotlap.analysis.reports.log_summary import LogSummary, read_log
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'&"
+BAND = "opacity: 0.18"
 STORED = Path(__file__).parents[1] / "runs"
 
 
@@ -46,7 +48,7 @@ def test_seeds_share_a_band_and_users_text_stays_text(command):
     assert command("report", "run1", "run2", "run1/", HOSTILE).stdout == "report.html\n"
     page = Page("report.html")
     assert not {"img", "script", "link"} & set(page.tags) and {HOSTILE, "<img src=x>"} <= set(page.texts)
-    assert {"2 runs", "1 run", "Evaluation return"} <= set(page.texts) and "polygon" in page.tags
+    assert {"2 runs", "1 run", "Evaluation return"} <= set(page.texts) and BAND in Path("report.html").read_text()
     differing = page.texts[page.texts.index("Settings that differ") : page.texts.index("Settings in common")]
     assert {"algo.lr", "0.25", "env.ending"} <= set(differing) and "algo.gamma" not in differing
 
@@ -66,12 +68,41 @@ def test_a_band_covers_the_runs_that_reach_each_step():
     assert (x, mean, low, high) == ([1, 2, 3, 4], [2, 1, 4, 9], [1, 0, 3, 9], [3, 2, 5, 9])
 
 
-@given(strategies.lists(strategies.floats(-1e15, 1e15, width=64, allow_subnormal=False), min_size=2, max_size=2))
-def test_ticks_cover_the_range(ends):
-    low, high = sorted(ends)
-    found = charts.ticks(low, high)
-    assert 2 <= len(found) <= 8 and len(set(map(charts.short, found))) == len(found)
-    assert np.clip([low, high], found[0], found[-1]) == pytest.approx([low, high])
+def drawn(*groups, label="ppo"):
+    return ElementTree.fromstring(charts.Plotter([label] * len(groups)).chart("step", groups))
+
+
+def corners(path):
+    return np.array(re.findall(r"([-\d.]+) ([-\d.]+)", path.get("d")), float)
+
+
+def test_a_line_and_its_band_lie_where_the_axes_say():
+    svg = drawn([np.array([[0, 0], [50, 0], [100, 2]]), np.array([[0, 0], [50, 8], [100, 2]])])
+    across = {text.text: float(text.get("x")) for text in svg.iter("text") if "middle" in text.get("style")}
+    ticks = [each for each in svg.iter("g") if len(each) == 2 and each.find("g/text") is not None]
+    up = {tick.find("g/text").text: corners(tick.find("g/path"))[0, 1] for tick in ticks if tick.findall("g/path")}
+    middle = (across["0"] + across["100"]) / 2
+    line = [(across["0"], up["0"]), (middle, up["4"]), (across["100"], up["2"])]
+    np.testing.assert_allclose(corners(svg.find(".//g[@class='curve']/path")), line, atol=0.01)
+    (band,) = (corners(path) for path in svg.iter("path") if BAND in path.get("style"))
+    np.testing.assert_allclose(band[[1, 4]], [(middle, up["0"]), (middle, up["8"])], atol=0.01)
+
+
+@pytest.mark.parametrize("ends", [(0, 0), (5, 5), (-9e149, 9e149), (0, 5e-324), (1e15, 1e15 + 1), (-1e-9, 1e-9)])
+def test_any_values_stay_inside_the_picture(ends):
+    line = corners(drawn([np.array([[1, ends[0]], [2, ends[1]]])]).find(".//g[@class='curve']/path"))
+    assert len(line) == 2 and (line > 0).all() and (line < [480, 280]).all()
+
+
+def test_a_chart_needs_nothing_outside_it_and_ignores_the_users_matplotlib_settings():
+    label, seeds = HOSTILE + r"$\frac$", [np.array([[1, 2], [3, 4]])]
+    with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path"}):
+        svg = drawn(seeds, label=label)
+        assert matplotlib.rcParams["text.usetex"]
+    assert svg.find(".//title").text == label and ElementTree.tostring(svg) == ElementTree.tostring(
+        drawn(seeds, label=label)
+    )
+    assert not re.search(rb"http|href|url\(| id=", ElementTree.tostring(svg))
 
 
 def stored(name, run="format-3-plain", environment=None, **settings):

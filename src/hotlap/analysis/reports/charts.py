@@ -1,62 +1,118 @@
-"""Curves over seeds, laid out as the coordinates of an SVG picture."""
+"""Curves over seeds, drawn by matplotlib as SVG that can stand inside a page.
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+No text of a user's passes through matplotlib, so none is read as mathtext. The page adds titles and the legend itself.
+"""
 
+import io
+from collections.abc import Iterator, Sequence
+from xml.etree import ElementTree
+
+import matplotlib.style
 import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Polygon
+from matplotlib.ticker import EngFormatter, ScalarFormatter
 
 from hotlap.analysis.reports.log_summary import POINTS
 
-WIDTH, HEIGHT = 480, 280
-LEFT, RIGHT, TOP, BOTTOM = 56, WIDTH - 16, 12, HEIGHT - 40
+COLOURS = ("#2f7ed8", "#e8710a", "#1a9e6e", "#d6457f", "#8e6bd4", "#b08b00", "#16a5b8", "#858585")
+DASHES = ((), (7, 5), (1, 5))  # the lengths of dash and gap, which tell groups apart once the colours repeat
+STYLE = {
+    "figure.figsize": (480 / 72, 280 / 72),
+    "figure.subplot.left": 0.13,
+    "figure.subplot.right": 0.96,
+    "figure.subplot.bottom": 0.15,
+    "figure.subplot.top": 0.93,
+    "font.size": 12,
+    "font.sans-serif": ["DejaVu Sans"],
+    "svg.fonttype": "none",  # text stays text, so that the page can colour it for a dark screen
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.xmargin": 0,
+    "axes.formatter.limits": (-3, 6),
+    "grid.color": "#88888844",
+    "lines.linewidth": 2,
+    "lines.scale_dashes": False,
+    "lines.solid_capstyle": "round",
+    "lines.dash_capstyle": "round",
+    "xtick.bottom": False,
+    "ytick.left": False,
+}
+
+own_style = matplotlib.style.context(STYLE, after_reset=True)  # sets the user's own settings aside during a call
 
 Points = np.ndarray  # [points, 2]: one run's x and y, in the order of x
 
 
-@dataclass(frozen=True)
-class Curve:
-    group: int
-    line: str  # the mean
-    band: str  # from the lowest run to the highest; empty for a single run
+class Plotter:
+    """Draws one chart after another on the same axes, as making axes takes longer than drawing on them."""
+
+    @own_style
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._titles = {f"group-{number}": label for number, label in enumerate(labels)}
+        self._canvas = FigureCanvasSVG(Figure(frameon=False))
+        self._axes = self._canvas.figure.add_subplot(frameon=False)
+        self._axes.locator_params(nbins=6)
+
+    @own_style
+    def chart(self, x_name: str, groups: Sequence[Sequence[Points]]) -> str | None:
+        """Return an `svg` element with a line for each group of seeds, or None if no run has any points."""
+        curves = {number: summary for number, seeds in enumerate(groups) if (summary := over_seeds(seeds))}
+        if not curves:
+            return None
+        x, _, low, high = np.concatenate([np.stack(summary) for summary in curves.values()], 1)
+        axes = self._axes
+        axes.dataLim.update_from_data_xy([(min(0, x.min()), low.min()), (x.max(), high.max())], ignore=True)
+        axes.autoscale_view()
+        axes.xaxis.set_major_formatter(EngFormatter(sep="") if 10_000 <= x.max() < 1e12 else ScalarFormatter())
+        axes.set_xlabel(x_name)
+        artists = [each for number in curves for each in _artists(number, len(groups[number]), *curves[number])]
+        for artist in artists:
+            axes.add_artist(artist)
+        for artist in (*artists, *(tick.gridline for tick in axes.yaxis.get_major_ticks())):
+            artist.set_clip_on(False)  # clipping would need ids, which must be unique in the whole page
+        self._canvas.print_svg(text := io.StringIO())
+        for artist in artists:
+            artist.remove()
+        return self._inline(text.getvalue())
+
+    def _inline(self, document: str) -> str:
+        """Turn an SVG file into an element of a page: without a prolog, ids or a fixed size, and with tooltips."""
+        svg = ElementTree.fromstring(document)
+        figure = svg.find("{*}g")
+        assert figure is not None
+        for element in list(figure.iter()):
+            element.tag, element.tail = element.tag.rpartition("}")[2], None
+            if (title := self._titles.get(element.attrib.pop("id", ""))) is not None:
+                element.set("class", "curve")
+                ElementTree.SubElement(element, "title").text = title
+        inline = ElementTree.Element("svg", viewBox=svg.attrib["viewBox"], role="img")
+        inline.append(figure)
+        return ElementTree.tostring(inline, encoding="unicode")
 
 
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    x_name: str
-    curves: list[Curve]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+def line_style(group: int) -> tuple[str, tuple[int, ...]]:
+    """Return the colour and the dashes of a group's line."""
+    return COLOURS[group % len(COLOURS)], DASHES[group // len(COLOURS) % len(DASHES)]
 
 
-def chart(title: str, x_name: str, groups: Sequence[Sequence[Points]]) -> Chart | None:
-    """None if no run has the metric."""
-    found = {number: summary for number, seeds in enumerate(groups) if (summary := over_seeds(seeds))}
-    if not found:
-        return None
-    everything = np.concatenate([np.stack(summary) for summary in found.values()], 1)
-    xs, ys = ticks(min(0, everything[0].min()), everything[0].max()), ticks(everything[1:].min(), everything[1:].max())
-
-    def across(x: np.ndarray) -> np.ndarray:
-        return np.interp(x, xs[[0, -1]], (LEFT, RIGHT)).round(1)
-
-    def up(y: np.ndarray) -> np.ndarray:
-        return np.interp(y, ys[[0, -1]], (BOTTOM, TOP)).round(1)
-
-    def points(x: np.ndarray, y: np.ndarray) -> str:
-        return " ".join(f"{a:g},{b:g}" for a, b in zip(across(x), up(y), strict=True))
-
-    curves = [
-        Curve(number, points(x, mean), points(np.r_[x, x[::-1]], np.r_[low, high[::-1]]) * (len(groups[number]) > 1))
-        for number, (x, mean, low, high) in found.items()
-    ]
-    x_ticks, y_ticks = (list(zip(place(at), map(short, at), strict=True)) for place, at in ((across, xs), (up, ys)))
-    return Chart(title, x_name, curves, x_ticks, y_ticks)
+def _artists(
+    group: int, seeds: int, x: np.ndarray, mean: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> Iterator[Artist]:
+    """Yield a group's line and, if it has several seeds, the band from the lowest to the highest."""
+    colour, dashes = line_style(group)
+    if seeds > 1:
+        outline = np.c_[np.r_[x, x[::-1]], np.r_[low, high[::-1]]]
+        yield Polygon(outline, facecolor=colour, alpha=0.18, linewidth=0)
+    width = 6 if x[0] == x[-1] else None  # a single point is a line of no length, whose round ends make a dot
+    yield Line2D(x, mean, color=colour, linestyle=(0, dashes), linewidth=width, gid=f"group-{group}", zorder=3)
 
 
 def over_seeds(seeds: Sequence[Points]) -> tuple[np.ndarray, ...]:
-    """x, and the mean, lowest and highest y of the runs that reach it."""
+    """Return x, and the mean, lowest and highest y of the runs that reach each x, or () if none has points."""
     runs = [points for points in seeds if len(points)]
     if not runs:
         return ()
@@ -64,20 +120,3 @@ def over_seeds(seeds: Sequence[Points]) -> tuple[np.ndarray, ...]:
     grid = grid[np.linspace(0, len(grid) - 1, max(2, min(len(grid), POINTS))).round().astype(int)]
     values = np.array([np.interp(grid, run[:, 0], run[:, 1], left=np.nan, right=np.nan) for run in runs])
     return grid, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0)
-
-
-def ticks(low: float, high: float) -> np.ndarray:
-    """Up to seven round numbers that cover the range."""
-    if high - low <= max(1e-4 * abs(high), 1e-300):
-        margin = abs(high) / 10 if abs(high) > 1e-290 else 1
-        low, high = low - margin, high + margin
-    power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 5)
-    return step * np.arange(math.floor(low / step), math.ceil(high / step) + 1)
-
-
-def short(value: float) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if size <= abs(value) < 1e12:
-            return f"{value / size:.5g}{suffix}"
-    return f"{value:.5g}"

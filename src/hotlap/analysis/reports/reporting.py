@@ -122,6 +122,7 @@ def _scrubbing_errors(folder: RunFolder, settings: Mapping[str, Any]) -> Iterato
 
 
 def write_page(entries: Sequence[Entry], output: Path) -> None:
+    """Write the page. Entries whose settings differ only in the seed form a group, which shares a line."""
     scrub = Scrubber([entry.settings for entry in entries])
     by_settings: dict[str, list[Row]] = defaultdict(list)
     for entry in entries:
@@ -135,20 +136,26 @@ def write_page(entries: Sequence[Entry], output: Path) -> None:
     settings = shown_settings(experiments)  # the only form in which settings reach the page
     differing = {key: values for key, values in settings.items() if len(set(values)) > 1}
 
-    def chart(title: str, x_name: str, y_name: str) -> charts.Chart | None:
-        return charts.chart(title, x_name, [[row.log.points(x_name, y_name) for row in group] for group in groups])
-
+    labels = _labels(settings, len(groups))
     metrics = dict.fromkeys(name for group in groups for row in group for name in row.log.by_step)
     others = [name for name in metrics if name not in (*UNCHARTED, *(each[2] for each in LEADING))]
+
+    def drawn(wanted: Iterable[tuple[str, str, str]]) -> Iterator[tuple[str, str]]:
+        """Yield each chart's title and SVG as the page is written, so that only one is in memory at a time."""
+        plotter = charts.Plotter(labels)
+        for title, x_name, y_name in wanted:
+            if svg := plotter.chart(x_name, [[row.log.points(x_name, y_name) for row in group] for group in groups]):
+                yield title, svg
+
     page = _template(scrub).stream(
         groups=groups,
-        labels=_labels(settings, len(groups)),
-        leading=filter(None, (chart(*each) for each in LEADING)),
-        others=filter(None, (chart(scrub(name), "step", name) for name in others)),
+        labels=labels,
+        leading=drawn(LEADING),
+        others=drawn((scrub(name), "step", name) for name in others),
         differing=differing,
         shared={key: values[:1] for key, values in settings.items() if key not in (*differing, *EVIDENCE)},
         scores=list(dict.fromkeys(name for group in groups for row in group for name in row.evaluation)),
-        frame=charts,
+        line_style=charts.line_style,
     )
     with written_atomically(output) as draft, draft.open("w", encoding="utf-8", errors="replace") as file:
         file.writelines(page)
