@@ -48,7 +48,7 @@ def simulator() -> None:
         columns = list(zip(*([car_steps_per_second(env) for env in envs] for _ in range(ROUNDS)), strict=True))
     print_header("Sizes", "Lanes in a map", "Car-steps/s", "Cost, relative to the first")
     for name, env, rates in zip(SIZES, envs, columns, strict=True):
-        lanes = env.atlas.markings["length"].sum() / len(env.atlas.grids) / 1000
+        lanes = env.maps.markings["length"].sum() / len(env.maps.grids) / 1000
         costs = [first / own for first, own in zip(columns[0], rates, strict=True)]
         print_row(name, f"{lanes:.1f} km", f"{statistics.median(rates) / 1000:.0f}k", spread(costs))
 

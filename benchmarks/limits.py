@@ -35,13 +35,19 @@ def matmul_rate(dtype: torch.dtype) -> float:
 def measure(name: str, iterations: int) -> list[str]:
     shape, rows, rates = SHAPES[name], [], []
     with assemble(*configure(partial(FreeEnv, shape), hotlap_settings(shape))[:3]) as loop:
+        update, update_starts = loop.algorithm.update, []
+
+        def timed_update(progress: float):
+            update_starts.append(time.perf_counter())
+            return update(progress)
+
+        loop.algorithm.update = timed_update
         for iteration in range(iterations):
             started = time.perf_counter()
             batch = loop.source.next()
             collected = time.perf_counter()
-            loop.algorithm.observe(batch)
-            estimated = time.perf_counter()
-            loop.algorithm.update(0.0)
+            loop.algorithm.run_iteration(batch, 0.0)
+            estimated = update_starts[-1]
             rows.append((collected - started, estimated - collected, time.perf_counter() - estimated))
             if iteration % max(1, iterations // 5) == 0:
                 rates.append(matmul_rate(torch.bfloat16 if loop.config.precision == "bf16" else torch.float32))

@@ -11,7 +11,7 @@ import time
 from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics
 
 import hotlap
-from hotlap.tasks.locomotion.simulator import Simulator
+from hotlap.tasks.locomotion.simulation.simulator import Simulator
 
 SAMPLE_EVERY = 25
 RUNS = {

@@ -314,7 +314,8 @@ def test_every_tensor_is_made_on_the_runs_device(make_env, settings):
     collector, ppo = engine(make_env, schedule="adaptive", **settings)
     expected = iterate(*engine(make_env, schedule="adaptive", **settings))
     with torch.device("meta"):
-        assert iterate(collector, ppo) == expected
+        metrics = ppo.run_iteration(collector.next(), 0.0)
+    assert {name: float(value) for name, value in metrics.items()} == expected
 
 
 @pytest.mark.gpu

@@ -96,5 +96,5 @@ def test_a_minibatch_in_pieces_takes_the_same_step(model):
     small.max_inputs = 5 * 50
     whole, pieces = (engine(Spot, accel=accel, model=model) for accel in (None, small))
     assert iterate(*pieces) == pytest.approx(iterate(*whole), rel=1e-3, abs=1e-6)
-    assert pieces[1]._pieces() > 1
+    assert next(pieces[1].minibatches()).pieces()[0] > 1
     assert_close(weights(pieces[1].policy), weights(whole[1].policy), rtol=1e-3, atol=1e-5)

@@ -17,10 +17,10 @@ import hotlap
 from hotlap.accel.hardware import using_threads
 from hotlap.config.configuring import configure
 from hotlap.nn.policy import Policy
-from hotlap.tasks.driving import geometry
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.drive import DriveEnv
-from hotlap.tasks.driving.records import ABSENT, BODY, CAR_CELLS, DRIVING, TERMS
+from hotlap.tasks.driving.simulator import geometry
+from hotlap.tasks.driving.simulator.records import ABSENT, BODY, CAR_CELLS, DRIVING, TERMS
 
 NO_REWARDS = dict.fromkeys(TERMS, 0)
 SMALL = {"num_envs": 2, "env": {"towns": 2}, "algo": {"horizon": 8, "minibatches": 2, "schedule": "constant"}}
@@ -69,9 +69,9 @@ def test_collisions_match_brute_force(side):
 
 
 def test_edge_crossings_match_brute_force():
-    atlas = DriveEnv(DriveConfig(towns=1), 1).atlas
-    bodies, edges = scattered(np.random.default_rng(0), 3000, 230), shapely.multilinestrings(lines_of(atlas.edges))
-    found = [geometry.touches_edge(atlas, atlas.grids[0], body) for body in bodies]
+    maps = DriveEnv(DriveConfig(towns=1), 1).maps
+    bodies, edges = scattered(np.random.default_rng(0), 3000, 230), shapely.multilinestrings(lines_of(maps.edges))
+    found = [geometry.touches_edge(maps, maps.grids[0], body) for body in bodies]
     assert sum(found) > 200 and found == [box_of(body).intersects(edges) for body in bodies]
 
 
@@ -91,8 +91,8 @@ def test_cars_see_the_nearest_partners_and_segments(partners, segments):
         others = bodies[(bodies["status"] != ABSENT) & (np.arange(len(bodies)) != slot)]
         for rows, things, count, reach in (
             (step.obs["partners"][slot].numpy(), shapely.points(others["x"], others["y"]), partners, 50),
-            (road_rows[road_rows[:, -1] == 2], lines_of(env.atlas.edges), segments * 3 // 4, 40),
-            (road_rows[road_rows[:, -1] == 0], lines_of(env.atlas.markings), segments // 4, 40),
+            (road_rows[road_rows[:, -1] == 2], lines_of(env.maps.edges), segments * 3 // 4, 40),
+            (road_rows[road_rows[:, -1] == 0], lines_of(env.maps.markings), segments // 4, 40),
         ):
             nearest = np.sort(shapely.distance(here, things))[:count]
             np.testing.assert_allclose(distances_in(rows), nearest[nearest <= reach], atol=0.01)

@@ -9,10 +9,10 @@ from roads import STREET, TOWNS, coast, env_of, line, opendrive, road, scene, ve
 
 from hotlap import ConfigError
 from hotlap.tasks.driving import maps
-from hotlap.tasks.driving.atlas import build_atlas
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.drive import DriveEnv
-from hotlap.tasks.driving.roadmap import distances_along
+from hotlap.tasks.driving.maps.packing import pack_maps
+from hotlap.tasks.driving.maps.roadmap import distances_along
 
 STRAIGHT = road(1, 0, 0, 0, 200)
 
@@ -71,7 +71,7 @@ def test_generated_towns_have_curves_junctions_and_no_edge_in_any_lane(seed):
     towns = list(maps.load_maps(DriveConfig(towns=4, town_seed=seed, lane_width=3.5)))
     for town in towns:
         assert shape(town.lines["road_edge"]).distance(shape(town.lines["lane"])) == pytest.approx(1.75, abs=0.15)
-    nodes = build_atlas(towns, ["lane"])[0].nodes
+    nodes = pack_maps(towns, ["lane"])[0].nodes
     assert nodes["branches"].min() == 1 and nodes["branches"].max() > 1  # no dead end
     assert np.histogram(nodes["heading"], 24)[0].min() > 0
 
@@ -87,7 +87,7 @@ def test_real_towns_match_what_carla_reads(name, km, extent):
     assert np.ptp(np.concatenate(lanes), axis=0)[:2] == pytest.approx(extent, abs=2)
     ground = np.concatenate(lanes)[np.concatenate(lanes)[:, 2] < 0.5][::5]
     assert (shapely.distance(shape(town.lines["road_edge"], high=1), shapely.points(ground)) > 1.5).mean() > 0.99
-    assert (build_atlas([town], ["lane"])[0].nodes["branches"] == 0).sum() <= 6
+    assert (pack_maps([town], ["lane"])[0].nodes["branches"] == 0).sum() <= 6
 
 
 def test_files_as_they_are_really_saved_give_the_same_map():

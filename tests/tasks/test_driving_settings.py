@@ -87,7 +87,7 @@ def test_evaluation_is_the_trained_task_in_other_towns():
 DRIVE_ONCE = """
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.drive import DriveEnv
-from hotlap.tasks.driving.stepping import run_worlds
+from hotlap.tasks.driving.simulator.stepping import run_worlds
 print(DriveEnv(DriveConfig(towns=1, cars=3), 1).reset(0).valid.sum().item(), len(run_worlds.stats.cache_hits))
 """
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import hotlap
 from hotlap.tasks.locomotion import rewards
 from hotlap.tasks.locomotion.config import RewardWeights, WalkConfig
-from hotlap.tasks.locomotion.go1 import GO1
+from hotlap.tasks.locomotion.robots.go1 import GO1
 from hotlap.tasks.locomotion.walk import WalkEnv
 
 SMALL = {"num_envs": 8, "model.hidden": [16], "env.episode_seconds": 1, "compile": "off"}

@@ -13,9 +13,9 @@ from test_robots import ROBOTS, published_file
 
 import hotlap
 from hotlap.tasks.locomotion.config import WalkConfig
-from hotlap.tasks.locomotion.go1 import GO1
+from hotlap.tasks.locomotion.robots.go1 import GO1
+from hotlap.tasks.locomotion.simulation.walker import Walker
 from hotlap.tasks.locomotion.walk import WalkEnv
-from hotlap.tasks.locomotion.walker import Walker
 
 PAGE = (Path(__file__).parents[2] / "docs/own-robot.md").read_text(encoding="utf-8")
 CRAWLER = re.search(r"```xml\n(.*?)```", PAGE, re.DOTALL)[1]

@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose
 
 import hotlap
 from hotlap.tasks.locomotion.config import WalkConfig
-from hotlap.tasks.locomotion.go1 import GO1
+from hotlap.tasks.locomotion.robots.go1 import GO1
+from hotlap.tasks.locomotion.simulation.walker import Walker
 from hotlap.tasks.locomotion.walk import WalkEnv
-from hotlap.tasks.locomotion.walker import Walker
 
 PLANE = '<geom name="ground" type="plane" size="1 1 1"/>'
 LEGS = {"a": "0.2 0.1", "b": "0.2 -0.1", "c": "-0.2 0.1", "d": "-0.2 -0.1"}

@@ -10,9 +10,9 @@ import shapely
 from scipy.special import fresnel
 
 from hotlap import ConfigError
-from hotlap.tasks.driving.atlas import build_atlas
 from hotlap.tasks.driving.maps import read_map
-from hotlap.tasks.driving.roadmap import distances_along
+from hotlap.tasks.driving.maps.packing import pack_maps
+from hotlap.tasks.driving.maps.roadmap import distances_along
 
 
 def cubic(tag, a, b=0, c=0, d=0, start=0):
@@ -163,7 +163,7 @@ def test_lanes_go_on_round_a_corner_of_the_reference_line():
     roadmap = read(road(section(lane(1), lane(-1), lane(-2)), plan))
     for line, t in zip(roadmap.lines["lane"], (2, -2, -6), strict=True):
         assert distances_along(line)[-1] == pytest.approx(100 + 2 * t * math.tan(0.3), abs=0.3)
-    assert (build_atlas([roadmap], ["lane"])[0].nodes["branches"] == 0).sum() == 3
+    assert (pack_maps([roadmap], ["lane"])[0].nodes["branches"] == 0).sum() == 3
 
 
 def test_a_road_that_runs_over_itself_keeps_its_edges():
@@ -231,7 +231,7 @@ def test_an_oversized_map_is_refused_in_little_memory(text, cause):
 
 
 def test_maps_that_cover_too_much_ground_together_are_refused(monkeypatch):
-    monkeypatch.setattr("hotlap.tasks.driving.atlas.MAX_AREA", 3e6)
+    monkeypatch.setattr("hotlap.tasks.driving.maps.packing.MAX_AREA", 3e6)
     wide = read(road(), road(plan=geometry(x=900, y=1000)))
     with pytest.raises(ConfigError, match="the maps cover more than the limit of 3 km²"):
-        build_atlas([wide] * 3, ["lane"])
+        pack_maps([wide] * 3, ["lane"])

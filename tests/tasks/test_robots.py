@@ -18,11 +18,11 @@ from hotlap.config.recipes import load_recipe, recipe_names
 from hotlap.config.run_config import RunConfig
 from hotlap.tasks.locomotion import rewards
 from hotlap.tasks.locomotion.config import WalkConfig
-from hotlap.tasks.locomotion.g1 import G1
-from hotlap.tasks.locomotion.go1 import GO1
-from hotlap.tasks.locomotion.go2 import GO2
+from hotlap.tasks.locomotion.robots.g1 import G1
+from hotlap.tasks.locomotion.robots.go1 import GO1
+from hotlap.tasks.locomotion.robots.go2 import GO2
+from hotlap.tasks.locomotion.simulation.walker import Walker
 from hotlap.tasks.locomotion.walk import WalkEnv
-from hotlap.tasks.locomotion.walker import Walker
 
 ROBOTS = {"go1": (GO1, 12.743), "go2": (GO2, 15.206), "g1": (G1, 33.341)}
 every_robot = pytest.mark.parametrize("name", ROBOTS)

@@ -13,7 +13,7 @@ import hotlap
 from hotlap.config.overrides import as_tree
 from hotlap.config.targets import RecipeTarget
 from hotlap.tasks.locomotion.config import RewardWeights, WalkConfig
-from hotlap.tasks.locomotion.go1 import GO1
+from hotlap.tasks.locomotion.robots.go1 import GO1
 from hotlap.tasks.locomotion.walk import WalkEnv
 
 CHANGES = {

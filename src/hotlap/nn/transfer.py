@@ -30,11 +30,11 @@ def can_start_from(source: Networks, networks: Networks) -> bool:
 @torch.no_grad()
 def copy_weights(source: Policy, policy: Policy) -> None:
     """Copy weights into `policy`, so that it acts as `source` does. A critic that differs in shape stays as it is."""
-    kinds = (source.networks.head, policy.networks.head)
     if not can_start_from(source.networks, policy.networks):
+        old, new = (ALGORITHMS_BY_HEAD[each.networks.head] for each in (source, policy))
         raise ConfigError(
-            f"init: a run of {ALGORITHMS_BY_HEAD[kinds[0]]} can't start one of {ALGORITHMS_BY_HEAD[kinds[1]]}, whose outputs mean "
-            "something else. algo=bc with algo.teacher=RUN can imitate any run."
+            f"init: a run of {old} can't start one of {new}, whose outputs mean something else. "
+            "algo=bc with algo.teacher=RUN can imitate any run."
         )
     if source.actor_groups != policy.actor_groups or source.config.activation != policy.config.activation:
         raise ConfigError("init: model.actor_groups and model.activation must be those of that run.")

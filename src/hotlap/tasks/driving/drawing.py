@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from hotlap.errors import ConfigError
-from hotlap.tasks.driving.atlas import Atlas
-from hotlap.tasks.driving.geometry import LANE
-from hotlap.tasks.driving.records import ABSENT, REPLAYED, Record
+from hotlap.tasks.driving.maps.packing import PackedMaps
+from hotlap.tasks.driving.simulator.geometry import LANE
+from hotlap.tasks.driving.simulator.records import ABSENT, REPLAYED, Record
 
 SIDE = 800  # pixels
 OVERSAMPLING = 2
@@ -19,8 +19,8 @@ CARS = ("#1f6fd0", "#0f9d76", "#8a4fd3", "#d08a00", "#0f9fbf", "#5b7f1a", "#c04b
 
 
 class Painter:
-    def __init__(self, atlas: Atlas) -> None:
-        self._atlas, self._ticks = atlas, np.inf
+    def __init__(self, maps: PackedMaps) -> None:
+        self._maps, self._ticks = maps, np.inf
         self._picture: Any = None
 
     def paint(self, world: Record, bodies: np.ndarray) -> np.ndarray:
@@ -28,7 +28,7 @@ class Painter:
         present = np.flatnonzero(bodies["status"] != ABSENT)
         if world["ticks"] < self._ticks:  # The clock has gone back, so this is a new world.
             self._frame(bodies[: world["cars"]])
-            self._roads = self._paint_roads(self._atlas.grids[world["map"]])
+            self._roads = self._paint_roads(self._maps.grids[world["map"]])
         self._ticks = world["ticks"]
         image = self._roads.copy()
         pen = ImageDraw.Draw(image)
@@ -62,11 +62,11 @@ class Painter:
         return [(middle + each.real, middle - each.imag) for each in shifted]
 
     def _paint_roads(self, grid: Record) -> Image.Image:
-        atlas, image = self._atlas, Image.new("RGB", (SIDE * OVERSAMPLING,) * 2, GROUND)
+        maps, image = self._maps, Image.new("RGB", (SIDE * OVERSAMPLING,) * 2, GROUND)
         pen, cells = ImageDraw.Draw(image), grid["first_cell"] + np.array([0, grid["columns"] * grid["rows"]])
         edges, markings = (
-            atlas.edges[slice(*atlas.edge_cells[cells])],
-            atlas.markings[slice(*atlas.marking_cells[cells])],
+            maps.edges[slice(*maps.edge_cells[cells])],
+            maps.markings[slice(*maps.marking_cells[cells])],
         )
         layers = ((markings[markings["type"] == LANE], ASPHALT, 3.6), (markings, MARKING, 0.1), (edges, EDGE, 0.3))
         for segments, colour, width in layers:

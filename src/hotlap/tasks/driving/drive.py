@@ -15,12 +15,12 @@ from hotlap.accel.hardware import using_threads
 from hotlap.envs.protocol import Env, Step
 from hotlap.envs.spec import ContinuousAction, DiscreteAction, Group, Spec
 from hotlap.errors import ConfigError
-from hotlap.tasks.driving.atlas import build_atlas
 from hotlap.tasks.driving.config import ROAD_TYPES, DriveConfig
 from hotlap.tasks.driving.maps import load_maps
-from hotlap.tasks.driving.observing import EGO_FEATURES, PARTNER_FEATURES, ROAD_FEATURES
-from hotlap.tasks.driving.records import BODY, CAR_CELLS, WORLD, Outputs, Scratch, rules_of
-from hotlap.tasks.driving.stepping import OBSERVE, START, STEP, prepare_worlds, run_worlds
+from hotlap.tasks.driving.maps.packing import pack_maps
+from hotlap.tasks.driving.simulator.observing import EGO_FEATURES, PARTNER_FEATURES, ROAD_FEATURES
+from hotlap.tasks.driving.simulator.records import BODY, CAR_CELLS, WORLD, Outputs, Scratch, rules_of
+from hotlap.tasks.driving.simulator.stepping import OBSERVE, START, STEP, prepare_worlds, run_worlds
 
 if TYPE_CHECKING:
     from hotlap.tasks.driving.drawing import Painter
@@ -40,11 +40,11 @@ class DriveEnv(Env):
     """Several worlds, each a map with cars. A slot's episode is one car's trip to its goal."""
 
     def __init__(self, config: DriveConfig, worlds: int) -> None:
-        self.atlas, names = build_atlas(load_maps(config), config.road_types)
+        self.maps, names = pack_maps(load_maps(config), config.road_types)
         self.rules, cars = rules_of(config), config.cars[1]
         self.frames_per_second = 2 / config.step_seconds  # Videos play at twice real time, as steps are long.
         self.worlds = np.zeros(worlds, WORLD)
-        self.bodies = np.zeros((worlds, cars + self.atlas.grids["tracks"].max()), BODY)
+        self.bodies = np.zeros((worlds, cars + self.maps.grids["tracks"].max()), BODY)
         self._actions = np.zeros((worlds, cars, 2), np.float32)
         self._choices = np.array(list(itertools.product(*CHOICES[config.dynamics])), np.float32)
         groups = {
@@ -72,21 +72,21 @@ class DriveEnv(Env):
         with using_threads(torch.get_num_threads()):  # Starting Numba's threads resets OpenMP's count.
             numba.get_num_threads()
         self._most_threads = min(vars(numba.config)["NUMBA_NUM_THREADS"], worlds)
-        room = (self._most_threads, max(len(self.atlas.edges), len(self.atlas.markings), self.bodies.shape[1]) + 1)
+        room = (self._most_threads, max(len(self.maps.edges), len(self.maps.markings), self.bodies.shape[1]) + 1)
         cells = np.zeros((self._most_threads, CAR_CELLS**2), np.int32)
         self._scratch = Scratch(np.empty(room, np.float32), np.empty(room, np.int32), cells)
-        self._arrays = (self.atlas, self.rules, self.worlds, self.bodies, self._actions, self._scratch, self._out)
+        self._arrays = (self.maps, self.rules, self.worlds, self.bodies, self._actions, self._scratch, self._out)
         prepare_worlds(START, 1, *self._arrays)
         self._require_room(names, config)
 
     def reset(self, seed: int) -> Step:
-        random, count = np.random.default_rng(seed), len(self.atlas.grids)
+        random, count = np.random.default_rng(seed), len(self.maps.grids)
         self.worlds["random"] = random.integers(2**63, size=len(self.worlds))
         self.worlds["map"] = np.resize(random.permutation(count), len(self.worlds))
         self._run(START)
         # Worlds of one age would all be emptying at the same time. Scenes keep their clocks, for their logs.
         ages = random.integers(self.rules["world_ticks"][0] // 2 + 1, size=len(self.worlds))
-        self.worlds["ticks"] = np.where(self.atlas.grids["tracks"][self.worlds["map"]], 0, ages)
+        self.worlds["ticks"] = np.where(self.maps.grids["tracks"][self.worlds["map"]], 0, ages)
         return self._outcome()
 
     def step(self, action: Tensor) -> Step:
@@ -122,11 +122,11 @@ class DriveEnv(Env):
     def _painter(self) -> "Painter":
         from hotlap.tasks.driving.drawing import Painter
 
-        return Painter(self.atlas)
+        return Painter(self.maps)
 
     @cached_property
     def _checksum(self) -> list[int]:
-        return [zlib.crc32(table.tobytes()) for table in self.atlas]
+        return [zlib.crc32(table.tobytes()) for table in self.maps]
 
     def _run(self, task: int) -> None:
         """Start, step or observe every world. It uses as many threads as PyTorch has, since the two take turns."""

@@ -6,8 +6,8 @@ import mujoco
 import numpy as np
 
 from hotlap.errors import RunError
-from hotlap.tasks.locomotion.robot import FLOOR
-from hotlap.tasks.locomotion.walker import Walker
+from hotlap.tasks.locomotion.robots.robot import FLOOR
+from hotlap.tasks.locomotion.simulation.walker import Walker
 
 WIDTH, HEIGHT = 640, 480
 # MuJoCo hides geom groups from this one up. Files keep their collision shapes there, and may have no others.

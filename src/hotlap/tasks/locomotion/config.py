@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from hotlap.settings import File, Fraction, Listed, NonNegative, OneOrTwo, Ordered, Positive, Real, Settings
-from hotlap.tasks.locomotion.robot import USUAL_FRICTIONS
+from hotlap.tasks.locomotion.robots.robot import USUAL_FRICTIONS
 
 CONTROL_SECONDS = 0.02
 SHORTEST_TIMESTEP = 0.001  # A short env.latency may cut the physics step down to this.
@@ -173,6 +173,6 @@ class WalkConfig(Settings):
 
     def input_files(self) -> dict[str, list[Path]]:
         """Map each key that names a file to all the files that are read through it, with the named one first."""
-        from hotlap.tasks.locomotion.files import robot_files
+        from hotlap.tasks.locomotion.simulation.files import robot_files
 
         return {"model": robot_files(Path(self.model))} if self.model else {}

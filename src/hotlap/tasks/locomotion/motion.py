@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from hotlap.tasks.locomotion.config import WalkConfig
-from hotlap.tasks.locomotion.walker import Walker
+from hotlap.tasks.locomotion.simulation.walker import Walker
 
 
 @dataclass(frozen=True)

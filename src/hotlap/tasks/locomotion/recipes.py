@@ -9,10 +9,10 @@ from hotlap.config.recipes import Recipe
 from hotlap.envs.protocol import Env
 from hotlap.errors import require_extra
 from hotlap.tasks.locomotion.config import WalkConfig
-from hotlap.tasks.locomotion.g1 import G1
-from hotlap.tasks.locomotion.go1 import GO1
-from hotlap.tasks.locomotion.go2 import GO2
-from hotlap.tasks.locomotion.robot import Robot
+from hotlap.tasks.locomotion.robots.g1 import G1
+from hotlap.tasks.locomotion.robots.go1 import GO1
+from hotlap.tasks.locomotion.robots.go2 import GO2
+from hotlap.tasks.locomotion.robots.robot import Robot
 
 
 def make_walk_env(robot: Robot, config: WalkConfig, slots: int) -> Env:

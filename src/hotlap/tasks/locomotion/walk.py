@@ -15,9 +15,9 @@ from hotlap.tasks.locomotion.config import CONTROL_SECONDS, WalkConfig
 from hotlap.tasks.locomotion.motion import Motion, base_axes
 from hotlap.tasks.locomotion.observations import Sensors
 from hotlap.tasks.locomotion.rewards import weighted_terms
-from hotlap.tasks.locomotion.robot import Robot
-from hotlap.tasks.locomotion.simulator import Simulator
-from hotlap.tasks.locomotion.walker import Walker
+from hotlap.tasks.locomotion.robots.robot import Robot
+from hotlap.tasks.locomotion.simulation.simulator import Simulator
+from hotlap.tasks.locomotion.simulation.walker import Walker
 
 MAX_TILT = np.radians(60)
 

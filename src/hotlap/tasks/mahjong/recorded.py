@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from hotlap.tasks.mahjong.config import MahjongConfig
 from hotlap.tasks.mahjong.logs import Logs
-from hotlap.tasks.mahjong.replay import Hand, Replay
+from hotlap.tasks.mahjong.logs.replay import Hand, Replay
+from hotlap.tasks.mahjong.logs.settlement import DEPOSIT
 from hotlap.tasks.mahjong.scoring import ScoredTable
-from hotlap.tasks.mahjong.settlement import DEPOSIT
 
 
 class RecordedTable(ScoredTable):

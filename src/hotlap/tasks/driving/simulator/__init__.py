@@ -1,0 +1,1 @@
+"""The simulator, as Numba kernels that work in place on arrays of records."""

@@ -1,0 +1,1 @@
+"""The built-in robots, as plain data that needs no MuJoCo."""
