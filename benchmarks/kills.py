@@ -23,7 +23,7 @@ VICTIMS = ("collector", "actor", "learner 1", "learner 0", "node")
 def workers() -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter(["cmdline"]):
-        if "hotlap.collect.worker" in (process.info["cmdline"] or ()):
+        if "hotlap.distributed.serving" in (process.info["cmdline"] or ()):
             found.append(process)
     return found
 

@@ -2,12 +2,16 @@
 
 import itertools
 import os
+import subprocess
+import sys
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from helpers import TEST_PATH
 from test_rsl_rl import Robots
 from toys import Constant, Scripted
 
@@ -131,3 +135,32 @@ def test_a_table_that_replaces_a_deadlocked_one_repeats_the_calls(monkeypatch):
     env.tables[0].max_turns = 0
     with pytest.raises(RunError, match="can't catch up"):
         env.reset(0)
+
+
+SCRIPT = """
+import enum, gymnasium, toys
+from hotlap.envs.adapters.adapt import adapt
+
+class Level(enum.Enum):
+    HARD = 1
+
+class Own(toys.Counter):
+    def judge(self, level, function):
+        return function(level is Level.HARD), Level.HARD
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method(sys.argv[1])
+    gymnasium.register("Own-v0", Own)
+    make_env = (lambda: gymnasium.make("Own-v0")) if sys.argv[1] == "fork" else lambda: Own()
+    env = adapt(make_env, 2, subprocesses=True)
+    print(env.call_envs("judge", (Level.HARD, int), {}) == [(1, Level.HARD)] * 2)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_a_scripts_own_classes_keep_their_identity_in_subprocesses(start_method):
+    Path("script.py").write_text(f"import multiprocessing, sys{SCRIPT}")
+    variables = os.environ | {"PYTHONPATH": TEST_PATH}
+    done = subprocess.run([sys.executable, "script.py", start_method], env=variables, capture_output=True, timeout=200)
+    assert done.stdout == b"True\n", done.stderr.decode()

@@ -19,6 +19,7 @@ from toys import Aim, Counter
 
 import hotlap
 from hotlap import ConfigError, RunError
+from hotlap.distributed import processes
 from hotlap.envs.adapters import subprocesses
 from hotlap.envs.adapters.adapt import adapt
 
@@ -26,7 +27,8 @@ train = partial(hotlap.train, **TINY | {"num_envs": 2})
 
 
 @pytest.fixture(autouse=True)
-def _no_children_are_left():
+def _no_children_are_left(monkeypatch):
+    monkeypatch.setattr(processes, "CLOSE_SECONDS", 0.1)
     before = set(multiprocessing.active_children())
     yield
     assert set(multiprocessing.active_children()) <= before
@@ -80,7 +82,7 @@ def test_periodic_evaluation_uses_them_too():
     [
         ("raises", r"(?s)failed.*in _reach.*ValueError: the tyre burst"),
         ("dies", "died with exit status 3"),
-        ("hangs", "did not answer within 1 s"),
+        ("hangs", "hangs: it made no progress for 1 s"),
     ],
     ids=["raises", "dies", "hangs"],
 )
@@ -123,9 +125,9 @@ def test_global_generators_differ_between_processes_and_info_need_not_pickle():
 def test_signals_are_left_to_the_run():
     with closing(adapt(Counter, 2, subprocesses=True)) as env:
         env.reset(0)
-        for worker in env._workers:
-            os.kill(worker._process.pid, signal.SIGINT)
-            os.kill(worker._process.pid, signal.SIGTERM)
+        for worker in env._processes.members:
+            os.kill(worker.pid, signal.SIGINT)
+            os.kill(worker.pid, signal.SIGTERM)
         assert env.step(torch.zeros(2)).reward.tolist() == [1, 1]
 
 

@@ -15,9 +15,9 @@ from hotlap.envs.adapters.base import Adapter
 from hotlap.envs.adapters.rsl_rl import RslRlEnv
 from hotlap.envs.checks.findings import Findings, unbounded_actions
 from hotlap.envs.checks.first_steps import FirstSteps
-from hotlap.envs.global_generators import generator_states, restore_generators, seed_generators
 from hotlap.envs.protocol import Env, Step
 from hotlap.nn.policy import Policy
+from hotlap.ops.global_generators import generator_states, restore_generators, seed_generators
 from hotlap.ops.randomness import RandomStream, derive_seed
 
 logger = logging.getLogger(__name__)

@@ -16,12 +16,13 @@ from torch import Tensor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.collect.base import RESTARTING
 from hotlap.collect.episodes import EpisodeTracker
+from hotlap.collect.worker import Worker
 from hotlap.data.batch import Batch
 from hotlap.data.joining import side_by_side
-from hotlap.distributed.messages import decode, encode
+from hotlap.distributed.messages import decode, encode, encode_user_code
 from hotlap.distributed.outcomes import answers_in
 from hotlap.distributed.processes import Request, WorkerGroup
-from hotlap.distributed.requests import portable, preparation
+from hotlap.distributed.requests import call_method, host_object, preparation
 from hotlap.envs.calls import CallHistory, encode_call
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import side_by_side_spec
@@ -47,8 +48,9 @@ class Pool:
 
     def open(self, openers: Sequence[Callable[[], AbstractContextManager[Env]]], seed: int) -> None:
         """One for each of the worker_group. Afterwards `spec` describes all their slots."""
-        self._openings = [portable("environment's factory", "open", opened) for opened in openers]
+        self._openings = [encode_user_code("environment's factory", call_method("open", opened)) for opened in openers]
         self._seed, self.size, self._worker_group = seed, len(openers), self._start_workers()
+        self._ask([encode(host_object(Worker))] * self.size)
         self._ask(preparation(derive_seed(seed, "globals", number) for number in range(self.size)))
         specs, limits = zip(*self._ask(self._openings), strict=True)
         self.spec, self.agent_time_limit = side_by_side_spec(specs), limits[0]
@@ -62,12 +64,12 @@ class Pool:
         self._episodes = EpisodeTracker(self.spec.slots, accel.device)
 
         def starting(seed: int) -> Request:
-            return portable("encoder", "start", policy, horizon, segment, seed, acting, threads)
+            return encode_user_code("encoder", call_method("start", policy, horizon, segment, seed, acting, threads))
 
         def replacement_requests(number: int, restarts: int) -> list[Request]:
             seed = derive_seed(self._seed, f"collector {number} from batch {self._batches}", restarts)
-            catch_up = encode(("catch_up", (self._resumed_envs.get(number), self._history.calls())))
-            return [*preparation([seed]), self._openings[number], starting(seed), catch_up]
+            catch_up = encode(call_method("catch_up", self._resumed_envs.get(number), self._history.calls()))
+            return [encode(host_object(Worker)), *preparation([seed]), self._openings[number], starting(seed), catch_up]
 
         masked = set(self._ask(starting(derive_seed(self._seed, "collector", number)) for number in range(self.size)))
         if len(masked) > 1:
@@ -107,7 +109,7 @@ class Pool:
         try:
             if self._in_flight:
                 self._collected()
-            outcomes = self._ask([encode(("call_envs", (call,)))] * self.size)
+            outcomes = self._ask([encode(call_method("call_envs", call))] * self.size)
         except BaseException as error:
             self._failure = error
             raise
@@ -122,7 +124,7 @@ class Pool:
         return list(self._policy.acting_state().values())
 
     def _request_batches(self) -> None:
-        self._worker_group.broadcast(encode(("collect", (self._weights,))))
+        self._worker_group.broadcast(encode(call_method("collect", self._weights)))
         self._version, self._in_flight = self._batches, True
 
     def _collected(self) -> list[tuple[Batch, list[float]]]:
@@ -142,7 +144,7 @@ class Pool:
             try:
                 if self._in_flight:
                     self._collected()
-                workers = self._ask([encode(("save", ()))] * self.size)
+                workers = self._ask([encode(call_method("save"))] * self.size)
             except HotlapError as error:  # the learner is saved all the same, and `next` reports this
                 self._failure = error
         position = {"env_steps": self._batches * self._horizon, "noise": self._batches}
@@ -160,7 +162,7 @@ class Pool:
             logger.warning(RESTARTING)
         if self._worker_group.restarts is not None:
             self._resumed_envs = {number: worker["env"] for number, worker in enumerate(workers)}
-        self._ask(encode(("load", (worker,))) for worker in workers)
+        self._ask(encode(call_method("load", worker)) for worker in workers)
 
     def close(self) -> None:
         if hasattr(self, "_worker_group"):

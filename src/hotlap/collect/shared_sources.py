@@ -94,7 +94,7 @@ def _next(source: Any, group: LearnerGroup) -> Batch:
 
 def _call(source: Any, group: LearnerGroup, *call: Any) -> bytes:
     with _deadline(source, group):
-        return outcome_of(source.call_envs, *call)
+        return outcome_of(lambda: source.call_envs(*call))
 
 
 def _deadline(source: Any, group: LearnerGroup) -> AbstractContextManager[None]:

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.distributed.cores import using_variables
-from hotlap.distributed.processes import WorkerGroup, search_path
+from hotlap.distributed.launchers import search_path
+from hotlap.distributed.processes import WorkerGroup
 from hotlap.distributed.user_code import copy_user_code
 from hotlap.errors import ConfigError, RunError, require_extra
 

@@ -9,14 +9,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from torch import distributed
 
 from hotlap.distributed.collectives import JOINING, DistributedGroup, LostContact, open_store
+from hotlap.distributed.messages import encode, encode_user_code
 from hotlap.distributed.processes import CLOSE_SECONDS, WorkerGroup
-from hotlap.distributed.requests import portable, preparation
+from hotlap.distributed.requests import preparation, run_function
 from hotlap.ops.randomness import derive_seed
 
 GRACE_SECONDS = 1.0  # for the first learner to notice a failure by itself
@@ -51,20 +51,16 @@ def spawned_group(
     job: Callable[[DistributedGroup], Any],
 ) -> Iterator[DistributedGroup]:
     """The workers become ranks 1 and up, and do `job`. If one fails, its error replaces whatever that causes here."""
-    portable("environment's factory, encoder or algorithm", "call", job)
+    encode_user_code("environment's factory, encoder or algorithm", job)  # to fail before any process starts
     with ExitStack() as stack:
         worker_group, ranks = start_workers(), range(1, size)
         stack.callback(worker_group.close, 0)
         worker_group.send(preparation(derive_seed(seed, "learner's globals", rank) for rank in ranks))
         worker_group.answers(lambda: False)
         store = open_store(host)
-        worker_group.broadcast(
-            portable("", "call", partial(_reach, host, store.port))
-        )  # while an error can still be heard
+        worker_group.broadcast(encode(run_function(_reach, host, store.port)))  # while an error can still be heard
         worker_group.answers(lambda: False)
-        worker_group.send(
-            portable("", "call", partial(_follow, host, store.port, rank, size, timeout)) for rank in ranks
-        )
+        worker_group.send(encode(run_function(_follow, host, store.port, rank, size, timeout)) for rank in ranks)
         group = DistributedGroup(store, 0, size, host, timeout)
         del store
         with _watching(worker_group, group):

@@ -7,14 +7,14 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from hotlap.distributed.messages import decode, encode
+from hotlap.distributed.messages import Encoder, decode, encode
 from hotlap.errors import HotlapError, RunError
 
 
-def outcome_of(work: Callable[..., list[Any]], *arguments: Any) -> bytes:
+def outcome_of(work: Callable[[], list[Any]], encoder: Encoder = encode) -> bytes:
     """Return the encoded answers of `work`, or its error. An answer that can't be encoded is an error too."""
     try:
-        return bytes(encode(work(*arguments)))
+        return bytes(encoder(work()))
     except HotlapError as error:
         return bytes(encode(error))
     except Exception:  # as text, since not every exception survives pickling

@@ -1,165 +1,139 @@
-"""Processes that answer requests: starting them, waiting with deadlines, and leaving nothing behind.
+"""The process manager: it sends requests to processes, waits with deadlines, names failures and leaves nothing behind.
 
-Ray's actors use this too, and stay small because it imports no PyTorch.
+Collectors, learners and environments in subprocesses all run under it. `launchers` starts the processes, and `serving`
+is their side of the exchange. Ray's actors import this, and stay small because it imports no PyTorch.
 """
 
-import os
 import pickle
 import signal
-import socket
-import struct
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection, wait
+from contextlib import ExitStack
+from multiprocessing.connection import wait
 from typing import NoReturn, Protocol
 
-from hotlap.distributed.cores import CORES_VARIABLE
+from hotlap.distributed.launchers import Interpreter, Launched, hang_up
 from hotlap.errors import Lost, RunError
 
 POLL_SECONDS = 0.1
-CLOSE_SECONDS = 3.0
-STOP_SECONDS = 2.0  # of waiting on after Ctrl-C or SIGTERM
-# Neither importing nor compiling is a stall.
-LEAST_PATIENCE = {"starting": 300.0, "compiling": 3600.0}
+CLOSE_SECONDS = 3.0  # the least time that processes get to close their environments
+STOP_SECONDS = 2.0  # how long a wait goes on after Ctrl-C or SIGTERM
+# The least timeout in these states, as neither importing nor compiling is a hang.
+LEAST_TIMEOUT = {"starting": 300.0, "compiling": 3600.0}
 
 Request = bytes | memoryview
+# From a worker's number and its count of restarts, the requests that set up its replacement.
+ReplacementRequests = Callable[[int, int], list[Request]]
 
 
 class WorkerGroup(Protocol):
-    """Processes that run `worker.py`, on this machine or on a cluster. Whatever happens, `close`."""
+    """Processes that answer requests, on this machine or on a cluster. Whatever happens, call `close`."""
 
-    restarts: int | None  # None where lost members are not replaced
-    replacement_requests: (
-        Callable[[int, int], list[Request]] | None
-    )  # for a replacement, from its number and its restarts
-    compiling_seconds: float  # of the last wait
+    restarts: int | None  # how many workers were replaced; None in a group that replaces none
+    replacement_requests: ReplacementRequests | None  # until this is set, losing a worker is an error
+    compiling_seconds: float  # the part of the last wait during which some worker was compiling
 
     def send(self, requests: Iterable[Request]) -> None:
-        """One to each."""
+        """Send each worker its own request."""
 
-    def broadcast(self, request: Request) -> None: ...
-    def answers(self, stopping: Callable[[], bool]) -> list[bytes]: ...
+    def broadcast(self, request: Request) -> None:
+        """Send every worker the same request."""
+
+    def answers(self, stopping: Callable[[], bool]) -> list[bytes]:
+        """Wait for every worker's encoded answer. Raise if one fails, or soon after `stopping()` turns true."""
 
     def close(self, seconds: float) -> None:
-        """Gives them that long, and a moment at least, to close their environments."""
+        """Give the workers that long, and a moment at least, to close their environments, and then kill them."""
 
 
 class Process:
-    """A new interpreter, which doesn't import the user's script again, in a process group of its own."""
+    """One process, whose `state` is "starting", "working", "compiling", "done", "failed" or "hung"."""
 
-    def __init__(self, name: str, cores: int, timeout: float, variables: Mapping[str, str]) -> None:
-        self.name, self.state, self._timeout, self.answer = name, "starting", timeout, b""
-        self.heard = time.monotonic()
-        ours, theirs = socket.socketpair()
-        with ExitStack() as undo, ours, theirs:
-            for end in (ours, theirs):
-                end.setblocking(True)  # whatever default timeout the program has set
-            self._stack = undo.enter_context(tempfile.TemporaryFile())
-            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # for a process that freezes in mid-message
-                ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(LEAST_PATIENCE["starting"]), 0))
-            descriptors = (theirs.fileno(), self._stack.fileno())
-            environment = {"PYTHONPATH": search_path(), **variables}
-            environment |= dict.fromkeys((CORES_VARIABLE, "OMP_NUM_THREADS"), str(cores))
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "hotlap.collect.worker", *map(str, descriptors)],
-                env=os.environ | environment,
-                stdin=subprocess.PIPE,  # never written to: its end tells of the learner's death
-                pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for the learner, which saves first
-            )
-            self.pipe = Connection(ours.detach())
-            undo.pop_all()
+    def __init__(self, name: str, launched: Launched, timeout: float, advice: str = "") -> None:
+        """It counts as hung after `timeout` seconds of silence, and `advice` then follows the message."""
+        self.name, self.pid, self.pipe, self.state = name, launched.pid, launched.pipe, launched.first_state
+        self._launched, self._timeout, self._advice = launched, timeout, advice
+        self.answer, self._heard = b"", time.monotonic()
 
     def send(self, request: Request) -> None:
         self.state = "starting" if self.state == "starting" else "working"
         try:
             self.pipe.send_bytes(request)
         except BlockingIOError:
-            self._stalled()
+            self._raise_hung()
         except ConnectionError:
-            self._died()
+            self._raise_died()
 
     def read(self) -> None:
+        """Read one message. A pickle is the answer, and any other is the name of a state."""
         try:
-            self.state = self.pipe.recv_bytes().decode()
-            if self.state in ("done", "failed"):
-                self.answer = self.pipe.recv_bytes()
+            message = self.pipe.recv_bytes()
+            failure = self.pipe.recv_bytes() if message == b"failed" else None
         except BlockingIOError:
-            self._stalled()
+            self._raise_hung()
         except (EOFError, OSError):
-            self._died()
-        self.heard = time.monotonic()
-        if self.state == "failed":
-            kind, text = pickle.loads(self.answer)
+            self._raise_died()
+        self._heard = time.monotonic()
+        if message.startswith(pickle.PROTO):
+            self.state, self.answer = "done", message
+        else:
+            self.state = message.decode()
+        if failure is not None:
+            kind, text = pickle.loads(failure)
             raise kind(f"{self.name}: {text}") if kind else RunError(f"{self.name} failed. {text}")
 
-    def check(self, since: float) -> None:
-        """For one that is silent. A simulator that it started may hold the pipe open, so silence doesn't prove life."""
-        if self._process.poll() is not None and not self.pipe.poll():
-            self._died()
-        if time.monotonic() - max(since, self.heard) > self._patience:
-            self._stalled()
+    def require_alive(self, waiting_since: float) -> None:
+        """Check a silent process. A simulator that it started may hold the pipe open after it has died."""
+        if self._launched.exit_code(0) is not None and not self.pipe.poll():
+            self._raise_died()
+        if time.monotonic() - max(waiting_since, self._heard) > self._timeout_now:
+            self._raise_hung()
 
     @property
-    def _patience(self) -> float:
-        return max(self._timeout, LEAST_PATIENCE.get(self.state, 0))
+    def _timeout_now(self) -> float:
+        return max(self._timeout, LEAST_TIMEOUT.get(self.state, 0))
 
-    def _died(self) -> NoReturn:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(CLOSE_SECONDS)
-        code, self.state = self._process.returncode, "failed"
+    def _raise_died(self) -> NoReturn:
+        code, self.state = self._launched.exit_code(CLOSE_SECONDS), "failed"
         how = f"with exit status {code}"
         if code is not None and code < 0:
             how = f"from signal {-code} ({next((each.name for each in signal.Signals if each == -code), 'unnamed')})"
-        raise Lost(f"{self.name} died {how}.{self._last_words()}")
+        raise Lost(f"{self.name} died {how}.\n{self._launched.last_stack(hung=False)}".rstrip())
 
-    def _stalled(self) -> NoReturn:
-        message = f"{self.name} hangs: it made no progress for {self._patience:g} s."
-        self._process.send_signal(signal.SIGUSR1)
-        time.sleep(5 * POLL_SECONDS)
-        self._process.kill()
-        self.state = "failed"
-        raise Lost(f"{message} If the environment is only slow, raise worker_timeout.{self._last_words()}")
+    def _raise_hung(self) -> NoReturn:
+        message = f"{self.name} hangs: it made no progress for {self._timeout_now:g} s. {self._advice}".rstrip()
+        self.state = "hung"
+        raise Lost(f"{message}\n{self._launched.last_stack(hung=True)}".rstrip())
 
-    def _last_words(self) -> str:
-        self._stack.seek(0)
-        return f"\n{self._stack.read().decode(errors='replace').partition('Extension modules')[0]}".rstrip()
-
-    def kill(self, deadline: float) -> None:
-        """Along with whatever it started."""
+    def end(self, deadline: float) -> None:
+        """Wait until `deadline` for the process to exit, unless it has nothing to close or can't, and then kill it."""
         try:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(max(deadline - time.monotonic(), 0))
+            if self.state not in ("starting", "hung"):
+                self._launched.exit_code(max(deadline - time.monotonic(), 0))
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(CLOSE_SECONDS)
-            self._stack.close()
-            if self._process.stdin:
-                self._process.stdin.close()
+            self._launched.kill()
 
 
-class LocalWorkerGroup:
-    """A `WorkerGroup` on this machine."""
+class Processes:
+    """A `WorkerGroup` on this machine, which replaces no worker."""
 
     restarts: int | None = None
-    replacement_requests: Callable[[int, int], list[Request]] | None = None
+    replacement_requests: ReplacementRequests | None = None
 
-    def __init__(
-        self, names: Sequence[str], cores: int, timeout: float, variables: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, members: Iterable[Process]) -> None:
+        """`members` starts each process as it yields it. If one can't start, those before it are ended."""
         self.members: list[Process] = []
         self.compiling_seconds = 0.0
         with ExitStack() as undo:
             undo.callback(self.close, 0)
-            for name in names:
-                self.members.append(Process(name, cores, timeout, variables or {}))
+            for member in members:
+                self.members.append(member)
             undo.pop_all()
+
+    @property
+    def idle(self) -> bool:
+        """Whether every process has answered its last request."""
+        return all(process.state == "done" for process in self.members)
 
     def send(self, requests: Iterable[Request]) -> None:
         for process, request in zip(self.members, requests, strict=True):
@@ -168,18 +142,20 @@ class LocalWorkerGroup:
     def broadcast(self, request: Request) -> None:
         self.send([request] * len(self.members))
 
-    def answers(self, stopping: Callable[[], bool]) -> list[bytes]:
-        started = now = time.monotonic()
+    def answers(self, stopping: Callable[[], bool] = lambda: False) -> list[bytes]:
+        started = checked = now = time.monotonic()
         self.compiling_seconds = 0.0
         while pending := [process for process in self.members if process.state != "done"]:
-            ready = wait([process.pipe for process in pending], POLL_SECONDS)
+            ready = set(wait([process.pipe for process in pending], POLL_SECONDS))
             before, now = now, time.monotonic()
             self.compiling_seconds += (now - before) * any(process.state == "compiling" for process in pending)
             for process in pending:
                 if process.pipe in ready:
                     process.read()
-                else:
-                    process.check(started)
+                elif now - checked >= POLL_SECONDS:
+                    process.require_alive(started)
+            if now - checked >= POLL_SECONDS:  # and no oftener, as a step of a quick environment would feel it
+                checked = now
             require_running(stopping, started)
         return [process.answer for process in self.members]
 
@@ -187,15 +163,21 @@ class LocalWorkerGroup:
         members, self.members, deadline = self.members, [], time.monotonic() + max(seconds, CLOSE_SECONDS)
         with ExitStack() as each_of_them:
             for process in members:
-                each_of_them.callback(process.kill, 0 if process.state == "starting" else deadline)
-                process.pipe.close()
+                each_of_them.callback(process.end, deadline)
+                hang_up(process.pipe)
+
+
+class LocalWorkerGroup(Processes):
+    """New interpreters on this machine, one for each name, with `cores` cores each."""
+
+    def __init__(
+        self, names: Sequence[str], cores: int, timeout: float, variables: Mapping[str, str] | None = None
+    ) -> None:
+        advice = "If the environment is only slow, raise worker_timeout."
+        super().__init__(Process(name, Interpreter(cores, variables or {}), timeout, advice) for name in names)
 
 
 def require_running(stopping: Callable[[], bool], waiting_since: float) -> None:
+    """End a long wait once the run has been asked to stop."""
     if stopping() and time.monotonic() - waiting_since > STOP_SECONDS:
         raise RunError("The run was stopped while it waited for its collectors.")
-
-
-def search_path() -> str:
-    """For a new interpreter to import what this one does."""
-    return os.pathsep.join(map(os.path.abspath, sys.path))

@@ -1,38 +1,48 @@
-"""Requests that carry the user's code to other processes."""
+"""The requests that a managed process answers, and the one that makes a new interpreter resemble this one."""
 
-import pickle
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 import gymnasium
 
-from hotlap.distributed.messages import encode
-from hotlap.errors import ConfigError
+from hotlap.distributed.messages import UNPICKLABLE, decode, encode
+from hotlap.ops.global_generators import seed_generators
 
-UNPICKLABLE = (pickle.PicklingError, TypeError, ValueError, RuntimeError)
-
-
-def portable(what: str, method: str, *arguments: Any) -> memoryview:
-    """`what` names the user's part of the arguments, for the message."""
-    return encode_user_code(what, (method, arguments))
+Message = tuple[str, Any, tuple[Any, ...]]
 
 
-def encode_user_code(what: str, message: Any) -> memoryview:
-    """Encode a message that holds objects of the user's. `what` names them if they can't be sent."""
-    try:
-        return encode(message)
-    except UNPICKLABLE as error:
-        raise ConfigError(
-            f"The {what} is sent to other processes, but it holds something that can't be: "
-            f"{error}. Make that inside it instead."
-        ) from None
+def run_function(function: Callable[..., Any], *arguments: Any) -> Message:
+    """Ask for the result of `function(*arguments)`."""
+    return "function", function, arguments
+
+
+def host_object(make: Callable[..., Any], *arguments: Any) -> Message:
+    """Ask the process to keep the object `make(server, *arguments)`, for later requests to call."""
+    return "host", make, arguments
+
+
+def call_method(name: str, *arguments: Any) -> Message:
+    """Ask for the result of a method of the hosted object."""
+    return "method", name, arguments
 
 
 def preparation(seeds: Iterable[int]) -> list[memoryview]:
-    """A first request for each seed. A script may have called `gymnasium.register`, and workers don't run it."""
+    """Return a request for each seed, which seeds the global generators and copies Gymnasium's registry.
+
+    The user's script may have called `gymnasium.register`, and a new interpreter doesn't run that script.
+    """
     registry = {}
     for name, spec in gymnasium.registry.items():
         with suppress(*UNPICKLABLE):
             registry[name] = bytes(encode(spec))
-    return [encode(("prepare", (registry, seed))) for seed in seeds]
+    return [encode(run_function(_prepare, registry, seed)) for seed in seeds]
+
+
+def _prepare(registry: dict[str, bytes], seed: int) -> None:
+    warnings.filterwarnings("ignore", ".*Overriding environment")
+    for name, entry in registry.items():
+        with suppress(Exception):  # an entry that can't be imported matters only if it is made
+            gymnasium.registry[name] = decode(entry)
+    seed_generators(seed)

@@ -1,11 +1,11 @@
 """Calling a method of the user's environments by its name, as a curriculum does."""
 
+import multiprocessing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from hotlap.distributed.messages import decode
+from hotlap.distributed.messages import Encoder, decode, encode, encode_by_reference, encode_user_code
 from hotlap.distributed.outcomes import outcome_of
-from hotlap.distributed.requests import encode_user_code
 from hotlap.envs.adapters.wrappers import layers
 from hotlap.errors import ConfigError, Lost
 
@@ -33,14 +33,20 @@ def call_each(envs: Iterable[Any], name: str, args: Sequence[Any], kwargs: Mappi
     return [method(*args, **kwargs) for method in methods]
 
 
-def encode_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
+def encode_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], encoder: Encoder = encode) -> bytes:
     """Pack a call for another process."""
-    return bytes(encode_user_code(f"call of '{name}'", (name, args, kwargs)))
+    return bytes(encode_user_code(f"call of '{name}'", (name, args, kwargs), encoder))
+
+
+def encode_call_for_children(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
+    """Pack a call for subprocesses. The script's classes travel as the factory's did, or would be doubled."""
+    forked = multiprocessing.get_start_method() == "fork"
+    return encode_call(name, args, kwargs, encode_by_reference if forked else encode)
 
 
 def call_copy(call: bytes, env: Any) -> bytes:
     """Make an encoded call of one environment in a subprocess, and return the outcome."""
-    return outcome_of(lambda: call_each([env], *decode(call)))
+    return outcome_of(lambda: call_each([env], *decode(call)), encode_by_reference)
 
 
 class CallHistory:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hotlap.distributed.heartbeat import beat
-from hotlap.distributed.messages import decode
+from hotlap.distributed.messages import decode, encode_by_reference
 from hotlap.envs.adapters.base import Adapter, native_actions
 from hotlap.envs.calls import CallHistory, call_each, encode_call
 from hotlap.envs.layouts import row_of
@@ -90,7 +90,7 @@ class Tables(Adapter):
         return self._step
 
     def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        call = encode_call(name, args, kwargs)
+        call = encode_call(name, args, kwargs, encode_by_reference)
         answers = call_each(map(self._callee, self.tables), name, args, kwargs)
         self._history.add(call)
         return answers

@@ -6,12 +6,12 @@ from hotlap.accel.hardware import using_threads
 from hotlap.config.run_config import RunConfig
 from hotlap.config.targets import Target
 from hotlap.envs.adapters.adapt import share_an_environment
-from hotlap.envs.global_generators import seeded_generators
 from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError
 from hotlap.evaluation.opponents import Opponent
 from hotlap.evaluation.scoring import MAX_ENVS, EvalSettings, score
 from hotlap.nn.policy import Policy
+from hotlap.ops.global_generators import seeded_generators
 
 
 class Evaluator:

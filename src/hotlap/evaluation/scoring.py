@@ -16,13 +16,13 @@ from hotlap.deploy.agent import Agent, guarded_control, load, require_masks
 from hotlap.distributed.group import shard_size_of
 from hotlap.envs import guard
 from hotlap.envs.adapters.gym import GymVectorEnv
-from hotlap.envs.global_generators import seed_generators, seeded_generators
 from hotlap.envs.protocol import Env, Step
 from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError
 from hotlap.evaluation.opponents import Opponent
 from hotlap.evaluation.tally import Tally, discarded
 from hotlap.nn.policy import Policy
+from hotlap.ops.global_generators import seed_generators, seeded_generators
 from hotlap.ops.randomness import derive_seed
 from hotlap.settings import Count, Integer, Settings, validate
 from hotlap.store.folder import PathLike, RunFolder

@@ -19,10 +19,10 @@ from torch import Tensor
 
 from hotlap.algos.base import Algorithm
 from hotlap.algos.plain import PlainAlgorithm
-from hotlap.envs.global_generators import generator_states, seeded_generators
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
+from hotlap.ops.global_generators import generator_states, seeded_generators
 from hotlap.ops.randomness import derive_seed
 
 FORMAT = 4

@@ -15,7 +15,6 @@ from hotlap.config.targets import Target
 from hotlap.deploy.agent import load
 from hotlap.distributed.cluster import Cluster
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
-from hotlap.envs.global_generators import seeded_generators
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError
@@ -25,6 +24,7 @@ from hotlap.nn.cost import row_cost
 from hotlap.nn.encoders.base import UserEncoder
 from hotlap.nn.policy import Policy, build_policy
 from hotlap.nn.transfer import copy_weights
+from hotlap.ops.global_generators import seeded_generators
 from hotlap.ops.randomness import derive_seed
 from hotlap.training.loop import Loop
 from hotlap.training.memory import Budget

@@ -14,13 +14,13 @@ from hotlap.envs.adapters.base import Adapter, native_actions
 from hotlap.envs.adapters.mask_sources import INFO_NAMES, NO_INFO, MaskFinder
 from hotlap.envs.adapters.vector_copies import prepare_copy
 from hotlap.envs.adapters.wrappers import in_each_copy
-from hotlap.envs.calls import call_copy, call_each, encode_call, find_method
-from hotlap.envs.global_generators import seed_generators
+from hotlap.envs.calls import call_copy, call_each, encode_call_for_children, find_method
 from hotlap.envs.layouts import parts_of, row_of
 from hotlap.envs.masks import flat_masks
 from hotlap.envs.protocol import Control, Observations, Step
 from hotlap.envs.spec import MASK
 from hotlap.errors import ConfigError, RunError
+from hotlap.ops.global_generators import seed_generators
 
 # The next observation and its info, the reward, terminated, truncated, and a truncated episode's last two.
 Outcome = tuple[Any, Any, Any, bool, bool, Any]
@@ -132,7 +132,8 @@ class GymVectorEnv(Adapter):
             if isinstance(env.unwrapped, SyncVectorEnv):
                 return call_each(env.unwrapped.envs, name, args, kwargs)
             if isinstance(env.unwrapped, AsyncVectorEnv):
-                return answers_in(in_each_copy(env, partial(call_copy, encode_call(name, args, kwargs))))
+                call = encode_call_for_children(name, args, kwargs)
+                return answers_in(in_each_copy(env, partial(call_copy, call)))
         return call_each([env], name, args, kwargs)
 
     def render(self) -> np.ndarray:
