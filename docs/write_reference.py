@@ -22,7 +22,7 @@ to give them, and [concepts](concepts.md) defines words such as slot and rollout
 which its run's `config.yaml` shows. `make docs` writes this page from the config classes.
 """
 SCHEDULES = """\
-[`hotlap.Schedule`](api.md). Where a key above takes a schedule, give these in place of a number, as in
+[schedules](ppo.md#schedules). Where a key above takes a schedule, give these in place of a number, as in
 `algo.entropy_coef.start=0.01 algo.entropy_coef.end=0`"""
 LIMITS = {
     "≥": ("minimum", "ge"),
@@ -127,7 +127,7 @@ def reference():
             *changes,
             section("The model", "[networks](networks.md)", "model.", {"Default": RunConfig().model}),
             section("PPO", "[PPO](ppo.md)", "algo.", algorithms("ppo")),
-            section("PQN", "[PPO and PQN](ppo.md)", "algo.", algorithms("pqn")),
+            section("PQN", "[PQN](ppo.md#pqn)", "algo.", algorithms("pqn")),
             section(
                 "Imitation", "[imitation](imitation.md). The other keys are PPO's, but for `anchor`", "algo.",
                 algorithms("bc"), lambda name: name in ("teacher", "epochs", "minibatches"),
@@ -140,12 +140,12 @@ def reference():
                 algorithms("sac", "fastsac", "td3", "dqn"), lambda name: name in shared,
             ),
             section(
-                "SAC and FastSAC", "[their page](off-policy.md#sac-and-fastsac)", "algo.", algorithms("sac", "fastsac"),
+                "SAC and FastSAC", "[SAC](off-policy.md#sac-and-fastsac)", "algo.", algorithms("sac", "fastsac"),
                 lambda name: name not in shared,
             ),
-            section("TD3", "[its page](off-policy.md)", "algo.", algorithms("td3"), lambda name: name not in shared),
+            section("TD3", "[TD3](off-policy.md#td3)", "algo.", algorithms("td3"), lambda name: name not in shared),
             section(
-                "DQN", "[its page](off-policy.md#dqn)", "algo.", algorithms("dqn"), lambda name: name not in shared
+                "DQN", "[DQN](off-policy.md#dqn)", "algo.", algorithms("dqn"), lambda name: name not in shared
             ),
             section("Schedules", SCHEDULES, "algo.KEY.", {"Default": hotlap.Schedule(start=1, end=1)}),
             section("Walking", "[walking robots](locomotion.md)", "env.", task("go1-walk", "g1-walk")),
