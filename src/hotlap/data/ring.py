@@ -53,7 +53,8 @@ class Ring:
         """Only the first learner reads the files, so the others needn't reach them."""
         for end, read in sorted(state["blocks"].readers.items()):
             saved = [values for _, values in sorted(group.broadcast(read).items())]
-            if len(saved) == len(self.columns) - 1:  # the last is the mask, and without one every action was legal
+            # The last column is the mask, and without one every action was legal.
+            if len(saved) == len(self.columns) - 1:
                 last = list(self.columns.values())[-1]
                 saved.append(last.new_ones(len(saved[0]), *last.shape[1:]))
             columns = dict(zip(self.columns, saved, strict=True))

@@ -136,7 +136,7 @@ class Rollout:
         for name, row in self.obs_at[-1].items():
             row.copy_(state["obs"][name])
         for name, row in self.context_at[-1].items():
-            row.copy_(state["context"].get(name, True))  # the environment may have gained a mask since
+            row.copy_(state["context"].get(name, True))  # The environment may have gained a mask since.
 
     def begin(self) -> None:
         """Start where the previous rollout ended."""

@@ -21,17 +21,17 @@ class Networks(Settings):
     critic: Literal["value", "twin", "none"] = "value"
     """`value` estimates V(s). `twin` is two estimates of Q(s, a), for continuous actions."""
     atoms: Count = 1
-    """For `twin`: with more than one, each critic outputs a distribution over this many returns."""
+    """With more than one, each of the `twin` critics outputs a distribution over this many returns."""
     value_range: float = 0.0
-    """For `twin`: those returns lie evenly within plus and minus this."""
+    """The returns of those atoms lie evenly from minus this to this."""
     action_bounds: tuple[Positive, ...] | None = None
-    """For `squashed` and `deterministic`: how many raw units actions reach to either side, if the space doesn't say."""
+    """How many raw units a `squashed` or `deterministic` action reaches to either side, if its space doesn't say."""
     dueling: bool = False
-    """For `action_values`: values are a state's value plus centred advantages (Wang et al., 2016)."""
+    """Whether `action_values` are a state's value plus centred advantages (Wang et al., 2016)."""
     temperature: Positive | None = None
-    """For `action_values`: an exploring row draws from softmax(values / temperature), and with none, uniformly."""
+    """With `action_values`, an exploring row draws from softmax(values / temperature), or uniformly if this is None."""
     top_p: Fraction = 1.0
-    """For `action_values`: it draws only among the likeliest actions that together have this probability."""
+    """An exploring row draws only among the likeliest actions that together have this probability."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -121,7 +121,7 @@ def continuous_parts(spec: Spec) -> dict[str, ContinuousAction]:
 def _bounds(spec: Spec, given: tuple[float, ...] | None) -> dict[str, np.ndarray]:
     """Return how many of its own raw units each dimension of each part reaches to either side."""
     parts = continuous_parts(spec)
-    clips = spec.deployment.get(CLIPS)  # such a limit may lie far beyond any useful action
+    clips = spec.deployment.get(CLIPS)  # Such a limit may lie far beyond any useful action.
     for name, part in parts.items():
         if given is None and (clips or np.abs([part.low, part.high]).max() >= UNBOUNDED):
             raise ConfigError(
