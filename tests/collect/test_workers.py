@@ -126,6 +126,19 @@ def test_a_run_with_cameras_memory_and_masks_repeats_and_resumes_inline():
     assert [line["step"] for line in read_metrics(first.folder)] == [32, 64, 96, 128]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "model"), [("ppo", {"memory": "gru"}), ("sac", {})])
+def test_resuming_keeps_the_batch_that_was_under_way_and_so_is_exact(name, model):
+    settings = tiny(name) | {"model": {"hidden": [16]} | model, "workers": 2, "steps": 160}
+    whole = hotlap.train(Aim, **settings)
+    stopped = hotlap.train(Aim, **settings, callback=lambda metrics: metrics["step"] < 96)
+    assert_same_state(hotlap.resume(stopped.folder, quiet=True), whole)
+    for key in ("policy_lag", "episodes", "return_mean"):
+        assert [line[key] for line in read_metrics(stopped.folder)] == [
+            line[key] for line in read_metrics(whole.folder)
+        ]
+
+
 @pytest.mark.parametrize(
     ("fault", "place", "message"),
     [

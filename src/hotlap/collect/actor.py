@@ -10,12 +10,14 @@ from hotlap.envs import guard
 from hotlap.envs.protocol import Control, Observations
 from hotlap.nn.policy import Policy
 
-FEWEST_CAST_ROWS = 32
+FEWEST_CAST_ROWS = 32  # for autocast, which casts the weights at every step
 
 Named = dict[str, Tensor]
 
 
 class Actor:
+    """Turns observations into actions in one compiled step, which also checks that all their numbers are finite."""
+
     def __init__(self, policy: Policy, accel: Accelerator) -> None:
         self._policy, self._accel = policy, accel
         self._act_step = accel.compile(self._act)
@@ -23,21 +25,25 @@ class Actor:
     def act(
         self, obs: Observations, valid: Tensor, noise: Tensor, context: Named, step: int
     ) -> tuple[Control, Tensor, Named]:
-        """The control, the raw action, and what to record with it. `step` is for the guard's message."""
+        """Return the control for the environment, the raw action, and what to record with it, each [slots, ...].
+
+        `noise` [slots, width] is the randomness of sampling, `context` has any mask and recurrent state, and `step`
+        numbers the step in the guard's message.
+        """
         control, action, extras, safe = self._act_step(obs, valid, noise, context)
         if not safe.item():  # the step's only host read
             guard.explain(self._decide(obs, valid, noise, context)[-1], step)
         return control, action, extras
 
     def _act(self, obs: Observations, valid: Tensor, noise: Tensor, context: Named) -> tuple[Any, ...]:
-        """The compiled function: normalise, forward, sample, scale, and one verdict on all of it."""
+        """Decide, and add the guard's one verdict on all of it. This is the function that is compiled."""
         *decision, fields = self._decide(obs, valid, noise, context)
         return *decision, guard.verdict(fields)
 
     def _decide(
         self, obs: Observations, valid: Tensor, noise: Tensor, context: Named
     ) -> tuple[Control, Tensor, Named, Named]:
-        """With the fields to guard."""
+        """Normalise, run the policy, sample and scale. Return what `act` does, and the fields for the guard."""
         policy, obs = self._policy, {name: guard.blank_invalid(values, valid) for name, values in obs.items()}
         parameters, extras = self.forward(obs, context)
         action = policy.head.sample(parameters, noise)
@@ -47,6 +53,7 @@ class Actor:
         return control, action, extras, policy.input_fields(obs, context.get("mask"), valid) | fields
 
     def forward(self, obs: Observations, context: Named) -> tuple[Tensor, Named]:
+        """Return the parameters of the action distribution, and any value and next recurrent state to record."""
         policy, extras, rows = self._policy, {}, len(next(iter(obs.values())))
         # A few rows don't repay casting the weights, but recorded probabilities must be those that learning computes.
         with self._accel.autocast() if policy.recorded or rows >= FEWEST_CAST_ROWS else nullcontext():

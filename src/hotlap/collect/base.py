@@ -1,4 +1,4 @@
-"""What the two kinds of collector share: their place in the run, and saving and restoring it."""
+"""What the ordinary and the turn-based collector share: resetting, checking first steps, saving and restoring."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -28,8 +28,16 @@ RESTARTING = (
 )
 
 
+def position_only(state: dict[str, Any]) -> dict[str, Any]:
+    """Return only how far a source had come, for one that divides the environments otherwise and must restart them."""
+    return {"env": None, "episodes": None, "env_steps": state["env_steps"], "noise": state["noise"]}
+
+
 class BaseCollector(ABC):
-    """Inline, it shares the learner's policy, and so always acts with the newest weights."""
+    """Acts in an environment with a policy, and returns a batch of `horizon` steps from each call of `next`.
+
+    In the learner's process it shares the learner's policy, and so always acts with the newest weights.
+    """
 
     _episodes: EpisodeTracker
 
@@ -43,13 +51,17 @@ class BaseCollector(ABC):
         segment: int | None = None,
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
-        """Recurrent state is stored every `segment` steps, by default once per rollout."""
+        """Reset the environment, which shows whether it gives action masks, and note that in `policy.spec`.
+
+        Recurrent state is stored every `segment` steps, by default once per rollout. `after_step` is called after each
+        step of the environment.
+        """
         self.env, self._policy, self._accel, self._seed, self._on_step = env, policy, accel, seed, after_step
         self._horizon, self._segment, self._env_steps = horizon, segment or horizon, 0
         self.finished: list[float] = []  # the last rollout's episodes: their count, summed return and summed length
         self.actor, self._noise_stream = Actor(policy, accel), RandomStream(seed, "actions", accel.device)
         self._between_rollouts, self._continues = True, False
-        self._latest = first_step = self._reset_env()  # a collector keeps this up to date
+        self._latest = first_step = self._reset_env()  # subclasses keep this up to date
         policy.spec = policy.spec.model_copy(update={"masked": first_step.action_mask is not None})
         self._allocate()
         self._start_episodes(first_step)
@@ -57,21 +69,24 @@ class BaseCollector(ABC):
         self._first_steps.see(first_step)
 
     @abstractmethod
-    def _allocate(self) -> None: ...
+    def _allocate(self) -> None:
+        """Make the buffers, and the tracker of episodes."""
 
     @abstractmethod
     def _begin(self, first_step: Step) -> None:
         """Start every episode anew."""
 
     @abstractmethod
-    def _collect(self, generator: torch.Generator) -> Batch: ...
+    def _collect(self, generator: torch.Generator) -> Batch:
+        """Collect one batch, with all of the policy's randomness drawn from `generator`."""
 
     @abstractmethod
     def _episode_state(self) -> dict[str, Any]:
-        """What continuing the episodes needs, besides the environment."""
+        """Return what it takes to continue the episodes in progress, besides the environment's own state."""
 
     @abstractmethod
-    def _continue(self, state: dict[str, Any]) -> None: ...
+    def _continue(self, state: dict[str, Any]) -> None:
+        """Restore what `_episode_state` returned."""
 
     @torch.no_grad()
     def next(self) -> Batch:
@@ -97,6 +112,7 @@ class BaseCollector(ABC):
         self._on_step()
 
     def _judge(self, first_steps: FirstSteps) -> None:
+        """Refuse or warn about what the environment's first steps have shown."""
         first_steps.judge()
         if not self._continues and self._policy.networks.action_bounds is None:  # after the first rollout
             unbounded_actions(self.env, findings := Findings())
@@ -121,6 +137,7 @@ class BaseCollector(ABC):
         return self.env.reset(seed)
 
     def state_dict(self) -> dict[str, Any]:
+        """A rollout that was interrupted leaves the environment in mid-batch, so its state is then left out."""
         env = self.env.state_dict() if self._between_rollouts else None
         state = {"env": env, "env_steps": self._env_steps, "noise": self._noise_stream.uses}
         if isinstance(self.env, RslRlEnv):
@@ -134,15 +151,14 @@ class BaseCollector(ABC):
         if self._env_steps:  # the first steps are long past
             self._stop_watching()
         if isinstance(self.env, RslRlEnv):
-            self.env.restore_counters(state.get("counters"), self._env_steps)
-        if "episodes" in state:
+            self.env.restore_counters(state.get("counters"), self._env_steps)  # a pool has none of its own
+        if state["episodes"] is not None:
             self._episodes.load_state_dict(state["episodes"])
         self._continues = state["env"] is not None
         if self._continues:
             self.env.load_state_dict(state["env"])
             self._continue(state)
-            if "generators" in state:
-                restore_generators(state["generators"])
+            restore_generators(state["generators"])
         elif self._env_steps:
             logger.warning(RESTARTING.format(", except its step counters" if isinstance(self.env, RslRlEnv) else ""))
             self.restart_episodes()

@@ -21,6 +21,8 @@ from hotlap.nn.encoders.sets import drop_elements
 
 
 class Collector(BaseCollector):
+    """Steps every slot `horizon` times, and writes the transitions into one rollout buffer that it reuses."""
+
     def _allocate(self) -> None:
         policy, device, shape = self._policy, self._accel.device, (self._horizon, self.env.spec.slots)
         if policy.spec.masked and not policy.spec.mask_width:

@@ -10,16 +10,18 @@ WINDOW = 100
 
 
 class EpisodeTracker:
-    """Means over the latest rollouts that together finished WINDOW episodes or more."""
+    """Averages returns and lengths over the latest rollouts that together finished WINDOW episodes or more."""
 
     def __init__(self, slots: int, device: torch.device) -> None:
-        self._unfinished = torch.zeros(2, slots, dtype=torch.float64, device=device)  # return, length
+        self._unfinished = torch.zeros(2, slots, dtype=torch.float64, device=device)  # returns and lengths so far
         self._recent: deque[list[float]] = deque()  # per rollout: episodes, summed return, summed length
         self._episodes = 0
-        self._shortened: Tensor | None = None  # [slots]: the episode in progress doesn't count, as it is not whole
+        self._shortened: Tensor | None = (
+            None  # [slots], true where the episode in progress is cut short, so not counted
+        )
 
     def totals(self, reward: Tensor, done: Tensor, valid: Tensor) -> Tensor:
-        """Advance by a rollout [T, slots]. Returns the count, summed return and summed length of what ended in it."""
+        """Take in a rollout [T, slots], and return the count, summed return and summed length of episodes it ended."""
         terms = torch.stack([reward, valid]).double()  # [2, T, slots]
         terms[:, 0].add_(self._unfinished)
         finished = done.flip(0).cumsum(0).flip(0) > 0  # the rows up to a slot's last end
@@ -31,7 +33,7 @@ class EpisodeTracker:
         return torch.cat([done.sum()[None], (terms * finished).sum((1, 2))])
 
     def report(self, totals: list[float]) -> dict[str, float | None]:
-        """Take `totals` once they are on the host."""
+        """Add a rollout's `totals`, which are on the host by now, and return the metrics to log."""
         if totals[0]:
             self._episodes += int(totals[0])
             self._recent.append(totals)
@@ -53,6 +55,6 @@ class EpisodeTracker:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["unfinished"].shape == self._unfinished.shape:  # or num_envs has changed, and episodes restart
-            self.restart(state.get("shortened"))
+            self.restart(state["shortened"])
             self._unfinished.copy_(state["unfinished"])
         self._recent, self._episodes = deque(state["recent"]), state["episodes"]

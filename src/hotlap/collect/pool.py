@@ -8,16 +8,17 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
-from hotlap.collect.base import RESTARTING
+from hotlap.collect.base import RESTARTING, position_only
 from hotlap.collect.episodes import EpisodeTracker
 from hotlap.collect.worker import Worker
-from hotlap.data.batch import Batch
+from hotlap.data.batch import Batch, Memories
 from hotlap.data.joining import side_by_side
 from hotlap.distributed.messages import decode, encode, encode_user_code
 from hotlap.distributed.outcomes import answers_in
@@ -34,20 +35,21 @@ logger = logging.getLogger(__name__)
 
 
 class Pool:
-    """`open`, `start`, and then `next`. Whatever happens, `close`."""
+    """Call `open` and `start` once each, and then `next` for every batch. Whatever happens, call `close`."""
 
     def __init__(self, start_workers: Callable[[], WorkerGroup], timeout: float, stopping: Callable[[], bool]) -> None:
+        """Workers get `timeout` seconds to close. `stopping` tells whether the run has been asked to stop."""
         self._start_workers, self._timeout, self._stopping = start_workers, timeout, stopping
-        self.finished: list[float] = []  # as a collector's
+        self.finished: list[float] = []  # the last batch's episodes: their count, summed return and summed length
         self._ready: list[tuple[Batch, list[float]]] | None = None  # collected, and not handed over yet
         self._failure: BaseException | None = None
-        self._batches = self._version = 0  # handed over; and that count when the weights in use were sent
+        self._batches = self._version = 0  # the batches handed over, and that count when weights were last sent
         self._history = CallHistory()
         self._resumed_envs: dict[int, Any] = {}  # the state that each worker's environment resumed from
         self._in_flight = self._continues = False
 
     def open(self, openers: Sequence[Callable[[], AbstractContextManager[Env]]], seed: int) -> None:
-        """One for each of the worker_group. Afterwards `spec` describes all their slots."""
+        """Start a worker for each opener, which makes its environment. `spec` then describes all their slots."""
         self._openings = [encode_user_code("environment's factory", call_method("open", opened)) for opened in openers]
         self._seed, self.size, self._worker_group = seed, len(openers), self._start_workers()
         self._ask([encode(host_object(Worker))] * self.size)
@@ -59,7 +61,10 @@ class Pool:
     def start(
         self, policy: Policy, horizon: int, segment: int, accel: Accelerator, acting: dict[str, str], threads: int
     ) -> None:
-        """accel: the learner's. acting: the arguments of each collector's own."""
+        """Give each worker a copy of the policy, and have it reset its environment.
+
+        `accel` is the learner's accelerator, and `acting` has the arguments from which each worker makes its own.
+        """
         self._policy, self._accel, self._horizon = policy, accel, horizon
         self._episodes = EpisodeTracker(self.spec.slots, accel.device)
 
@@ -78,6 +83,7 @@ class Pool:
         self._worker_group.replacement_requests = replacement_requests
 
     def next(self) -> Batch:
+        """Return the batch that the workers have collected, and set them to collect the next with the new weights."""
         if self._failure is not None:
             raise self._failure
         try:
@@ -120,7 +126,7 @@ class Pool:
 
     @cached_property
     def _weights(self) -> list[Tensor]:
-        """Not before the first batch, as an optimiser moves them into its own memory."""
+        """Look up the tensors that acting reads. It waits for the first batch, as an optimiser moves them."""
         return list(self._policy.acting_state().values())
 
     def _request_batches(self) -> None:
@@ -128,6 +134,7 @@ class Pool:
         self._version, self._in_flight = self._batches, True
 
     def _collected(self) -> list[tuple[Batch, list[float]]]:
+        """Wait for each worker's rollout and episode totals, unless they have come already."""
         if self._ready is None:
             self._ready, self._in_flight = list(map(decode, self._worker_group.answers(self._stopping))), False
             self._accel.compile.seconds += self._worker_group.compiling_seconds
@@ -138,8 +145,11 @@ class Pool:
         return list(map(decode, self._worker_group.answers(self._stopping)))
 
     def state_dict(self) -> dict[str, Any]:
-        """An inline collector can load it too. The environments' states are from after the batch that is under way."""
-        workers = None
+        """Wait for the batch that is under way, and return it with the workers' states from after it.
+
+        An inline collector can load this too, and then restarts the episodes.
+        """
+        workers = ahead = None
         if self._failure is None:
             try:
                 if self._in_flight:
@@ -147,24 +157,36 @@ class Pool:
                 workers = self._ask([encode(call_method("save"))] * self.size)
             except HotlapError as error:  # the learner is saved all the same, and `next` reports this
                 self._failure = error
-        position = {"env_steps": self._batches * self._horizon, "noise": self._batches}
-        each = {"workers": workers, "shares": self._shares}
-        return {"env": None, **position, "episodes": self._episodes.state_dict(), **each}
+        if workers and self._ready and all(worker["env"] is not None for worker in workers):
+            ahead = {"version": self._version, "rollouts": [[asdict(batch), totals] for batch, totals in self._ready]}
+        position = {"env": None, "env_steps": self._batches * self._horizon, "noise": self._batches}
+        own = {"workers": workers, "shares": self._shares, "ahead": ahead}
+        return position | {"episodes": self._episodes.state_dict()} | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._batches, workers = state["noise"], state.get("workers")
-        if "episodes" in state:
+        self._batches, workers = state["noise"], state.get("workers")  # another kind of source has no workers
+        if state["episodes"] is not None:
             self._episodes.load_state_dict(state["episodes"])
-        self._episodes.restart()  # the collectors keep those
-        if workers is None or len(workers) != self.size or state.get("shares", self._shares) != self._shares:
-            workers = [{"env": None, "env_steps": state["env_steps"], "noise": state["noise"]}] * self.size
+        self._episodes.restart()  # the workers keep the episodes in progress
+        if workers is None or state["shares"] != self._shares:
+            workers = [position_only(state)] * self.size
+        elif (ahead := state["ahead"]) is not None:
+            self._ready = [(_batch_from(fields), totals) for fields, totals in ahead["rollouts"]]
+            self._version, self._continues = ahead["version"], True
         if self._batches and any(worker["env"] is None for worker in workers):
-            logger.warning(RESTARTING)
+            logger.warning(RESTARTING.format(""))
         if self._worker_group.restarts is not None:
             self._resumed_envs = {number: worker["env"] for number, worker in enumerate(workers)}
         self._ask(encode(call_method("load", worker)) for worker in workers)
 
     def close(self) -> None:
+        """End the workers. After a failure or a signal, they get only a moment to close their environments."""
         if hasattr(self, "_worker_group"):
             calm = self._failure is None and sys.exception() is None and not self._stopping()
             self._worker_group.close(self._timeout if calm else 0)
+
+
+def _batch_from(fields: dict[str, Any]) -> Batch:
+    """Undo `asdict`."""
+    memories = fields["memories"] and Memories(**fields["memories"])
+    return replace(Batch(**fields), memories=memories)

@@ -1,4 +1,4 @@
-"""Sources of batches for several learners."""
+"""Sources of batches for several learners. Every learner must make the same calls of them, in the same order."""
 
 import traceback
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hotlap.collect.base import BaseCollector
+from hotlap.collect.base import BaseCollector, position_only
 from hotlap.collect.episodes import EpisodeTracker
 from hotlap.collect.pool import Pool
 from hotlap.data.batch import Batch
@@ -16,19 +16,20 @@ from hotlap.distributed.group import LearnerGroup
 from hotlap.distributed.outcomes import answers_in, outcome_of
 from hotlap.errors import HotlapError, RunError
 
-LocalSource = BaseCollector | Pool
+LocalSource = BaseCollector | Pool  # what collects for one learner
 
 
 class ShardedSource:
-    """On-policy: each learner collects from its own environments, and all get the same metrics."""
+    """For on-policy learning: each learner collects from its own environments, and all get the same metrics."""
 
     def __init__(self, own: LocalSource, group: LearnerGroup, slots: int) -> None:
-        """slots: of all learners."""
+        """`own` is this learner's source, and `slots` counts the slots of all learners together."""
         self._own, self._group = own, group
         self._episodes = EpisodeTracker(slots, torch.device("cpu"))
         self.synchronized = True  # whether all learners have left `next`, and so can save together
 
     def next(self) -> Batch:
+        """Return this learner's batch. If any learner's collection failed, all raise that error."""
         self.synchronized = False
         try:
             batch = _next(self._own, self._group)
@@ -51,24 +52,24 @@ class ShardedSource:
         return answers_in(self._group.all_gather(_call(self._own, self._group, name, args, kwargs)))
 
     def state_dict(self) -> dict[str, Any]:
-        """One learner's source can load it too."""
+        """Return every learner's state. The source of a single learner can load it too, and restarts the episodes."""
         learners = self._group.all_gather(self._own.state_dict())
-        return _position(learners[0]) | {"episodes": self._episodes.state_dict(), "learners": learners}
+        return position_only(learners[0]) | {"episodes": self._episodes.state_dict(), "learners": learners}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "episodes" in state:
-            self._episodes.load_state_dict(state["episodes"])
-        self._episodes.restart()  # each learner keeps its own
-        learners = state.get("learners", ())
+        self._episodes.load_state_dict(state["episodes"])
+        self._episodes.restart()  # each learner keeps its own episodes in progress
+        learners = state.get("learners", ())  # a single learner's source has none
         self._own.load_state_dict(
-            learners[self._group.rank] if len(learners) == self._group.world_size else _position(state)
+            learners[self._group.rank] if len(learners) == self._group.world_size else position_only(state)
         )
 
 
 class ReplicatedSource:
-    """Off-policy: the first learner collects, and all get its batches, so each has the same replay on its device."""
+    """For off-policy learning: rank 0 collects and all get its batches, so each has the same replay on its device."""
 
     def __init__(self, own: LocalSource | None, group: LearnerGroup, device: torch.device) -> None:
+        """`own` is None on every rank but 0."""
         self._own, self._group, self._device = own, group, device
 
     def next(self) -> Batch:
@@ -100,7 +101,3 @@ def _call(source: Any, group: LearnerGroup, *call: Any) -> bytes:
 def _deadline(source: Any, group: LearnerGroup) -> AbstractContextManager[None]:
     """Apply `learner_timeout` to an inline collector. A pool has deadlines of its own."""
     return nullcontext() if isinstance(source, Pool) else group.watchdog()
-
-
-def _position(state: dict[str, Any]) -> dict[str, Any]:
-    return {"env": None, "env_steps": state["env_steps"], "noise": state["noise"]}

@@ -20,11 +20,14 @@ from hotlap.envs.protocol import Control, Env, Step
 from hotlap.envs.tables import Tables
 from hotlap.nn.encoders.sets import drop_elements
 
-NOISE_STEPS = 32  # drawn at once
+NOISE_STEPS = 32  # the steps whose sampling noise is drawn at once
 
 
 class TurnCollector(BaseCollector):
-    """Rows are held until their game ends, so some in each batch were chosen before the last update."""
+    """Packs each seat's decisions into an ordinary batch, in which one seat's game is one episode.
+
+    Decisions are held until their game ends, so some in each batch were made before the last update.
+    """
 
     env: Tables
 
@@ -65,7 +68,7 @@ class TurnCollector(BaseCollector):
             yield from self._noise
 
     def _decide(self, noise: Tensor, generator: torch.Generator) -> Control:
-        """For every table. Holds the decisions."""
+        """Choose a move at every table, and hold the decisions until their games end."""
         env, policy, seated = self.env, self._policy, (np.arange(len(noise)), self.env.seat)
         obs = {name: self._view.obs[name] for name in policy.groups}
         drop_elements(obs, policy.config.sets.dropout, generator)
@@ -97,6 +100,7 @@ class TurnCollector(BaseCollector):
                 guard.explain({"reward": rewards}, self._env_steps)
 
     def _batch(self, arrays: Arrays) -> Batch:
+        """Make a batch of held rows [T + 1, slots, ...], of which the last gives only what follows the batch."""
         rows = {name: torch.from_numpy(values) for name, values in arrays.items()}
         obs, mask = {name: rows[f"obs/{name}"] for name in self._policy.groups}, rows.get("mask")
         reward, terminated = rows["reward"][:-1].float(), rows["terminated"][:-1]
@@ -136,8 +140,9 @@ class TurnCollector(BaseCollector):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.env.deadlocks, self.env.decisions = state.get("counts", (0, 0))
+        self.env.deadlocks, self.env.decisions = state.get("counts", (0, 0))  # a pool has none of its own
 
 
 def make_collector(env: Env, *arguments: Any) -> BaseCollector:
+    """Return the kind of collector that suits the environment. `arguments` are the rest of `BaseCollector`'s."""
     return TurnCollector(env, *arguments) if isinstance(env, Tables) else Collector(env, *arguments)

@@ -30,7 +30,7 @@ PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 
 
 @dataclass(frozen=True)
 class Cluster:
-    """It can be sent to other learners, which then connect too."""
+    """The address of a Ray cluster, on which it starts workers. It can be sent to other learners, to connect too."""
 
     address: str
     timeout: float
@@ -39,7 +39,7 @@ class Cluster:
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        """A connection that the user's program has made is used as it is."""
+        """Connect, and send the user's code. A connection that the user's program has made is used as it is."""
         import ray
 
         if ray.is_initialized():
@@ -64,7 +64,7 @@ class Cluster:
             yield
 
     def _await_port(self) -> None:
-        """A head that was started a moment ago may not be listening yet."""
+        """Wait until the head listens, as one that was started a moment ago may not yet."""
         (host, _, port), deadline = self.address.rpartition(":"), time.monotonic() + self.timeout
         while True:
             try:
@@ -84,6 +84,10 @@ class Cluster:
     def start_workers(
         self, names: Sequence[str], cores: int, cpus: int, gpus: float, timeout: float, restarts: int
     ) -> WorkerGroup:
+        """Start a worker for each name, which uses `cores` cores, and for which Ray reserves `cpus` and `gpus`.
+
+        One that is silent for `timeout` seconds hangs. Each may be replaced `restarts` times.
+        """
         from hotlap.distributed.ray_actors import Needs, RayWorkerGroup
 
         resources = {"num_cpus": cpus, "num_gpus": gpus}
@@ -91,7 +95,7 @@ class Cluster:
 
     @contextmanager
     def reserved_gpu(self) -> Iterator[int]:
-        """Reserve one on this node, so that no actor is given the same. Yields its index."""
+        """Reserve a GPU on this node for rank 0, so that no actor is given the same, and yield its index."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -114,6 +118,7 @@ class Cluster:
 
 @contextmanager
 def opened_cluster(address: str, timeout: float) -> Iterator[Cluster]:
+    """Connect to the cluster at `address`, or start a private one if that is "local"."""
     require_extra("ray", "ray")
     with ExitStack() as stack:
         cluster = stack.enter_context(_private(timeout)) if address == "local" else Cluster(address, timeout)
@@ -123,7 +128,7 @@ def opened_cluster(address: str, timeout: float) -> Iterator[Cluster]:
 
 @contextmanager
 def _private(timeout: float) -> Iterator[Cluster]:
-    """In a process group of its own, which Ctrl-C doesn't reach, and which ends with this process."""
+    """Start a private Ray in a process group of its own, which Ctrl-C doesn't reach, and which ends with this one."""
     with ExitStack() as stack:
         stack.callback(_reread_settings)
         stack.enter_context(using_variables(PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
@@ -151,7 +156,7 @@ def _private(timeout: float) -> Iterator[Cluster]:
 
 
 def _reread_settings() -> None:
-    """Ray reads these variables once, when it is imported."""
+    """Make Ray read its environment variables again, which it otherwise does only when it is imported."""
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(
@@ -172,6 +177,7 @@ def _stop(head: subprocess.Popen[str]) -> None:
 
 @contextmanager
 def _sigterm_handler_kept() -> Iterator[None]:
+    """Undo Ray's own handler, which would exit before the run has saved."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

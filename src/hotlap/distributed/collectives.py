@@ -31,7 +31,7 @@ class LostContact(RunError):
 
 
 def open_store(host: str) -> distributed.TCPStore:
-    """Where learners find each other. It listens on `host` alone, on a free port."""
+    """Start the key-value store through which learners find each other. It listens on a free port of `host` alone."""
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
     return distributed.TCPStore(
@@ -40,11 +40,14 @@ def open_store(host: str) -> distributed.TCPStore:
 
 
 class DistributedGroup(LearnerGroup):
-    """It leaves torch.distributed's default group to the user's program."""
+    """A group of several learners. It leaves torch.distributed's default process group to the user's program."""
 
-    def __init__(self, store: distributed.Store, rank: int, size: int, host: str | None, timeout: float) -> None:
-        """host: the address to listen on; None leaves it to Gloo. timeout: for a learner that is `watched`."""
-        self.rank, self.world_size, self.timeout, self._store = rank, size, timeout, store
+    def __init__(self, store: distributed.Store, rank: int, world_size: int, host: str | None, timeout: float) -> None:
+        """Join the group, and wait until all have.
+
+        `host` is the address to listen on, or None to let Gloo choose. `timeout` is the `watchdog`'s, in seconds.
+        """
+        self.rank, self.world_size, self.timeout, self._store = rank, world_size, timeout, store
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
         if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
@@ -53,7 +56,7 @@ class DistributedGroup(LearnerGroup):
             options._devices = [gloo.create_device(hostname=host) if host else gloo.create_default_device()]
         options._timeout, options._threads = JOINING, 1
         with _contact():
-            self._gloo = gloo(distributed.PrefixStore("gloo", store), rank, size, options)
+            self._gloo = gloo(distributed.PrefixStore("gloo", store), rank, world_size, options)
         self._nccl: Any = None
         self._pending: Any = None
         self._summing, self._sending = distributed.AllreduceOptions(), distributed.BroadcastOptions()
@@ -84,13 +87,13 @@ class DistributedGroup(LearnerGroup):
         if self.rank:
             return self.receive()
         content = _as_tensor(result := work())
-        self._sent(torch.tensor([len(content)]))
-        self._sent(content)
+        self._broadcast_tensor(torch.tensor([len(content)]))
+        self._broadcast_tensor(content)
         return result
 
     def receive(self) -> Any:
-        content = torch.empty(int(self._sent(torch.zeros(1, dtype=torch.int64))), dtype=torch.uint8)
-        return decode(self._sent(content).numpy().data)
+        content = torch.empty(int(self._broadcast_tensor(torch.zeros(1, dtype=torch.int64))), dtype=torch.uint8)
+        return decode(self._broadcast_tensor(content).numpy().data)
 
     @contextmanager
     def watchdog(self) -> Iterator[None]:
@@ -106,7 +109,7 @@ class DistributedGroup(LearnerGroup):
         self._compiling = state == "compiling"
 
     def abort(self) -> None:
-        """From any thread. Gloo notices a dead peer by itself, but NCCL would wait for it."""
+        """End any wait for a dead peer, from any thread. Gloo notices one by itself, but NCCL would go on waiting."""
         self._aborted = True
         if self._nccl is not None:
             self._nccl.abort()
@@ -122,7 +125,7 @@ class DistributedGroup(LearnerGroup):
         last.join(POLL_SECONDS)
 
     def connect(self, device: str) -> None:
-        """Setting NCCL up can't be interrupted, so it is done at once, when all are known to be there."""
+        """Set NCCL up. That can't be interrupted, so it is done only when all learners are known to be there."""
         if device == "cuda" and self._nccl is None:
             first = torch.zeros(1, device=device)
             self.all_gather(None)
@@ -132,7 +135,8 @@ class DistributedGroup(LearnerGroup):
             self._nccl = distributed.ProcessGroupNCCL(store, self.rank, self.world_size, options)
             self.all_reduce(first).item()
 
-    def _sent(self, values: Tensor) -> Tensor:
+    def _broadcast_tensor(self, values: Tensor) -> Tensor:
+        """Overwrite `values` with rank 0's, and return them."""
         self._finish(self._gloo.broadcast([values], self._sending))
         return values
 
@@ -145,11 +149,11 @@ class DistributedGroup(LearnerGroup):
             if any(now != then and now.endswith(f" {BUSY}") for then, now in zip(before, seen, strict=False)):
                 since = time.monotonic()
             elif time.monotonic() - since > max(self.timeout, 4 * POLL_SECONDS):
-                raise self._hang(seen)
+                raise self._hang_error(seen)
         self._pending = None
 
     def _report(self, thread: int) -> None:
-        """Keep telling the others what this learner is doing."""
+        """Keep writing to the store whether this learner waits or is busy, or else the stack of its `thread`."""
         with suppress(RuntimeError, AttributeError):  # the store has gone
             for count in itertools.count():
                 if self._pending is not None:
@@ -168,7 +172,8 @@ class DistributedGroup(LearnerGroup):
                 each.decode() for each in self._store.multi_get([f"doing/{rank}" for rank in range(self.world_size)])
             ]
 
-    def _hang(self, before: list[str]) -> RunError:
+    def _hang_error(self, before: list[str]) -> RunError:
+        """Return the error that names the learner at fault: one whose reports have stopped, or show a stack."""
         time.sleep(2 * POLL_SECONDS)
         reports = [now.partition(" ")[2] * (now != then) for then, now in zip(before, self._reports(), strict=True)]
         rank = next((rank for rank, doing in enumerate(reports) if doing not in (WAITING, BUSY)), None)
@@ -184,6 +189,7 @@ def _as_tensor(value: Any) -> Tensor:
 
 
 def _done_soon(work: Any) -> bool:
+    """Wait a moment for a collective, and return whether it has finished."""
     with suppress(RuntimeError):
         return work.wait(timedelta(seconds=POLL_SECONDS))
     with _contact():
@@ -191,6 +197,7 @@ def _done_soon(work: Any) -> bool:
 
 
 def _outlive(held: list[Any], work: Any) -> None:
+    """Keep the objects in `held` alive until the collective `work` has ended, and then drop them."""
     with suppress(RuntimeError):
         if work is not None:
             work.wait()
@@ -199,6 +206,7 @@ def _outlive(held: list[Any], work: Any) -> None:
 
 @contextmanager
 def _contact() -> Iterator[None]:
+    """Turn torch.distributed's errors into `LostContact`."""
     try:
         yield
     except RuntimeError as error:

@@ -8,20 +8,21 @@ CORES_VARIABLE = "HOTLAP_WORKER_CORES"
 
 
 def usable_cores() -> int:
-    """In a run of several processes, this one's share."""
+    """Return how many cores this process may use, which is its share in a run of several processes."""
     if CORES_VARIABLE in os.environ:
         return int(os.environ[CORES_VARIABLE])
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def divide_cores(workers: int, learners: int = 1) -> tuple[int, int]:
-    """Each learner's, and each collector's."""
+    """Return the cores of each learner and of each worker. Learners get what an even division leaves over."""
     each = max(1, usable_cores() // (workers + learners))
     return max(1, (usable_cores() - workers * each) // learners), each
 
 
 @contextmanager
 def using_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a while, as for processes that are started meanwhile."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:

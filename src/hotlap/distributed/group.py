@@ -10,66 +10,70 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-def shard_size_of(count: int, number: int, among: int) -> int:
-    """How many of `count` things go to one of several takers. The first takers get any that are left over."""
-    return count // among + (number < count % among)
+def shard_size_of(count: int, rank: int, world_size: int) -> int:
+    """Return how many of `count` things go to `rank` in an even division. Lower ranks get any that are left over."""
+    return count // world_size + (rank < count % world_size)
 
 
 class LearnerGroup:
-    """A group of one, for which every call returns what it was given. `DistributedGroup` is a group of several."""
+    """The processes that learn one policy together by summing their gradients. Each has a `rank` below `world_size`.
+
+    This class is the group of one, whose collectives return what they were given. `DistributedGroup` has several.
+    """
 
     rank, world_size = 0, 1
     local_world_size = 1  # learners on this machine, this one included
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        """The sum over learners, which may overwrite `values`."""
+        """Return the sum of `values` over all learners. It may overwrite `values`."""
         return values
 
     def all_gather(self, value: T) -> list[T]:
-        """Every learner's, by rank."""
+        """Return every learner's `value`, in the order of their ranks. It may be anything that pickles."""
         return [value]
 
     def broadcast(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work, and all get its result."""
+        """Call `work` on rank 0 alone, and return its result on every rank."""
         return work()
 
     def receive(self) -> Any:
-        """For the others: the result of rank 0's next `lead`."""
+        """Return the result of rank 0's next `broadcast`. Only the other ranks call this."""
         raise NotImplementedError("A group of one has no others.")
 
     def connect(self, device: str) -> None:
-        """Before the first sum of tensors on that device."""
+        """Prepare the collectives for a device, before the first `all_reduce` of tensors on it."""
 
     def watchdog(self) -> AbstractContextManager[None]:
-        """Within this, a learner that keeps the others waiting for too long counts as hung."""
+        """Return a context within which a learner counts as hung if it keeps the others waiting past the timeout."""
         return nullcontext()
 
     def announce(self, state: str) -> None:
-        """For `Compiler.announce`, as compiling is no hang."""
+        """Note whether this learner is "compiling", which the watchdog must not take for a hang."""
 
     def all_reduce_max(self, value: Tensor) -> Tensor:
-        """Over the learners, element by element. NaN wins."""
+        """Return the maximum of each element over all learners, which is NaN if any of them has NaN there."""
         if self.world_size == 1:
             return value
         places = torch.arange(self.world_size, device=value.device).view(-1, *[1] * value.ndim)
         return self.all_reduce(torch.where(places == self.rank, value, 0)).amax(0)
 
     def shard_slice(self, count: int) -> slice:
-        """This learner's share of `count` things. Lower ranks get no fewer than higher ones."""
+        """Return which of `count` things are this learner's. Lower ranks get no fewer than higher ones."""
         start = self.rank * (count // self.world_size) + min(self.rank, count % self.world_size)
         return slice(start, start + self.shard_size(count))
 
     def shard_size(self, count: int) -> int:
+        """Return how many of `count` things are this learner's."""
         return shard_size_of(count, self.rank, self.world_size)
 
     def all_gather_rows(self, rows: Tensor) -> Tensor:
-        """Every learner's rows [slots, ...], end to end, so that a checkpoint suits any number of learners."""
+        """Return all learners' rows [slots, ...] end to end, so that a checkpoint suits any number of learners."""
         return torch.cat(self.all_gather(rows.cpu()))
 
-    def load_own_rows(self, rows: Tensor, joined: Tensor) -> None:
-        """The reverse, in place. With another number of slots in all, they start from zero."""
+    def load_own_rows(self, rows: Tensor, gathered: Tensor) -> None:
+        """Copy this learner's part of `all_gather_rows` into `rows`, or zero them if the slots in all have changed."""
         pieces = self.all_gather(len(rows))
-        rows.copy_(joined.split(pieces)[self.rank]) if sum(pieces) == len(joined) else rows.zero_()
+        rows.copy_(gathered.split(pieces)[self.rank]) if sum(pieces) == len(gathered) else rows.zero_()
 
 
 SINGLE_LEARNER = LearnerGroup()

@@ -1,4 +1,4 @@
-"""Starting the other learners, or joining those that torchrun started. The caller's process is the first."""
+"""Starting the other learners, or joining those that torchrun started. The caller's process is rank 0."""
 
 import itertools
 import logging
@@ -19,49 +19,56 @@ from hotlap.distributed.processes import CLOSE_SECONDS, WorkerGroup
 from hotlap.distributed.requests import preparation, run_function
 from hotlap.ops.randomness import derive_seed
 
-GRACE_SECONDS = 1.0  # for the first learner to notice a failure by itself
+GRACE_SECONDS = 1.0  # for rank 0 to notice a failure by itself
 REACHING = timedelta(seconds=30)
 
 _joins = itertools.count()
 
 
 class _Interrupted(BaseException):
-    """Not an Exception, which an environment or the compiler might catch."""
+    """Raised in rank 0 when another has failed. An environment or the compiler might catch an `Exception`."""
 
 
 def torchrun_world_size() -> int:
+    """Return the number of processes that torchrun started, or 1 without torchrun."""
     return int(os.environ["WORLD_SIZE"]) if distributed.is_available() and distributed.is_torchelastic_launched() else 1
 
 
 @contextmanager
 def torchrun_group(timeout: float) -> Iterator[DistributedGroup]:
-    store, rank, size = next(distributed.rendezvous("env://", timeout=JOINING))
-    attempt = f"hotlap/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_joins)}"  # the store outlives both
-    with closing(DistributedGroup(distributed.PrefixStore(attempt, store), rank, size, None, timeout)) as group:
+    """Join the processes that torchrun started, and yield their group."""
+    store, rank, world_size = next(distributed.rendezvous("env://", timeout=JOINING))
+    attempt = f"hotlap/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_joins)}"  # the store outlives runs
+    with closing(DistributedGroup(distributed.PrefixStore(attempt, store), rank, world_size, None, timeout)) as group:
         yield group
 
 
 @contextmanager
 def spawned_group(
     start_workers: Callable[[], WorkerGroup],
-    size: int,
+    world_size: int,
     host: str,
     timeout: float,
     seed: int,
     job: Callable[[DistributedGroup], Any],
 ) -> Iterator[DistributedGroup]:
-    """The workers become ranks 1 and up, and do `job`. If one fails, its error replaces whatever that causes here."""
+    """Start the learners of ranks 1 and up, which each run `job(group)`, and yield the group as rank 0.
+
+    `host` is this machine's address. If one of them fails, its error replaces whatever error that causes here.
+    """
     encode_user_code("environment's factory, encoder or algorithm", job)  # to fail before any process starts
     with ExitStack() as stack:
-        worker_group, ranks = start_workers(), range(1, size)
+        worker_group, ranks = start_workers(), range(1, world_size)
         stack.callback(worker_group.close, 0)
         worker_group.send(preparation(derive_seed(seed, "learner's globals", rank) for rank in ranks))
         worker_group.answers(lambda: False)
         store = open_store(host)
         worker_group.broadcast(encode(run_function(_reach, host, store.port)))  # while an error can still be heard
         worker_group.answers(lambda: False)
-        worker_group.send(encode(run_function(_follow, host, store.port, rank, size, timeout)) for rank in ranks)
-        group = DistributedGroup(store, 0, size, host, timeout)
+        worker_group.send(
+            encode(run_function(_run_rank, host, store.port, rank, world_size, timeout)) for rank in ranks
+        )
+        group = DistributedGroup(store, 0, world_size, host, timeout)
         del store
         with _watching(worker_group, group):
             group.broadcast(lambda: job)
@@ -69,24 +76,26 @@ def spawned_group(
 
 
 def _reach(host: str, port: int) -> None:
+    """Try the way to rank 0's store, so that a firewall gives an error and not a long wait."""
     distributed.TCPStore(host, port, timeout=REACHING, wait_for_workers=False)
 
 
-def _follow(host: str, port: int, rank: int, size: int, timeout: float) -> None:
-    logging.getLogger("hotlap").setLevel(logging.ERROR)  # the first learner gives the same warnings
-    logging.getLogger("hotlap.distributed.ray_actors").setLevel(logging.WARNING)  # but not of this one's collectors
+def _run_rank(host: str, port: int, rank: int, world_size: int, timeout: float) -> None:
+    """Join the group from a worker process, and run the job that rank 0 sends."""
+    logging.getLogger("hotlap").setLevel(logging.ERROR)  # rank 0 gives the same warnings
+    logging.getLogger("hotlap.distributed.ray_actors").setLevel(logging.WARNING)  # but not about its collectors
     with socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((host, port))  # sends nothing, but chooses the address that reaches the first learner
+        route.connect((host, port))  # sends nothing, but chooses the address that reaches rank 0
         own_host = route.getsockname()[0]
     store = distributed.TCPStore(host, port, timeout=JOINING, wait_for_workers=False)
-    with suppress(LostContact), closing(DistributedGroup(store, rank, size, own_host, timeout)) as group:
+    with suppress(LostContact), closing(DistributedGroup(store, rank, world_size, own_host, timeout)) as group:
         job: Any = group.receive()
         job(group)
 
 
 @contextmanager
 def _watching(worker_group: WorkerGroup, group: DistributedGroup) -> Iterator[None]:
-    """A thread waits for the worker_group, so that a failure also ends a wait on a GPU or inside an environment."""
+    """Watch the other ranks from a thread, so that their failure also ends a wait on a GPU or in an environment."""
     failures: list[Exception] = []
     leaving, left, main = threading.Event(), threading.Event(), threading.main_thread()
     in_main = threading.current_thread() is main

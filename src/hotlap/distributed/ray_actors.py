@@ -12,22 +12,34 @@ from typing import Any
 
 import ray
 
-from hotlap.distributed.processes import CLOSE_SECONDS, POLL_SECONDS, LocalWorkerGroup, Request, require_running
+from hotlap.distributed.processes import (
+    CLOSE_SECONDS,
+    POLL_SECONDS,
+    LocalWorkerGroup,
+    ReplacementRequests,
+    Request,
+    require_running,
+)
 from hotlap.errors import ConfigError, HotlapError, Lost, RunError
 
 logger = logging.getLogger(__name__)
 
 PING_SECONDS = 1.0
-LEAST_PATIENCE = 15.0  # for a ping's answer
+LEAST_PING_TIMEOUT = 15.0
 FETCH_SECONDS = 300.0  # for an answer that is ready, but on another node
 
 
 class Host:
+    """The Ray actor, which manages one worker process on its node."""
+
     def __init__(self, name: str, cores: int, timeout: float, variables: Mapping[str, str]) -> None:
         self._worker_group = LocalWorkerGroup([name], cores, timeout, variables)
 
     def ask(self, *requests: bytes) -> tuple[bytes, float] | Exception:
-        """The last one's answer, and its seconds of compiling. Ray would wrap an error that is raised."""
+        """Pass on the requests in turn, and return the last one's answer and its seconds of compiling.
+
+        An error is returned too, because Ray would wrap one that is raised.
+        """
         try:
             for request in requests:
                 self._worker_group.broadcast(request)
@@ -37,7 +49,7 @@ class Host:
         return answer, self._worker_group.compiling_seconds
 
     def ping(self) -> None:
-        pass
+        """Do nothing, which shows that the actor and its node are alive."""
 
     def close(self, seconds: float) -> None:
         self._worker_group.close(seconds)
@@ -45,34 +57,38 @@ class Host:
 
 @dataclass(frozen=True)
 class Needs:
-    """Of each member."""
+    """What each worker is given, and how long it may take."""
 
-    cores: int  # that it uses
-    resources: Mapping[str, Any]  # that Ray reserves, as options of an actor
-    variables: Mapping[str, str]
-    timeout: float  # without progress
-    placing_timeout: float
+    cores: int  # the cores that it uses
+    resources: Mapping[str, Any]  # what Ray reserves, as the options of an actor
+    variables: Mapping[str, str]  # added to its environment variables
+    timeout: float  # the seconds without progress after which it hangs
+    placing_timeout: float  # the seconds in which Ray must find it a node
     max_restarts: int
 
 
 @dataclass
 class _Member:
+    """One worker's actor, and the state of the exchange with it."""
+
     name: str
     actor: Any
-    heard: float
+    heard: float  # when it last gave a sign of life
     restarts: int = 0
     placed: bool = False
-    request: Any = None
-    answer: Any = None  # like `ping`, a reference
+    request: Any = None  # the latest, which a replacement is sent again
+    answer: Any = None  # Ray's reference to the result, as `ping` is
     ping: Any = None
 
 
 class RayWorkerGroup:
+    """Workers on a cluster. One that dies, hangs or loses its node is replaced, up to `max_restarts` times."""
+
     restarts: int | None
 
     def __init__(self, names: Sequence[str], needs: Needs) -> None:
         self._needs, self.restarts, self.compiling_seconds = needs, 0, 0.0
-        self.replacement_requests: Callable[[int, int], list[Request]] | None = None
+        self.replacement_requests: ReplacementRequests | None = None
         self._hosts: Any = ray.remote(Host).options(max_concurrency=3, **needs.resources)
         self._members = [self._start_member(name) for name in names]
 
@@ -123,13 +139,14 @@ class RayWorkerGroup:
         return result
 
     def _check(self, member: _Member) -> None:
-        """For one that has not answered yet."""
+        """Ping a worker that has not answered yet, and raise if its actor is silent or finds no node."""
         silence, needs = time.monotonic() - member.heard, self._needs
+        patience = max(min(needs.timeout, needs.placing_timeout), LEAST_PING_TIMEOUT)
         if member.ping is None:
             member.ping = member.actor.ping.remote() if silence > PING_SECONDS else None
         elif ray.wait([member.ping], timeout=0)[0]:
             self._read(member, member.ping)
-        elif member.placed and silence > (patience := max(min(needs.timeout, needs.placing_timeout), LEAST_PATIENCE)):
+        elif member.placed and silence > patience:
             raise Lost(f"{member.name} hangs: its actor has not answered for {patience:g} s.")
         elif not member.placed and silence > needs.placing_timeout:
             have, wanted = ray.cluster_resources(), needs.resources
@@ -140,7 +157,7 @@ class RayWorkerGroup:
             )
 
     def _replace(self, number: int, cause: Lost) -> None:
-        """Its rollout is collected again from the start."""
+        """Start a new worker in a lost one's place, set it up, and repeat the request that was left unanswered."""
         lost, limit = self._members[number], self._needs.max_restarts
         ray.kill(lost.actor)
         if self.replacement_requests is None:
@@ -165,5 +182,5 @@ class RayWorkerGroup:
 
 
 def _gist(error: Exception) -> str:
-    """Ray's messages list identifiers first, and the cause last."""
+    """Return the cause, which Ray's messages give last, after a list of identifiers."""
     return str(error).strip().splitlines()[-1].strip()[:300]

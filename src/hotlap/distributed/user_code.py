@@ -1,4 +1,4 @@
-"""The code that a cluster's nodes won't have installed."""
+"""Gathering the user's own code, which a cluster's nodes won't have installed."""
 
 import shutil
 import site
@@ -12,7 +12,7 @@ MAX_BYTES = 200_000_000
 
 
 def copy_user_code(destination: Path) -> None:
-    """The modules and packages, with their data files, that are importable from outside Python's installation."""
+    """Copy the modules and packages, with their data files, that are importable from outside Python's installation."""
     size = 0
     for root, file in _files():
         if not (copy := destination / file.relative_to(root)).exists():
@@ -26,6 +26,7 @@ def copy_user_code(destination: Path) -> None:
 
 
 def _files() -> Iterator[tuple[Path, Path]]:
+    """Yield each file to copy, with the entry of `sys.path` that it lies under."""
     installed = [Path(each).resolve() for each in (*site.getsitepackages(), site.getusersitepackages())]
     installed.append(Path(site.__file__).resolve().parent)  # the standard library
     for root in dict.fromkeys(Path(entry).resolve() for entry in sys.path):
@@ -38,5 +39,5 @@ def _files() -> Iterator[tuple[Path, Path]]:
 
 
 def _is_imported(folder: Path) -> bool:
-    """As a package with no __init__.py."""
+    """Return whether the folder has been imported as a namespace package, which has no __init__.py."""
     return any(Path(each).resolve() == folder for each in getattr(sys.modules.get(folder.name), "__path__", ()))

@@ -9,13 +9,13 @@ from hotlap.envs.spec import Spec
 
 
 class CopyWatcher(Protocol):
-    """Either method may refuse to go on."""
+    """Is told of the copies as they are made. Either method may raise, to refuse further ones."""
 
     def described(self, spec: Spec) -> None:
-        """spec: of one copy."""
+        """Take note of the spec of a single copy."""
 
     def made(self, copies: int) -> None:
-        """copies: how many there are by now."""
+        """Take note of how many copies there are by now."""
 
 
 _watcher: ContextVar[CopyWatcher | None] = ContextVar("watcher of copies", default=None)
@@ -36,7 +36,7 @@ def describe_copy(spec_of_one: Callable[[], Spec]) -> None:
 
 
 def further_copies(copies: int, spec_of_one: Callable[[], Spec]) -> Iterator[None]:
-    """Yields once for each copy after the first, which the caller then makes."""
+    """Yield once for each copy after the first, which the caller then makes, and keep any watcher informed."""
     if (watcher := _watcher.get()) is not None:
         watcher.made(1)
     for made in range(2, copies + 1):

@@ -19,6 +19,7 @@ LIMIT = 1e15
 
 
 def observation_fields(obs: Observations, kind: str = "observation") -> dict[str, Tensor]:
+    """Return the groups of floats, under the names that an error gives them."""
     return {f"{kind} '{name}'": values for name, values in obs.items() if values.is_floating_point()}
 
 
@@ -28,14 +29,14 @@ def blank_invalid(values: Tensor, valid: Tensor) -> Tensor:
 
 
 def verdict(fields: Mapping[str, Tensor]) -> Tensor:
-    """True if every value is finite and within LIMIT, and no slot is marked. Invalid rows must already be blank."""
+    """Return whether every value is within ±LIMIT and no slot is marked. Invalid rows must be blank already."""
     # amax propagates NaN, and NaN fails the comparison.
     sizes = [torch.where(each, torch.inf, 0.0) if each.dtype == torch.bool else each.abs() for each in fields.values()]
     return torch.stack([size.amax() for size in sizes]).amax() <= LIMIT
 
 
 def step_env(env: Env, control: Control, step: int) -> Step:
-    """Step, adding the step's number to what an environment's own checks find."""
+    """Step the environment. If its own checks raise a `GuardError`, add the step's number to the message."""
     try:
         return env.step(control)
     except GuardError as error:

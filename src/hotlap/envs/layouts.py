@@ -14,7 +14,7 @@ def flat_layout(names: Iterable[str]) -> Layout:
 
 
 def parts_of(layout: Layout, value: Any) -> dict[str, Any]:
-    """The parts that `value` has. Callers say what they make of a missing one."""
+    """Return the parts of a nested value by name. One that it lacks is left out, for the caller to judge."""
     if isinstance(layout, str):
         return {layout: value}
     parts = {}
@@ -28,6 +28,7 @@ def parts_of(layout: Layout, value: Any) -> dict[str, Any]:
 
 
 def nested(layout: Layout, parts: Mapping[str, Any]) -> Any:
+    """Put named parts back into the layout's nesting."""
     if isinstance(layout, str):
         return parts[layout]
     if isinstance(layout, dict):
@@ -36,7 +37,7 @@ def nested(layout: Layout, parts: Mapping[str, Any]) -> Any:
 
 
 def row_of(batch: Any, row: int) -> Any:
-    """One row of a nested batch."""
+    """Return one row of a nested batch, in the same nesting."""
     if isinstance(batch, Mapping):
         return {key: row_of(inner, row) for key, inner in batch.items()}
     if isinstance(batch, tuple):

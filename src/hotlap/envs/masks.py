@@ -17,7 +17,7 @@ LATE_MASK = (
 
 
 def flat_mask(spec: Spec, mask: Any) -> np.ndarray:
-    """One slot's mask, which is flat already or nests like the action. Whatever is None allows everything."""
+    """Return one slot's mask as [mask_width] booleans. It may come flat or nest like the action; None allows all."""
     if mask is None:
         return np.ones(spec.mask_width, bool)
     if isinstance(spec.action, dict) and (isinstance(mask, Mapping) or _has_parts(mask)):
@@ -35,7 +35,7 @@ def flat_mask(spec: Spec, mask: Any) -> np.ndarray:
 
 
 def flat_masks(spec: Spec, masks: Any, rows: int) -> np.ndarray:
-    """A batch of masks: [rows, mask_width]."""
+    """Return a batch of masks as [rows, mask_width] booleans."""
     if isinstance(masks, Mapping | tuple) or (isinstance(masks, np.ndarray) and masks.dtype == object):
         return np.array([flat_mask(spec, row_of(masks, row)) for row in range(rows)]).reshape(rows, spec.mask_width)
     masks = np.asarray(masks)
@@ -53,7 +53,7 @@ def _joined(mask: Any) -> np.ndarray:
 
 
 def _require_known_parts(layout: Layout, mask: Any) -> None:
-    """A part that is left out allows everything, so a misspelt one would do so silently."""
+    """Refuse a misspelt part, which would silently allow everything, as one that is left out does."""
     if isinstance(layout, str) or mask is None:
         return
     known = layout if isinstance(layout, dict) else dict(enumerate(layout))

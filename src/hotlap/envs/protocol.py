@@ -23,25 +23,31 @@ class Step:
 
     `obs`, `valid` and `action_mask` look ahead: where `valid` is false the slot holds no agent now, and its
     observation, its next action and that action's outcome are ignored. The rest describes the action just taken.
-
-    A slot whose episode ended restarts by itself, so `obs` already belongs to the next episode. `final_obs` has the
-    observation from before the restart; only truncated rows are read, and it may be None when there are none.
-    `metrics` are averaged over valid steps, leaving out NaN, which means "no value at this step".
+    A slot whose episode ended restarts by itself.
     """
 
     obs: Observations
+    """What each slot sees now, by group. After the end of an episode, this already belongs to the next one."""
     reward: Tensor
+    """The reward [slots] for the action just taken."""
     terminated: Tensor
+    """Whether the episode ended for good, so that no value is bootstrapped: [slots]."""
     truncated: Tensor
+    """Whether a time limit ended the episode, [slots]. If it also terminated, that wins."""
     valid: Tensor
+    """Whether the slot holds an agent now, [slots]."""
     final_obs: Observations | None = None
+    """The observations from before the restart. Only truncated rows are read, so without any it may be None."""
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
-    action_mask: Tensor | None = None  # [slots, spec.mask_width], true where legal; in every step, or in none
-    final_action_mask: Tensor | None = None  # of final_obs; without it, the mask of the step before stands in
+    """Numbers [slots] to log, which are averaged over valid steps. NaN means that a step has no value."""
+    action_mask: Tensor | None = None
+    """Which actions are legal now, as [slots, spec.mask_width] booleans. Give it in every step or in none."""
+    final_action_mask: Tensor | None = None
+    """The legal actions at `final_obs`. Without it, the mask of the step before stands in."""
 
     @classmethod
     def first(cls, obs: Observations, valid: Tensor | None = None, action_mask: Tensor | None = None) -> Self:
-        """The step that `reset` returns."""
+        """Make the step that `reset` returns, in which nothing has been earned and no episode has ended."""
         example = next(iter(obs.values()))
         never = torch.zeros(len(example), dtype=torch.bool, device=example.device)
         valid = ~never if valid is None else valid
@@ -51,13 +57,19 @@ class Step:
 
 
 class Env(ABC):
-    """A batch of slots. Subclasses set `spec` and implement `reset` and `step`; the rest is optional."""
+    """A batched environment. Each of its slots is the place of one agent, and all of them step together.
+
+    A subclass sets `spec` and implements `reset` and `step`. The other methods are optional.
+    """
 
     spec: Spec
+    """The number of slots, and the shapes of observations and actions."""
     frames_per_second: float = 30.0
-    # True if `step` uses every core. The policy then acts on one thread, as PyTorch's others would spin in its way.
+    """The rate at which `play` shows or films the steps."""
     multithreaded: bool = False
-    agent_time_limit: int | None = None  # PettingZoo's time limit, which the default discount follows
+    """Whether `step` uses every core. The policy then acts on one thread, as PyTorch's others would spin in its way."""
+    agent_time_limit: int | None = None
+    """The most steps in an episode of several agents, such as PettingZoo's `max_cycles`. The discount follows it."""
 
     @abstractmethod
     def reset(self, seed: int) -> Step:
@@ -65,14 +77,17 @@ class Env(ABC):
 
     @abstractmethod
     def step(self, action: Any) -> Step:
-        """Apply a finite action, already scaled and clipped: [slots, ...], on the policy's device (the CPU in eval)."""
+        """Apply an action [slots, ...] in every slot, and restart the episodes that end.
+
+        The action is finite, scaled and clipped. It is on the policy's device, which is the CPU in evaluation.
+        """
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Everything needed to continue exactly, as tensors, arrays and JSON values; None if it can't be saved."""
+        """Return all that continuing exactly takes, as tensors, arrays and JSON values, or None if that can't be."""
         return None
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore `state_dict`. It is called after `reset`, and tensors come back on the CPU."""
+        """Restore what `state_dict` returned. This is called after `reset`, and tensors are on the CPU."""
         raise NotImplementedError(f"{type(self).__name__} has a state_dict but no load_state_dict")
 
     def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -83,7 +98,7 @@ class Env(ABC):
         return call_each([self], name, args, kwargs)
 
     def render(self) -> np.ndarray:
-        """A picture of the first slot: [height, width, 3] uint8."""
+        """Return a picture of the first slot, as [height, width, 3] uint8."""
         raise ConfigError(f"{type(self).__name__} has no render method, so it can't be filmed.")
 
     def show(self) -> bool:

@@ -1,4 +1,4 @@
-"""Gymnasium spaces as specs."""
+"""Describing Gymnasium's spaces as a `Spec`, which includes guessing which observations are images."""
 
 import re
 from typing import Any
@@ -42,18 +42,21 @@ def spec_from_spaces(observation: spaces.Space, action: spaces.Space, slots: int
 
 
 def observation_parts(space: spaces.Space) -> tuple[Layout, dict[str, spaces.Space]]:
-    """Groups are named by their path, as in `arm/0`. A space that is not a Dict starts with `obs`."""
+    """Return the layout, and the leaves by their paths, such as `arm/0`. Outside a Dict, paths start with `obs`."""
     return _split(space, "" if isinstance(space, spaces.Dict) else "obs", "Observation")
 
 
 def channels_come_first(shape: tuple[int, ...]) -> bool:
-    """For the last three dimensions. Two equal neighbours are the sides; failing that, channels are the fewest."""
+    """Guess whether the last three dimensions are [channels, height, width].
+
+    Two equal neighbours are taken for the sides. Failing that, the channels are the shorter of the two ends.
+    """
     first, middle, last = shape[-3:]
     return first != middle and (middle == last or first < last)
 
 
 def is_image(name: str, shape: tuple[int, ...], pixels: bool) -> bool:
-    """Return whether an array is two sides and channels, or a stack of those. `pixels`: it has the range of pixels.
+    """Guess whether an array is an image with channels, or a stack of those. `pixels` says it has their range.
 
     A stack of tables has such a shape too. Its columns have units of their own, which an image's normaliser would mix.
     """
@@ -123,7 +126,7 @@ def _group(name: str, space: spaces.Space) -> Group:
 
 
 def has_pixel_range(space: spaces.Space) -> bool:
-    """Bytes, numbers within ±1 and small whole numbers, such as a board's, share one scale throughout."""
+    """Return whether all elements share one scale, as bytes, numbers within ±1 and a board's small integers do."""
     if not isinstance(space, spaces.Box):
         return True
     largest = max(abs(float(space.low.min())), abs(float(space.high.max())))
@@ -131,7 +134,7 @@ def has_pixel_range(space: spaces.Space) -> bool:
 
 
 def _bounded_by_channel(space: Any) -> bool:
-    """An image's bounds are the same all over each channel, while a table's may differ from column to column."""
+    """Return whether the bounds are the same all over each channel, as an image's are and a table's may not be."""
     sides = (-2, -1) if channels_come_first(space.shape) else (-3, -2)
     return all(np.array_equal(bound.min(sides), bound.max(sides)) for bound in (space.low, space.high))
 

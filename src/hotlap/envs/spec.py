@@ -26,19 +26,27 @@ IntegerType = Literal["bool", "int8", "int16", "int32", "int64", "uint8", "uint1
 
 
 class Group(Settings):
-    """One named observation: an array or, with `classes`, integers from `start` to `start + classes - 1`.
+    """Describes one named part of the observation: an array or, with `classes`, integers that stand for categories.
 
     `classes` and `start` are one number for all elements, or flat tuples with one for each.
     """
 
     shape: tuple[Count, ...] = ()
+    """The shape of one slot's observation."""
     dtype: Literal["float32", "uint8", "int64", "bool"] = "float32"
+    """The type in which it is stored."""
     classes: Count | tuple[Count, ...] | None = None
+    """How many values each element can take, if elements are categories. The networks then read them one-hot."""
     start: int | tuple[int, ...] = 0
-    image: bool = False  # by default a CNN reads it
-    privileged: bool = False  # by default only the critic reads it; if unset, the group's name decides
-    unordered: bool = False  # a set [elements, features], padded with rows of zeros
-    types: Count | None = None  # a set's last column is an element's type, from 0 to types - 1
+    """The value of an element's first class."""
+    image: bool = False
+    """Whether it is a picture, which a CNN reads by default."""
+    privileged: bool = False
+    """Whether only the critic reads it by default. If this is not given, the group's name decides."""
+    unordered: bool = False
+    """Whether it is a set [elements, features], padded with rows of zeros."""
+    types: Count | None = None
+    """The number of types in a set whose last column is each element's type, from 0 to `types - 1`."""
 
     @model_validator(mode="after")
     def _one_entry_per_element(self) -> Self:
@@ -51,13 +59,13 @@ class Group(Settings):
         return getattr(torch, self.dtype)
 
     def class_range(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each element's first and last class, in the group's shape."""
+        """Return each element's first and last class, as two arrays of the group's shape."""
         start, classes = (np.resize(each, self.shape) for each in (self.start, self.classes or 1))
         return start, np.asarray(start + classes - 1)
 
 
 class DiscreteAction(Settings):
-    """An integer from `start` to `start + classes - 1`."""
+    """An action that is one integer, from `start` to `start + classes - 1`."""
 
     classes: Count
     start: int = 0
@@ -65,7 +73,7 @@ class DiscreteAction(Settings):
 
 
 class MultiDiscreteAction(Settings):
-    """An array of independent choices. The two tuples are flat, with one entry per element of `shape`."""
+    """An action that is an array of independent choices. `classes` and `start` have a flat entry for each element."""
 
     shape: tuple[Count, ...]
     classes: tuple[Count, ...]
@@ -80,7 +88,7 @@ class MultiDiscreteAction(Settings):
 
 
 class ContinuousAction(Settings):
-    """The environment receives clip(offset + scale * a, low, high), where a is the policy's raw action.
+    """An action of real numbers. For the raw action `a`, the environment gets `clip(offset + scale * a, low, high)`.
 
     The four tuples are flat, with one entry per element of `shape`. With an integer `dtype`, the result is rounded.
     """
@@ -133,19 +141,30 @@ Action = ContinuousAction | DiscreteAction | MultiDiscreteAction
 
 
 class Spec(Settings):
+    """The sizes of an environment, which are all that it takes to build a policy for it."""
+
     slots: Count
+    """The number of agents that step together, which is the first dimension of every tensor."""
     observations: dict[str, Group] = Field(min_length=1)
-    action: Action | dict[str, Action]  # with named parts, `step` receives a dict
-    agents: Count = 1  # neighbouring slots that share one environment
-    independent_agents: bool = False  # each agent's episode counts as one, instead of an environment's
-    deployment: dict[str, JsonValue] = Field(default_factory=dict)  # facts that exports carry
-    # Filled in by hotlap: whether steps have an action_mask, whether slots are tables, whether their games are
-    # recorded ones, and how the original spaces nest their parts.
+    """The named parts of one slot's observation."""
+    action: Action | dict[str, Action]
+    """One slot's action. If it has named parts, `step` receives a dict."""
+    agents: Count = 1
+    """How many neighbouring slots share one environment."""
+    independent_agents: bool = False
+    """Whether evaluation counts each agent's episode as one, instead of each environment's."""
+    deployment: dict[str, JsonValue] = Field(default_factory=dict)
+    """Facts for exports to carry, such as `control_hz`."""
     masked: bool = False
+    """Whether steps have an `action_mask`. hotlap fills in this field and those below."""
     turn_based: bool = False
+    """Whether each slot is a table of a turn-based game."""
     recorded: bool = False
+    """Whether those tables replay recorded games."""
     observation_layout: JsonValue = None
+    """How the original observation space nests the groups."""
     action_layout: JsonValue = None
+    """How the original action space nests the action's parts."""
 
     @field_validator("observations")
     @classmethod
@@ -162,15 +181,17 @@ class Spec(Settings):
 
     @property
     def num_envs(self) -> int:
+        """The number of environments, each of which has `agents` slots."""
         return self.slots // self.agents
 
     @property
     def action_parts(self) -> dict[str, Action]:
+        """The action's parts by name. An action that has no parts is called "action"."""
         return self.action if isinstance(self.action, dict) else {"action": self.action}
 
     @property
     def mask_width(self) -> int:
-        """A mask has an entry for each class of each choice, in order."""
+        """The length of an action mask, which has an entry for each class of each discrete choice, in order."""
         return sum(map(mask_width, self.action_parts.values()))
 
 
@@ -181,7 +202,7 @@ def mask_width(action: Action) -> int:
 
 
 def side_by_side_spec(specs: Sequence[Spec]) -> Spec:
-    """Of all their slots together."""
+    """Return the spec of one environment that has the slots of all these, which must otherwise be equal."""
     whole = specs[0].model_copy(update={"slots": sum(spec.slots for spec in specs)})
     if any(spec.model_copy(update={"slots": whole.slots}) != whole for spec in specs):
         raise ConfigError("The run's processes made environments with different spaces.")

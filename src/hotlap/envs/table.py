@@ -9,21 +9,21 @@ import gymnasium
 
 
 class Table(ABC):
-    """All seats have the same spaces, and see the game from their own side."""
+    """A game for several seats, which all have the same spaces and see the game from their own side."""
 
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
     seats: int
-    max_turns = 100_000  # of all seats in one game
-    result_names: tuple[str, ...] = ()
+    max_turns = 100_000  # the most moves of all seats in one game, after which it counts as deadlocked
+    result_names: tuple[str, ...] = ()  # the names under which `results` are logged
     # Scripted players: each gives the move of the seat to act, or None if it has none. Evaluation takes the first.
     bots: Mapping[str, Callable[[Any, Random], Any]] = {}
-    repeatable = False  # a seed and the moves so far give the same position again
-    recorded = False  # it shows a recorded game, and makes `recorded_move` whatever `play` is given
-    keeps_log = False
+    repeatable = False  # whether a seed and the moves so far give the same position again
+    recorded = False  # whether it replays a recorded game, and so makes `recorded_move` whatever `play` is given
+    keeps_log = False  # set before a game whose narration or log will be asked for
 
     over: bool
-    seat: int | None  # to act. None in a game that is not over means a deadlock.
+    seat: int | None  # the seat to act; None in a game that is not over means a deadlock
 
     @abstractmethod
     def start(self, seed: int) -> None:
@@ -31,7 +31,7 @@ class Table(ABC):
 
     @abstractmethod
     def observe(self) -> tuple[Any, Mapping[str, Any]]:
-        """For the seat to act: an observation and an info, one of which may hold an `action_mask`."""
+        """Return an observation and an info for the seat to act. Either may hold an `action_mask`."""
 
     @abstractmethod
     def play(self, move: Any) -> None:
@@ -39,17 +39,18 @@ class Table(ABC):
 
     @abstractmethod
     def returns(self) -> Sequence[float]:
-        """Each seat's rewards since the game began."""
+        """Return the sum of each seat's rewards since the game began."""
 
     @abstractmethod
     def results(self, seat: int) -> Sequence[float]:
-        """Once the game is over: a number for each of `result_names`."""
+        """Return a seat's number for each of `result_names`, once the game is over."""
 
     def forced_move(self) -> Any:
-        """A move that is no decision, and is made without asking anyone; or None."""
+        """Return a move that is no decision, and is made without asking anyone, or None if there is a choice."""
         return None
 
     def recorded_move(self) -> int:
+        """Return the move that the seat to act made in the recorded game."""
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
@@ -57,12 +58,12 @@ class Table(ABC):
 
 
 class NarratedTable(Table):
-    """One that can tell a finished game, if `keeps_log` was set before it started."""
+    """A table that can retell a finished game, if `keeps_log` was set before it started."""
 
     @abstractmethod
     def narration(self, seat: int) -> str:
-        """For people, from that seat's side."""
+        """Return the game as text for people, from that seat's side."""
 
     @abstractmethod
     def log(self) -> str:
-        """For programs, in the game's usual format."""
+        """Return the game as text for programs, in its usual format."""

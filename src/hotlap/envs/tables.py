@@ -28,27 +28,32 @@ class Network(Protocol):
     """An opponent that moves at many tables at once."""
 
     def moves(self, view: Step, slots: list[int], seats: list[int]) -> Any:
-        """A batch of actions, for those slots of `view`."""
+        """Return a batch of actions for those slots of `view`, at which the given seats are to act."""
 
-    def forget(self, slot: int) -> None: ...
+    def forget(self, slot: int) -> None:
+        """Clear the recurrent state at a table whose game starts anew."""
+
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Ending(NamedTuple):
+    """A game that ended in the last step."""
+
     slot: int
-    returns: Sequence[float] | None  # of each seat; None after a deadlock
+    returns: Sequence[float] | None  # each seat's, or None after a deadlock
 
 
 class Tables(Adapter):
-    """With no opponent, every seat learns. Otherwise one does, and it moves round the table from game to game.
+    """An environment whose slots are tables. One step makes a learning seat's move at each, and plays on to the next.
 
+    With no opponent, every seat learns. Otherwise one does, and it moves round the table from game to game.
     With an opponent this is an ordinary environment, but for deadlocks; without one, a step's reward is only that of
     one of the seats. `seat` and `earned` describe the pending decisions, and `endings` the games just ended.
     """
 
     def __init__(self, tables: Sequence[Table], make_table: Callable[[], Table]) -> None:
-        """make_table: replaces one that has deadlocked."""
+        """`make_table` makes the replacement for a table that has deadlocked."""
         self.tables, self._make_table, first, slots = list(tables), make_table, tables[0], len(tables)
         super().__init__(self.tables, first.observation_space, first.action_space, slots)
         self.spec = self.spec.model_copy(update={"turn_based": True, "recorded": first.recorded})
@@ -69,7 +74,7 @@ class Tables(Adapter):
 
     def reset(self, seed: int) -> Step:
         self._seed, self._random, slots = seed, Random(seed), range(len(self.tables))
-        self._games, self._unasked = [0 for _ in slots], [0 for _ in slots]  # begun; and since a decision was shown
+        self._games, self._unasked = [0 for _ in slots], [0 for _ in slots]  # games begun: in all, and since a decision
         self._moves: list[list[Any]] = [[] for _ in slots]
         self._paid = [0.0 for _ in slots]
         for slot in slots:
@@ -100,13 +105,13 @@ class Tables(Adapter):
         return table
 
     def _require_legal(self, actions: np.ndarray) -> None:
-        """Some engines answer an illegal move by stalling."""
+        """Refuse an illegal move here, since some engines answer one by stalling."""
         legal = self._mask[np.arange(len(actions)), actions - getattr(self.spec.action, "start", 0)]
         if not legal.all():
             raise GuardError(f"Action {actions[legal.argmin()]} is not legal at table {legal.argmin()}.")
 
     def _advance(self) -> None:
-        """Until every table waits for a seat that learns."""
+        """Play the opponents' moves until every table waits for a seat that learns."""
         waiting: Sequence[int] = range(len(self.tables))
         while waiting := [slot for slot in waiting if not self._learner_to_act(slot)]:
             assert self.network is not None
@@ -115,9 +120,9 @@ class Tables(Adapter):
                 self._play(slot, row_of(moves, row))
 
     def _learner_to_act(self, slot: int) -> bool:
-        """Plays on until a network must decide, and shows it the position. Returns whether that is the learner."""
+        """Play on until a network must decide, show it the position, and return whether it is the learner."""
         while True:
-            table, hero = self.tables[slot], self._hero(slot)
+            table, learner = self.tables[slot], self._learner_seat(slot)
             if table.over:
                 self._finish(slot)
             elif len(self._moves[slot]) >= table.max_turns:
@@ -126,24 +131,24 @@ class Tables(Adapter):
                 self._rebuild(slot, "has no seat to act")
             elif (move := table.forced_move()) is not None:
                 self._play(slot, move)
-            elif self.bot is not None and table.seat != hero:
+            elif self.bot is not None and table.seat != learner:
                 if (move := self.bot(table, self._random)) is None:
                     self._rebuild(slot, "has no legal action")
                 else:
                     self._play(slot, move)
             elif not self._show(slot):
                 self._rebuild(slot, "has no legal action")
-            elif self.network is not None and table.seat != hero:
+            elif self.network is not None and table.seat != learner:
                 return False
             else:
                 returns = table.returns()
                 if not self._unasked[slot]:  # what comes before a seat's first decision is paid after it
-                    self._pay(slot, returns[hero])
+                    self._pay(slot, returns[learner])
                 self.earned[slot], self._unasked[slot] = returns[table.seat], 0
                 return True
 
     def _show(self, slot: int) -> bool:
-        """Returns whether there is a legal action."""
+        """Write the table's position into its slot, and return whether there is a legal action."""
         table = self.tables[slot]
         self._observe(slot, *table.observe())
         self.seat[slot] = table.seat or 0
@@ -155,13 +160,14 @@ class Tables(Adapter):
         self.decisions += 1
 
     def _pay(self, slot: int, earned: float) -> None:
+        """Give the slot, as its reward, what the learner has earned since it was last paid."""
         self._reward[slot], self._paid[slot] = earned - self._paid[slot], earned
 
-    def _hero(self, slot: int) -> int:
+    def _learner_seat(self, slot: int) -> int:
         return (slot + self._games[slot] - 1) % self.tables[slot].seats
 
     def _deal(self, slot: int) -> int:
-        """Hashed, as some engines give neighbouring seeds the same deals."""
+        """Return the seed of the table's game. It is hashed, as some engines deal alike from neighbouring seeds."""
         return int(np.random.SeedSequence([self._seed, slot, self._games[slot]]).generate_state(1, np.uint64)[0])
 
     def _start(self, slot: int) -> None:
@@ -176,21 +182,22 @@ class Tables(Adapter):
         beat()
 
     def _finish(self, slot: int) -> None:
-        table, hero = self.tables[slot], self._hero(slot)
+        table, learner = self.tables[slot], self._learner_seat(slot)
         if not self._unasked[slot]:
             returns, alone = list(table.returns()), self.bot is not None or self.network is not None
-            self._pay(slot, returns[hero])
+            self._pay(slot, returns[learner])
             self._terminated[slot] = True
             self.results[:, slot] = np.mean(
-                [table.results(each) for each in ([hero] if alone else range(table.seats))], 0
+                [table.results(each) for each in ([learner] if alone else range(table.seats))], 0
             )
             self.endings.append(Ending(slot, returns))
             if self._on_end is not None:
-                self._on_end(table, hero)
+                self._on_end(table, learner)
         self._recent.append(False)
         self._start(slot)
 
     def _rebuild(self, slot: int, fault: str) -> None:
+        """Discard a deadlocked game, and replace its table."""
         self.deadlocks += 1
         self._recent.append(True)
         event = f"Table {slot} {fault} after {len(self._moves[slot]):,} turns"
@@ -211,6 +218,7 @@ class Tables(Adapter):
         self._start(slot)
 
     def state_dict(self) -> dict[str, Any] | None:
+        """Return the seeds and the moves so far, from which repeatable games are played again on loading."""
         if not self.tables[0].repeatable:
             return None
         return {

@@ -82,6 +82,8 @@ def _source(old: dict[str, Any], spec: Spec, seed: int) -> dict[str, Any]:
     if "workers" in old and "shares" not in old:  # format 2 divided the environments evenly
         count = len(old["workers"] or ())
         new["shares"] = [len(range(number, spec.num_envs, count)) * spec.agents for number in range(count)]
+    if "workers" in old:  # the batch that was under way was not saved
+        new["ahead"] = None
     if old["env"] is not None:
         with seeded_generators(seed):  # their states were not saved, so each collector gets new streams of its own
             new["generators"] = generator_states()

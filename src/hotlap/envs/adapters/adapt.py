@@ -24,8 +24,9 @@ ONLY_GYMNASIUM = "subprocesses=true is for a target that makes one Gymnasium Env
 
 
 def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False, scoring: bool = False) -> Env:
-    """A single Gymnasium or PettingZoo environment is made `copies` times; a batched one keeps its own size.
+    """Call the factory, and return its environments as one `Env`.
 
+    A single Gymnasium or PettingZoo environment is made `copies` times, and a batched one keeps its own size.
     For `scoring`, only one copy of a user's own environment is kept, unless they differ. `scoring_copies` says why.
     """
     made = make_env()
@@ -96,7 +97,7 @@ def _core(env: Any) -> Any:
 
 
 def _is_pettingzoo(made: object, apis: tuple[str, ...] = ("ParallelEnv", "AECEnv")) -> bool:
-    """Whoever made one has imported the library."""
+    """Tell without importing PettingZoo, since whoever made one of its environments has imported it already."""
     return "pettingzoo" in sys.modules and any(
         isinstance(made, getattr(sys.modules["pettingzoo"], api)) for api in apis
     )

@@ -29,6 +29,8 @@ def _random_move(table: "AECTable", random: Random) -> Any:
 
 
 class AECTable(Table):
+    """One PettingZoo `AECEnv`, with a seat for each of its possible agents."""
+
     result_names = ("win_rate",)
     bots = {"random": _random_move}  # noqa: RUF012
 
@@ -62,7 +64,7 @@ class AECTable(Table):
         return self._returns
 
     def results(self, seat: int) -> Sequence[float]:
-        """A win is a return above all others'."""
+        """Return whether the seat won, which takes a return above all others'."""
         return [all(self._returns[seat] > other for each, other in enumerate(self._returns) if each != seat)]
 
     def render(self) -> Any:
@@ -72,7 +74,7 @@ class AECTable(Table):
         self.env.close()
 
     def _find_seat(self) -> None:
-        """An agent that has ended leaves by a step with no action."""
+        """Set `seat` and `over`, after stepping past agents that have ended, which leave by a step with no action."""
         env = self.env
         for _ in range(self.seats + 1):
             playing = [name for name in env.agents if not (env.terminations.get(name) or env.truncations.get(name))]
@@ -89,6 +91,8 @@ class AECTable(Table):
 
 
 class AECTables(Tables):
+    """Copies of a PettingZoo `AECEnv`, each at a table."""
+
     def __init__(self, envs: Sequence[Any], make_env: Callable[[], Any]) -> None:
         super().__init__([AECTable(env) for env in envs], lambda: AECTable(make_env()))
 

@@ -37,6 +37,7 @@ class ObservationBuffer:
         self.unrounded: dict[str, np.ndarray] | None = {}
 
     def write(self, rows: int | slice, obs: Any) -> None:
+        """Check an observation against its space, and copy it into one slot, or a batch into all of them."""
         parts = parts_of(self._layout, obs)
         for name, array in self.arrays.items():
             if name not in parts:
@@ -57,7 +58,7 @@ class ObservationBuffer:
                     self.unrounded[name][rows] = values
 
     def _require_storable(self, name: str, values: np.ndarray, rows: int | slice) -> None:
-        """Once stored as an integer, NaN would pass the guard, and pixels between 0 and 1 would all be black."""
+        """Refuse values that integers can't hold: NaN would pass the guard, and pixels from 0 to 1 would be black."""
         low, high = self._integer_ranges[name]
         outside = ~((values >= low) & (values <= high))
         wrong = outside
@@ -79,6 +80,8 @@ def _numbers(name: str, values: np.ndarray) -> np.ndarray:
 
 
 class Adapter(Env):
+    """An `Env` around the user's environments, `wrapped`. Subclasses fill its arrays, which one `Step` shares."""
+
     def __init__(
         self, envs: Sequence[Any], observations: gymnasium.Space, actions: gymnasium.Space, slots: int, agents: int = 1
     ) -> None:
@@ -132,7 +135,10 @@ class Adapter(Env):
             self._final_mask[slot] = False if mask is None else flat_mask(self.spec, mask)
 
     def _mask_in(self, obs: Any, info: Mapping[str, Any]) -> Any:
-        """Steps carry masks from the first one on. Evaluation can follow that, and training refuses a late start."""
+        """Return the mask in an observation or info, if any. From the first one on, every step carries masks.
+
+        Evaluation can follow masks that start late, and training refuses them.
+        """
         mask = None if not self._takes_masks else obs[self._mask_key] if self._mask_key else (info or {}).get(MASK)
         if mask is not None and not self._masked:
             if self._started and self.spec.turn_based:  # its collector keeps reading the first step
@@ -170,7 +176,7 @@ class Adapter(Env):
 
 
 def native_actions(spec: Spec, control: Any) -> Any:
-    """A batch in the action space's own nesting and types. It is a copy, which the environment may keep."""
+    """Return the actions in their space's own nesting and types, as a copy that the environment may keep."""
     if not isinstance(spec.action, dict):
         return control.numpy(force=True).astype(spec.action.dtype)
     parts = {name: control[name].numpy(force=True).astype(part.dtype) for name, part in spec.action.items()}
@@ -178,6 +184,9 @@ def native_actions(spec: Spec, control: Any) -> Any:
 
 
 def saved_state(env: Any) -> Any:
-    """Only the outermost class counts: a wrapper such as TimeLimit has state that the inner one doesn't cover."""
+    """Return the environment's state, or None if it can't be saved.
+
+    Only the outermost class counts, as a wrapper such as TimeLimit has state that the inner one doesn't cover.
+    """
     own = {*dir(type(env)), *getattr(env, "__dict__", ())}  # some wrappers pass every other name inwards
     return env.state_dict() if {"state_dict", "load_state_dict"} <= own else None

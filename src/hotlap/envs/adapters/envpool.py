@@ -10,7 +10,7 @@ from hotlap.errors import ConfigError
 
 
 class EnvPool(GymVectorEnv):
-    """A pool takes its seed only when it is made, so each reset makes a new one."""
+    """A pool that hotlap makes. It takes its seed only when it is made, so each reset makes a new one."""
 
     def __init__(self, make_pool: Callable[[int], Any]) -> None:
         self._make_pool = make_pool
@@ -33,7 +33,7 @@ class SeededPool(GymVectorEnv):
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Each new pool warns about the precision of its own spaces."""
+    """Hide the warning that each new pool gives about the precision of its own spaces."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*precision lowered")
         yield

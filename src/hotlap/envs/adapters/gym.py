@@ -22,7 +22,7 @@ from hotlap.envs.spec import MASK
 from hotlap.errors import ConfigError, RunError
 from hotlap.ops.global_generators import seed_generators
 
-# The next observation and its info, the reward, terminated, truncated, and a truncated episode's last two.
+# The next obs and info, the reward, terminated, truncated, and a truncated episode's last obs and info.
 Outcome = tuple[Any, Any, Any, bool, bool, Any]
 FINAL_OBS = ("final_obs", "final_observation")  # the second is from before Gymnasium 1.0
 
@@ -91,7 +91,7 @@ class GymEnvs(Adapter):
         return map(SingleEnv.reset, self._singles, seeds)
 
     def _step_each(self, actions: Sequence[Any]) -> Iterable[Outcome]:
-        """Lazily, so that each observation is copied before the next environment, which may share its array, steps."""
+        """Step lazily, so that each observation is copied before the next environment, which may share it, steps."""
         return map(SingleEnv.step, self._singles, actions)
 
 
@@ -146,7 +146,7 @@ class GymVectorEnv(Adapter):
         return self.wrapped[0].reset(seed=seed)
 
     def _observe_all(self, obs: Any, info: Mapping[str, Any], rows: np.ndarray | slice = slice(None)) -> None:
-        """`rows` are the slots that `info` speaks for."""
+        """Store a batch of observations, and the masks of `rows`, which are the slots that `info` speaks for."""
         self._obs.write(slice(None), obs)
         if (given := self._mask_in(obs, self._mask_info(info))) is not None:
             masks = flat_masks(self.spec, given, self.spec.slots)
@@ -189,6 +189,7 @@ class GymVectorEnv(Adapter):
             self._observe_final(slot, final[slot], NO_INFO if masks is None else {MASK: row_of(masks, slot)})
 
     def _require_apart(self, final: Any, obs: Any) -> None:
+        """Refuse a final observation that shares its memory with the observation after the reset."""
         last, following = (parts_of(self.spec.observation_layout, each) for each in (final, obs))
         arrays = [(last[name], values) for name, values in following.items() if name in last]
         if all(isinstance(one, np.ndarray) and np.may_share_memory(one, other) for one, other in arrays):
@@ -199,7 +200,7 @@ class GymVectorEnv(Adapter):
 
 
 def _without_filler(info: Mapping[str, Any], key: str) -> Any:
-    """A VectorEnv fills in zeros for the environments that gave no `key`, and lists the others in `_key`."""
+    """Return `info[key]` with None where a VectorEnv filled in zeros. `_key` lists the copies that gave a value."""
     value, present = info[key], info.get(f"_{key}")
     if isinstance(value, Mapping):
         flags = {f"_{inner}" for inner in value}

@@ -122,7 +122,7 @@ def _numbers(value: Any) -> np.ndarray:
 
 @contextmanager
 def _global_generators_kept() -> Iterator[None]:
-    """A wrapper that draws noise from these then draws the same in each play, and takes none from the run."""
+    """Restore the global generators, so that a noisy wrapper draws the same in each play, and none from the run."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

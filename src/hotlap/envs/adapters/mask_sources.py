@@ -44,7 +44,7 @@ class MaskFinder:
     """Finds the masks that an environment gives in `info`, or else through a method such as `action_masks`."""
 
     def __init__(self, env: Any, observations: spaces.Space, actions: spaces.Space, width: int) -> None:
-        """`width` is that of a mask. One in the observation outranks the others, so then nothing is looked for."""
+        """`width` is a mask's length. A mask in the observation outranks all others, so then none is looked for."""
         self._env, self._actions, self._width = env, actions, 0 if observed_mask(observations, width) else width
         self._info_only: bool | None = None  # whether the first info had a mask, which then outranks all else
 
@@ -67,7 +67,7 @@ class MaskFinder:
 
     @cached_property
     def method(self) -> Callable[[Any], Any] | None:
-        """This is looked up after the first reset, which may be what sets the attribute."""
+        """The function from an agent to its mask, if any. It is looked up after the first reset, which may set it."""
         for name in ATTRIBUTES if self._width else ():
             for layer in layers(self._env):
                 if hasattr(layer, name) and (method := _asking(layer, name)) is not None:
@@ -93,7 +93,7 @@ class MaskFinder:
         return None
 
     def _from_list(self, name: str, given: Any) -> np.ndarray:
-        """A list of actions has no repeats, which tells it from a mask in all but the smallest spaces."""
+        """Return the mask for a mask or a list of actions. A list has no repeats, which nearly always tells which."""
         try:
             values = np.asarray(given if hasattr(given, "shape") else list(given))
         except (TypeError, ValueError):  # moves of the game's own kind

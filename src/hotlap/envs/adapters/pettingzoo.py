@@ -13,7 +13,7 @@ from hotlap.errors import ConfigError, RunError
 
 
 def alike_agents(env: Any) -> list[Any]:
-    """All that may appear, provided that they can share a policy."""
+    """Return the names of all agents that may appear. They share a policy, so their spaces must be equal."""
     names = getattr(env, "possible_agents", None)
     if not names:
         raise ConfigError("The PettingZoo environment needs `possible_agents`: every agent that may appear.")
@@ -28,7 +28,7 @@ def alike_agents(env: Any) -> list[Any]:
 
 
 class ParallelEnvs(Adapter):
-    """Each possible agent of each environment has a slot, which is valid while that agent is in play."""
+    """Copies of a `ParallelEnv`. Each possible agent of each has a slot, which is valid while it is in play."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
         env, names = envs[0], alike_agents(envs[0])
@@ -73,6 +73,7 @@ class ParallelEnvs(Adapter):
         self._seat(number, self.wrapped[number].agents, obs, infos)
 
     def _seat(self, number: int, names: Any, obs: Mapping[Any, Any], infos: Mapping[Any, Any]) -> None:
+        """Store the observations of environment `number`, and make valid only the slots of the named agents."""
         self._valid.reshape(-1, self.spec.agents)[number] = False
         for name, slot in self._slots(number, names).items():
             if name not in obs:
@@ -81,7 +82,7 @@ class ParallelEnvs(Adapter):
             self._valid[slot] = True
 
     def _keep_final(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
-        """With no last observation, the one before stands in."""
+        """Store a truncated agent's last observation. If it got none, the one before stands in."""
         if obs is not None:
             self._observe_final(slot, obs, info)
             return

@@ -24,7 +24,7 @@ STEP_COUNTER = "common_step_counter"  # the curricula of Isaac Lab, mjlab and le
 
 
 class RslRlEnv(Env):
-    """Like rsl_rl's runner, it never resets: a `VecEnv` is made ready, and restarts its own episodes."""
+    """A `VecEnv`. As in rsl_rl's runner, it is never reset: it is made ready, and restarts its own episodes."""
 
     def __init__(self, env: Any) -> None:
         self.wrapped, self._device = [env], getattr(env, "device", "cpu")
@@ -86,7 +86,7 @@ class RslRlEnv(Env):
         }
 
     def restore_counters(self, saved: Mapping[str, Any] | None, steps: int) -> None:
-        """Without saved counters, as after a change of workers, the main one follows from the steps taken."""
+        """Set the counters. If none were saved, as after a change of workers, the main one follows from `steps`."""
         now = self.counters()
         if saved is None:
             saved = {STEP_COUNTER: now[STEP_COUNTER] + steps} if STEP_COUNTER in now else {}
@@ -157,7 +157,7 @@ class RslRlEnv(Env):
 
 
 def _attributes(layer: Any) -> dict[str, Any]:
-    """Those of the class count too, as a counter may stand there until the first step."""
+    """Return a layer's attributes with those of its class, where a counter may stand until the first step."""
     owners = [*reversed(type(layer).__mro__), layer]
     return {name: value for owner in owners for name, value in getattr(owner, "__dict__", {}).items()}
 
@@ -170,7 +170,10 @@ def _layout(obs: Any, prefix: str) -> Layout:
 
 
 def _group(name: str, values: Tensor, actor: str | None) -> Group:
-    """A robot must not come to depend on a group that it lacks, so beside the actor's own only cameras count as its."""
+    """Describe one group. If there is a group named `actor`, every other one but a camera's is privileged.
+
+    A policy must not come to depend on a group that the real robot lacks.
+    """
     shape, top = tuple(values.shape[1:]), name.partition("/")[0]
     image = is_image(name, shape, pixels=values.dtype in (torch.uint8, torch.bool))
     privileged = top.lower().startswith(PRIVILEGED) or PRIVILEGED_NAME.search(name) is not None

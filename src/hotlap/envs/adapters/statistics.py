@@ -39,6 +39,7 @@ FORGOTTEN = 1e-4
 
 
 def refuse_learned_statistics(env: Any) -> None:
+    """Raise if the environment, or a copy inside a vector environment, has a wrapper that learns statistics."""
     find = partial(_learning_layer, set())
     if name := find(env) or next(filter(None, in_each_copy(env, find)), None):
         raise ConfigError(
@@ -86,7 +87,10 @@ def _learning_layer(tried: set[type], env: Any) -> str | None:
 
 
 def _may_keep_statistics(layer: Any, held: list[tuple[str, dict[Any, Any]]]) -> bool:
-    """Under any name. Other wrappers are not played without a hint, since they may write logs or drive hardware."""
+    """Return whether a wrapper holds values that could be statistics, whatever they are called.
+
+    Other wrappers are played only if their names hint at statistics, since they may write logs or drive hardware.
+    """
     if isinstance(layer, TRANSFORMS):
         kinds = float | np.floating | np.ndarray | torch.Tensor | list | deque | dict
         return any(isinstance(each, kinds) for _, values in held for each in values.values())

@@ -22,7 +22,7 @@ def prepare_copy(mask_width: int, same_step: bool, env: Any) -> bool:
 
 
 class _Replacement(partial):
-    """Its first argument is the method that it replaces."""
+    """A function that stands in for one of an environment's methods, which is its first argument."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An environment that copies itself, as to look ahead, gets a copy with its own plain methods."""

@@ -23,7 +23,7 @@ class Finding(NamedTuple):
 
 
 class Findings:
-    """Keeps the first of each kind."""
+    """The problems found so far, of which only the first of each kind is kept."""
 
     def __init__(self) -> None:
         self._by_kind: dict[object, Finding] = {}
@@ -38,6 +38,7 @@ class Findings:
         self._by_kind.setdefault(kind, Finding(problem, fix))
 
     def failure(self, error: Exception, step: int) -> None:
+        """Add the finding for an error that was raised after that many steps."""
         if isinstance(error, HotlapError):
             self.add("failure", f"After {step} steps: {error}", "Make what it returns agree with what it declares.")
             return
@@ -49,6 +50,7 @@ class Findings:
         )
 
     def compare_seeds(self, env: Env, first: Recording, same_seed: Recording, other_seed: Recording) -> None:
+        """Add a finding if one seed gave different steps in two runs, or if two seeds gave the same."""
         differences = [step for step, pair in enumerate(zip(first, same_seed, strict=False)) if pair[0] != pair[1]]
         if differences:
             self.add(
@@ -75,7 +77,7 @@ def _seeding(env: Env) -> str:
 
 
 def time_limit(env: Env) -> float:
-    """The most steps that it says an episode has, or 0 if it doesn't say."""
+    """Return the most steps that the environment says an episode has, or 0 if it doesn't say."""
     inner = getattr(env, "wrapped", [None])[0]
     if isinstance(env, RslRlEnv):
         limit = getattr(inner, "max_episode_length", None)
@@ -86,6 +88,7 @@ def time_limit(env: Env) -> float:
 
 
 def unbounded_actions(env: Env, findings: Findings) -> None:
+    """Add a finding for each continuous part of the action that lacks a bound."""
     if isinstance(env, RslRlEnv):  # its protocol has no bounds, and scales actions itself
         return
     for name, part in env.spec.action_parts.items():

@@ -37,7 +37,7 @@ WIDE = (torch.float64, torch.int64, torch.int32)
 
 
 class Ranges:
-    """What each element of one group has been, in the type that it came in."""
+    """The lowest and highest value so far of each element of one group, in the type that it came in."""
 
     def __init__(self, first: np.ndarray) -> None:
         self.low, self.high = first.copy(), first.copy()
@@ -59,11 +59,15 @@ class Ranges:
 
     @property
     def rounded_away(self) -> np.ndarray:
+        """Which elements lose a large share of their variation by being rounded to float32."""
         return (self.rounding > MAX_ROUNDING * self.spread) & (self.spread > FLOAT64_NOISE * self.size)
 
     @property
     def too_small(self) -> np.ndarray:
-        """The far tail of a Gaussian feature is as small, but it means zero, and ranges over many magnitudes."""
+        """Which elements vary, but only among numbers that are too small for float32.
+
+        The far tail of a Gaussian feature is as small, but it means zero. It is told apart by its many magnitudes.
+        """
         return (self.spread > 0) & (self.size < SMALLEST) & (8 * self.total_size > self.rows * self.size)
 
     def unlike_units(self, axis: int, neighbours: bool) -> tuple[int, int] | None:
@@ -136,7 +140,7 @@ class FirstSteps:
             self._ranges[name].add(rows)
 
     def _try_storing(self, name: str, rows: np.ndarray) -> None:
-        """Pixels from 0 to 255 lose little by being cut to whole numbers, but those from 0 to 1 would all be black."""
+        """Note a value that the group's integers can't hold. Pixels from 0 to 1, for example, would all be black."""
         dtype = self._groups[name].dtype
         if dtype != "int64":
             wrong = (rows < 0) | (rows > (255 if dtype == "uint8" else 1)) | ((rows % 1 > 0) & (rows.max() <= 1))
@@ -163,7 +167,7 @@ class FirstSteps:
             yield from found
 
     def _warn_if_outside(self, name: str, ranges: Ranges) -> None:
-        """That may be a mistake in the environment, but is harmless in itself, as the policy doesn't use the bounds."""
+        """Warn of values outside the space. They hint at a mistake, but are harmless, as the policy ignores bounds."""
         if name in self._warned or (bounds := bounds_of(self._spaces.get(name))) is None:
             return
         seen = np.where(ranges.low < bounds[0], ranges.low, ranges.high)
@@ -261,7 +265,7 @@ def bounds_of(space: spaces.Space | None) -> tuple[np.ndarray, np.ndarray] | Non
 
 
 def _rows_of(values: torch.Tensor, slots: np.ndarray) -> np.ndarray:
-    """Return them as float64 if float32 might round them, and else as float32."""
+    """Return those slots' rows, as float64 if float32 might round them, and else as float32."""
     if values.is_cpu and values.dtype == torch.float32:
         return values.numpy(force=True)[slots]
     return values[slots].to(torch.float64 if values.dtype in WIDE else torch.float32).numpy(force=True)

@@ -22,6 +22,8 @@ NO_LIMIT = 10**6  # a time limit this far off stands for none
 
 
 class Probe:
+    """One run of random play for `hotlap check`, which adds what it finds wrong to `findings`."""
+
     def __init__(
         self, env: Env, seed: int, findings: Findings, first_steps: FirstSteps, announce: Callable[[str], None]
     ) -> None:
@@ -142,6 +144,7 @@ class Probe:
             )
 
     def _first(self, bad: np.ndarray, values: np.ndarray, rows: np.ndarray) -> str | None:
+        """Describe the first bad value among the valid `rows`, or return None if there is none."""
         if not bad[rows].any():
             return None
         bad, values = bad.reshape(len(rows), -1), values.reshape(len(rows), -1)
@@ -151,7 +154,7 @@ class Probe:
 
 
 def _bounds(env: Env) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The lowest and highest value of each element, for the groups that declare them."""
+    """Return the lowest and highest value of each element, for the groups that declare them."""
     bounds = {name: group.class_range() for name, group in env.spec.observations.items() if group.classes}
     for name, space in observation_parts(env.observation_space)[1].items() if isinstance(env, Adapter) else ():
         if (declared := bounds_of(space)) is not None:
