@@ -13,7 +13,7 @@ MAX_EVENTS = 200_000
 
 
 class Stopwatch:
-    """A stage's time leaves out the stages within it, and compiling."""
+    """Adds up the seconds of each stage. They leave out compiling, and any other stage that runs within it."""
 
     def __init__(self, device: str, compiler: Compiler) -> None:
         self._on_cuda, self._compiler = device == "cuda", compiler
@@ -31,7 +31,7 @@ class Stopwatch:
         self._events.clear()
 
     def watch(self, stage: str, owner: object, *methods: str) -> None:
-        """Those of the methods that `owner` has."""
+        """Count the time in these methods of `owner` towards `stage`. A method that it lacks is passed over."""
         for name in methods:
             if callable(method := getattr(owner, name, None)):
                 setattr(owner, name, self.timed(stage, method))

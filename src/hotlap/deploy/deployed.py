@@ -21,7 +21,10 @@ RESERVED = {"torch", "pytree", "fx_pytree", "math", "operator", "device", "getat
 
 
 class Deployed(nn.Module):
-    """Raw observations, mask and state in; the environment's actions and the next state out, all flat and named."""
+    """The module that is exported. It maps raw observations, a mask and a state to actions and the next state.
+
+    Exporters take no nested values, so its inputs and outputs are flat lists of tensors, each with a unique name.
+    """
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -54,6 +57,7 @@ class Deployed(nn.Module):
         return ["float32" if "float" in part.dtype else part.dtype for part in self.policy.spec.action_parts.values()]
 
     def metadata(self) -> dict[str, Any]:
+        """Return the description of the inputs and outputs that is stored in the file."""
         spec = self.policy.spec
         roles = {self.mask_input: "action_mask", self.state_input: "state"}
         inputs = [
@@ -80,7 +84,7 @@ class Deployed(nn.Module):
         return described | layouts | {"deployment": spec.deployment}
 
     def _name_arguments(self) -> None:
-        """PyTorch's exporters take the names of a file's inputs from the signature of `forward`."""
+        """Give `forward` a signature with the inputs' names, as PyTorch's exporters take them from there."""
 
         def forward(self: Deployed, *inputs: Tensor) -> Any:
             return Deployed.forward(self, *inputs)
@@ -98,6 +102,7 @@ def _identifier(name: str) -> str:
 
 
 def _unused(name: str, taken: Any, variant: str) -> str:
+    """Apply the pattern `variant` to the name until it is not among those taken."""
     while name in taken:
         name = variant.format(name)
     return name

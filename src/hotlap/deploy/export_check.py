@@ -21,7 +21,10 @@ Runner = Callable[..., Any]
 
 
 def require_match(module: Deployed, runner: Runner, generator: torch.Generator) -> None:
-    """Over several steps, in which the file and the policy each carry their own state on from one that is not zero."""
+    """Raise a RunError unless the file, which `runner` calls, acts as the policy does.
+
+    They are compared over several steps. With memory, both start from one random state, and each carries on its own.
+    """
     policy = module.policy
     for rows in BATCH_SIZES:
         state = theirs = (
@@ -44,7 +47,7 @@ def require_match(module: Deployed, runner: Runner, generator: torch.Generator) 
 
 
 def plausible_inputs(module: Deployed, rows: int, generator: torch.Generator) -> dict[str, Tensor]:
-    """Spread like the observations of training, since far from those the normaliser's clip would hide a mistake."""
+    """Draw inputs that are spread like those of training. Far from those, the normaliser's clip would hide a fault."""
     inputs, policy = {}, module.policy
     for name, group in module.inputs.items():
         shape = (rows, *group.shape)
@@ -80,12 +83,13 @@ def _observation(reader: GroupInput, shape: tuple[int, ...], generator: torch.Ge
 
 
 def _raw(standardized: Tensor, normalizer: Normalizer, arranged: tuple[int, ...]) -> Tensor:
-    """A muted element varies too, to show that the file ignores it."""
+    """Undo the normaliser. An element that it ignores varies too, to show that the file ignores it as well."""
     gain = torch.where(normalizer.gain > 0, normalizer.gain, 1.0)
     return normalizer.center.view(arranged) + standardized / gain.view(arranged)
 
 
 def _action_error(head: SingleHead, parameters: Tensor, exported: Tensor) -> Tensor:
+    """Return how far each exported action is from the head's own, relative to its size."""
     expected = head.control(parameters, head.mode(parameters))[0]
     exported = _same_shape(exported, expected).to(expected.dtype)
     if isinstance(head, ContinuousHead):

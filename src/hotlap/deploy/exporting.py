@@ -36,9 +36,19 @@ def export(
     checkpoint: str = "last",
     modules: Any = None,
 ) -> Path:
-    """Write a run's policy as `onnx`, `pt2` or `torchscript`, and return the path, by default in the run folder.
+    """Write a run's deterministic policy as one file that runs without hotlap.
 
-    The file appears only after it has been loaded back and has matched the policy. `modules` is as for `load`.
+    The file appears only after it has been loaded back and has matched the policy.
+
+    Args:
+        run: The run folder.
+        format: `onnx`, `pt2` or `torchscript`.
+        output: The file to write. By default it is `policy.onnx`, `policy.pt2` or `policy.pt` in the run folder.
+        checkpoint: `last` or `best`.
+        modules: The run's own encoder, as in `load`.
+
+    Returns:
+        The path of the file.
     """
     if format not in FORMATS:
         raise ConfigError(f"Unknown format '{format}'. {suggest(format, FORMATS)}")
@@ -52,8 +62,8 @@ def export(
     prepare_output(path)
     module, generator = Deployed(agent._policy).eval(), torch.Generator().manual_seed(0)
     example = tuple(plausible_inputs(module, 2, generator).values())  # two rows, because one would fix the batch size
-    with written_atomically(path) as draft, _without_exporter_chatter():
-        with _blaming_the_encoder(module, format):
+    with written_atomically(path) as draft, _silenced_exporters():
+        with _naming_the_encoder(module, format):
             runner = write(module, example, draft)
         require_match(module, runner, generator)
     return path
@@ -117,7 +127,8 @@ def _is_traceable(module: Deployed, example: Inputs) -> bool:
 
 
 @contextmanager
-def _blaming_the_encoder(module: Deployed, format: str) -> Iterator[None]:
+def _naming_the_encoder(module: Deployed, format: str) -> Iterator[None]:
+    """Turn an exporter's failure into an error that names the user's encoder, if there is one."""
     try:
         yield
     except Exception as error:
@@ -131,8 +142,8 @@ def _blaming_the_encoder(module: Deployed, format: str) -> Iterator[None]:
 
 
 @contextmanager
-def _without_exporter_chatter() -> Iterator[None]:
-    """The exporters warn about their own internals and optional packages. The check is what counts."""
+def _silenced_exporters() -> Iterator[None]:
+    """Silence the exporters' warnings about their own internals. A real fault shows when the file is checked."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -19,12 +19,14 @@ from hotlap.nn.policy import Policy
 
 @dataclass(frozen=True)
 class Opponent:
+    """The `opponent` setting, with what it takes to load it."""
+
     name: str | None  # self, a bot or a run. None is the game's first bot.
     encoder: EncoderSource | None = None  # for a run that has its own
     evaluated: Policy | None = None  # what `self` means in an evaluation; in training, every seat learns
 
     def seat(self, env: Env, inputs: Inputs | None = None) -> None:
-        """`inputs` has the weights of an opponent that the run began with."""
+        """Put the opponent in the game's other seats. `inputs` has the run's copy of one that is a run folder."""
         if not isinstance(env, Tables):
             if self.name not in (None, "self"):
                 raise ConfigError(f"opponent={self.name} is for turn-based games, and this environment is not one.")
@@ -53,6 +55,7 @@ class FrozenNetwork:
         self._states = torch.zeros(env.spec.slots, env.tables[0].seats, sum(policy.state_widths[:1]))
 
     def moves(self, view: Step, slots: list[int], seats: list[int]) -> Any:
+        """Return an action for each of the tables `slots`, at which the matching one of `seats` is to move."""
         rows = torch.tensor(slots)
         obs = {name: view.obs[name][rows] for name in self._policy.actor_groups}
         require_masks(self._policy.spec, view.action_mask is not None, "The opponent")
@@ -64,6 +67,7 @@ class FrozenNetwork:
         return native_actions(self._spec, control)
 
     def forget(self, slot: int) -> None:
+        """Clear the memory of a table's seats, as its game has ended."""
         if self._policy.memories:
             self._states[slot] = 0
 

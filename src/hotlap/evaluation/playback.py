@@ -169,11 +169,11 @@ def _narrate(agent: Agent, make_env: object, settings: EvalSettings, log: Path |
 
 def _frames(agent: Agent, env: Env, settings: EvalSettings) -> Iterator[None]:
     """Play the first environment's episodes, and yield before each step so that the caller can draw it."""
-    step, owed = first_step(env, settings), np.zeros(env.spec.num_envs, int)
+    step, shares = first_step(env, settings), np.zeros(env.spec.num_envs, int)
     # One agent's episode would be a glimpse, so there are as many as start together.
     together = int(step.valid[: env.spec.agents].sum()) if env.spec.independent_agents else 1
-    owed[0] = min(settings.episodes * max(together, 1), sys.maxsize)
-    steps, counter = transitions(agent._policy, env, step), EpisodeCounter(env.spec, owed)
+    shares[0] = min(settings.episodes * max(together, 1), sys.maxsize)
+    steps, counter = transitions(agent._policy, env, step), EpisodeCounter(env.spec, shares)
     while not counter.complete:
         yield
         valid, step = next(steps)

@@ -17,14 +17,17 @@ MAX_EPISODE_STEPS = 100_000
 
 
 class Tally:
-    """With several agents, an episode's return is the mean of theirs, and lengths are those of single agents."""
+    """Sums returns, lengths and the environment's metrics over the episodes that count.
 
-    def __init__(self, env: Env, owed: list[int]) -> None:
-        """`owed` has the number of episodes that count in each environment."""
-        self._env, self._counter, self._episodes = env, EpisodeCounter(env.spec, np.array(owed)), sum(owed)
+    With several agents, an episode's return is the mean of theirs, and lengths are those of single agents.
+    """
+
+    def __init__(self, env: Env, shares: list[int]) -> None:
+        """`shares` has the number of episodes that count in each environment."""
+        self._env, self._counter, self._episodes = env, EpisodeCounter(env.spec, np.array(shares)), sum(shares)
         self._running = np.zeros((3, self._counter.players))  # the return, agents' episodes and steps of each player
         self._returns: list[float] = []
-        self._lives = self._steps = 0.0
+        self._agent_episodes = self._steps = 0.0
         self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))  # count, total, total of squares
 
     @property
@@ -32,15 +35,15 @@ class Tally:
         return self._counter.complete
 
     def add(self, valid: np.ndarray, step: Step) -> None:
-        """`valid` [slots] marks the slots that took this step."""
+        """Count one step. `valid` [slots] marks the slots that really took it."""
         done = episode_ends(step)
         counted, ended = self._counter.advance(valid, done)
         gains = np.array([np.where(counted, step.reward.numpy(force=True), 0), counted & done, counted], float)
         self._running += gains.reshape(3, self._counter.players, -1).sum(2)
         _add_metrics(self._sums, step.metrics, counted)
-        ended_returns, lives, steps = self._running[:, ended]
-        self._returns += (ended_returns / lives).tolist()
-        self._lives, self._steps = self._lives + lives.sum(), self._steps + steps.sum()
+        ended_returns, agent_episodes, steps = self._running[:, ended]
+        self._returns += (ended_returns / agent_episodes).tolist()
+        self._agent_episodes, self._steps = self._agent_episodes + agent_episodes.sum(), self._steps + steps.sum()
         ended[discarded(self._env)] = True  # the table's next game counts instead
         self._running[:, ended] = 0
         if self._counter.longest_wait > MAX_EPISODE_STEPS:
@@ -54,13 +57,13 @@ class Tally:
             "episodes": episodes,
             "return_mean": float(np.mean(self._returns)),
             "return_sem": float(np.std(self._returns, ddof=1)) / math.sqrt(episodes) if episodes > 1 else 0.0,
-            "length_mean": float(self._steps / self._lives),
+            "length_mean": float(self._steps / self._agent_episodes),
         }
         return own | _task_results(self._sums, self._env, own)
 
 
 def _task_results(sums: Mapping[str, np.ndarray], env: Env, own: Mapping[str, float]) -> dict[str, float]:
-    """The means of the environment's metrics. One that has the name of a result of hotlap's becomes `env/NAME`."""
+    """Return the means of the environment's metrics. One whose name hotlap uses too becomes `env/NAME`."""
     measured = {name: numbers for name, numbers in sums.items() if numbers[0]}
     if not isinstance(env, Tables):
         return {name: float(total / count) for name, (count, total, _) in renamed(measured, own, "env/").items()}
@@ -74,7 +77,7 @@ def _task_results(sums: Mapping[str, np.ndarray], env: Env, own: Mapping[str, fl
 
 
 def discarded(env: Env) -> list[int]:
-    """The slots whose game has just deadlocked."""
+    """Return the slots whose game was just abandoned, because the player to move had no legal action."""
     return [slot for slot, returns in env.endings if returns is None] if isinstance(env, Tables) else []
 
 

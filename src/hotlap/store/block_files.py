@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def write(folder: Path, blocks: Mapping[str, Reader], previous: Path, known: Mapping[str, int]) -> dict[str, int]:
-    """Returns each file's checksum. `known` has those of the files in `previous`."""
+    """Write the blocks, and return each file's checksum. Those that `known` lists are linked from `previous`."""
     checksums = {}
     for name, read in blocks.items():
         if name in known:
@@ -32,7 +32,7 @@ def write(folder: Path, blocks: Mapping[str, Reader], previous: Path, known: Map
 
 
 def readers(folder: Path, checksums: Mapping[str, int]) -> dict[str, Reader] | None:
-    """None if any is damaged. Older checkpoints would be no help, as they share the file."""
+    """Return a reader for each file, or None if any is damaged. Earlier checkpoints share it, so they can't help."""
     for name, checksum in checksums.items():
         if not (folder / name).is_file() or zlib.crc32((folder / name).read_bytes()) != checksum:
             logger.warning(

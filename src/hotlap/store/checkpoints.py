@@ -30,11 +30,13 @@ logger = logging.getLogger(__name__)
 
 KEEP_LATEST = 3
 MANIFEST, POLICY, TRAINING = "checkpoint.json", "policy.safetensors", "training.safetensors"
-POLICY_FILES = (MANIFEST, POLICY, TRAINING)  # all but the blocks, which only training needs
+POLICY_FILES = (MANIFEST, POLICY, TRAINING)  # all but the blocks, which are the pieces of a replay buffer
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """What one checkpoint holds. `training` is as it was saved, and `training_for` gives it in today's format."""
+
     path: Path
     format: int
     spec: Spec
@@ -45,6 +47,7 @@ class Checkpoint:
     blocks: dict[str, int]  # the files that `training` reads as it needs them, with their checksums
 
     def policy(self, encoder: EncoderSource | None = None) -> Policy:
+        """Build the policy with its saved weights. `encoder` is the user's own, if the run has one."""
         self.require_encoder(encoder)
         return self.fill(build_policy(self.spec, self.model, self.networks, 0, encoder if self.model.encoder else None))
 
@@ -57,6 +60,7 @@ class Checkpoint:
             raise ConfigError(pass_again("encoder", self.model.encoder, "model.encoder"))
 
     def fill(self, policy: Policy) -> Policy:
+        """Give the policy the saved weights, and return it."""
         try:
             policy.load_state_dict(self.weights)
         except RuntimeError as error:
@@ -66,20 +70,24 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Keeps the latest few, and the one with the best score."""
+    """A run's checkpoints. The latest few are kept, and so is the one with the best score."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._latest: tuple[Path, dict[str, int]] = (folder, {})  # the checkpoint to share blocks with, and those
+        self._latest: tuple[Path, dict[str, int]] = (folder, {})  # the last checkpoint, and its blocks' checksums
 
     def paths(self) -> list[Path]:
-        """Newest first."""
+        """Return the checkpoints' folders, the newest first."""
         return sorted((path for path in self.folder.glob("*") if path.name.isdecimal()), reverse=True)
 
     def save(
         self, step: int, score: float | None, evaluated: bool, policy: Policy, spec: Spec, training: dict[str, Any]
     ) -> None:
-        """`score` is from an evaluation if `evaluated`, and else from training. `spec` has all learners' slots."""
+        """Write a checkpoint, and then remove those that are no longer kept.
+
+        `score` is the mean return of an evaluation if `evaluated`, and else that of training. `spec` counts the slots
+        of all learners together.
+        """
         weights = {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in policy.state_dict().items()
@@ -114,7 +122,7 @@ class Checkpoints:
         self._prune()  # only now, so that a full disk costs nothing that was already saved
 
     def load(self, which: str = "last", for_training: bool = False) -> Checkpoint:
-        """The last or the best checkpoint that is whole. Only training needs its blocks."""
+        """Read the last or the best undamaged checkpoint. Replay's files are opened only `for_training`."""
         if which not in ("last", "best"):
             raise ConfigError(f"The checkpoint is 'last' or 'best', not '{which}'.")
         paths = self.paths()
@@ -126,7 +134,7 @@ class Checkpoints:
         raise RunError(f"There is no whole checkpoint in {self.folder}.")
 
     def rewind_to(self, checkpoint: Checkpoint) -> None:
-        """Clear the way for training on from here: set damaged newer ones aside, and drop unfinished writes."""
+        """Prepare to train on from this checkpoint: set damaged newer ones aside, and drop unfinished writes."""
         self._latest = checkpoint.path, checkpoint.blocks
         for path in self.paths():
             if path.name > checkpoint.path.name:
@@ -148,7 +156,7 @@ class Checkpoints:
 
 
 def _score(path: Path) -> tuple[bool, float]:
-    """An evaluation outranks any return from training."""
+    """Return the key that ranks checkpoints, in which an evaluation outranks any return from training."""
     try:
         manifest = migrate_manifest(json.loads((path / MANIFEST).read_bytes()))
         return bool(manifest["evaluated"]), float(manifest["score"])
@@ -162,6 +170,7 @@ def _checksums(manifest: dict[str, Any], files: dict[str, bytes]) -> dict[str, s
 
 
 def read_checkpoint(path: Path, with_blocks: bool) -> Checkpoint:
+    """Read a checkpoint of any format. A damaged one raises OSError, ValueError, KeyError or TypeError."""
     manifest = dict(json.loads((path / MANIFEST).read_bytes()))
     files = {name: (path / name).read_bytes() for name in (POLICY, TRAINING)}
     saved = manifest.pop("sha256")

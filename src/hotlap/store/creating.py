@@ -40,6 +40,7 @@ def create_numbered_run(target: str | None, marker: Marker, fill: Fill) -> RunFo
 
 
 def require_unused(path: Path) -> None:
+    """Refuse a path that holds anything but an empty folder, or the remains of a start that was cut short."""
     with _creating(path):
         used = path.exists() and (not path.is_dir() or not _is_vacant(path))
     if used:
@@ -108,7 +109,7 @@ def _write(place: Path, path: Path, marker: Marker, fill: Fill) -> None:
 
 
 def _clear(folder: Path) -> None:
-    """Remove what an unfinished start wrote. The sign of it goes last, as this can be killed too."""
+    """Remove what an unfinished start wrote. The PENDING file goes last, as this too can be killed midway."""
     for path in folder.iterdir():
         if path.name in OWN_NAMES or path.name.startswith(SCRATCH_PREFIX):
             shutil.rmtree(path) if path.is_dir() else path.unlink()

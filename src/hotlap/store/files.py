@@ -18,7 +18,7 @@ class WriteError(RunError):
 
 @contextmanager
 def written_atomically(path: Path) -> Iterator[Path]:
-    """Yields a scratch path for a file or flat folder, which takes the place of `path` once it is safely on disk."""
+    """Yield a scratch path for a file or flat folder, which takes the place of `path` once it is safely on disk."""
     try:
         scratch = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=path.parent))
         try:
@@ -35,7 +35,7 @@ def written_atomically(path: Path) -> Iterator[Path]:
 
 
 def reason(error: OSError) -> str:
-    """Libraries raise some of these with a message of their own, and no error number."""
+    """Return the error's cause in one line. Some libraries give only a message, and no error number."""
     return error.strerror or str(error).strip().partition("\n")[0]
 
 

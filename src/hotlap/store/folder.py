@@ -25,7 +25,7 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Marker:
-    """What run.json holds besides the format. Runs of formats 1 to 3 have none of it."""
+    """What run.json holds besides the format. A field is None where the file doesn't say."""
 
     id: str | None = None  # random, and shared by both stages. It ties the run to the user's record, wherever it moves.
     defaults: Mapping[str, str] | None = None  # from `Target.own_defaults`, to recognise the factory when it is given
@@ -36,6 +36,8 @@ class Marker:
 
 
 class RunFolder:
+    """The paths of one run. `open` checks that a folder is one, in a format that this release can read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = Checkpoints(path / CHECKPOINTS)
@@ -59,7 +61,7 @@ class RunFolder:
 
     @property
     def whole_run(self) -> Path:
-        """The run whose first stage this is, or else this one."""
+        """The folder of the run whose imitation stage this is, or else this folder itself."""
         return self.path.parent if self.path.name == IMITATION and (self.path.parent / MARKER).exists() else self.path
 
     def read_marker(self) -> Marker:
@@ -71,12 +73,12 @@ class RunFolder:
         return Marker(**{key: values[key] for key, kind in kinds.items() if isinstance(values.get(key), kind)})
 
     def upgrade(self, marker: Marker) -> None:
-        """Before writing to a run that may be older, so that older releases say why they can't open it."""
+        """Mark the run as today's format before writing to it, so that older releases say why they can't open it."""
         with written_atomically(self.path / MARKER) as draft:
             draft.write_text(marker.text())
 
     def owns(self, path: Path) -> bool:
-        """Whether writing there would harm the run."""
+        """Return whether `path` is among the run's own files, so that writing there would harm it."""
         return any(path.resolve().is_relative_to((self.path / name).resolve()) for name in OWN_NAMES)
 
     @contextmanager

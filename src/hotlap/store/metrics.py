@@ -1,4 +1,4 @@
-"""metrics.jsonl and TensorBoard events."""
+"""Writing a run's metrics, to metrics.jsonl and as TensorBoard events."""
 
 import io
 import json
@@ -51,7 +51,7 @@ def mend_log(path: Path, step: int) -> None:
 
 
 def _whole_lines(path: Path, step: int) -> Iterator[tuple[int, bytes]]:
-    """Yield each one with its offset in the file."""
+    """Yield each undamaged line up to `step`, after its offset in the file."""
     start = 0
     with path.open("rb") as file:
         for line in file:

@@ -12,7 +12,7 @@ from hotlap.errors import RunError
 
 
 def split_state(state: Any, tensors: dict[str, Tensor], blocks: dict[str, Reader], path: str = "") -> Any:
-    """Returns the JSON. Adds a copy of each tensor and array to `tensors`, and blocks by their file's name."""
+    """Return the state as JSON. Copies of its tensors and arrays go into `tensors`, and its blocks into `blocks`."""
     if isinstance(state, Blocks):
         files = {name: f"{path.strip('/').replace('/', '-')}-{name}.safetensors" for name in state.readers}
         blocks |= {files[name]: read for name, read in state.readers.items()}
@@ -40,7 +40,7 @@ def split_state(state: Any, tensors: dict[str, Tensor], blocks: dict[str, Reader
 
 
 def join_state(tree: Any, tensors: Mapping[str, Tensor], blocks: Mapping[str, Reader] | None) -> Any:
-    """Without `blocks`, each set of them comes back as None."""
+    """Undo `split_state`. Without `blocks`, each `Blocks` of the state comes back as None."""
     match tree:
         case {"$blocks": files}:
             return None if blocks is None else Blocks({name: blocks[file] for name, file in files.items()})

@@ -13,7 +13,7 @@ from hotlap.config.saved import read_config
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.store.checkpoints import MANIFEST
-from hotlap.store.folder import CONFIG, MARKER, RunFolder
+from hotlap.store.folder import CONFIG, RunFolder
 
 EVIDENCE = (SPACES, INPUT_FILES)  # these are worth showing only where they differ
 
@@ -25,7 +25,7 @@ def comparable_settings(folders: Sequence[RunFolder]) -> list[dict[str, Any]]:
     """
     runs = [_settings(folder) | _environment(folder) | _input_files(folder) for folder in folders]
     for number, run in enumerate(runs):
-        if run["target"] is None:  # an older run says nothing of its function, so it can't be shown to be like another
+        if run["target"] is None:  # without a digest of its function, a run can't be shown to be like another
             run.setdefault(ENVIRONMENT, f"function {number:012x}")
 
     # A run whose checkpoints were removed has the spaces of its other seeds, if those agree.
@@ -51,17 +51,18 @@ def _settings(folder: RunFolder) -> dict[str, Any]:
 
 
 def _environment(folder: RunFolder) -> dict[str, Any]:
-    label = json.loads((folder.path / MARKER).read_bytes()).get("environment")
-    return {ENVIRONMENT: label} if isinstance(label, str) else {}
+    label = folder.read_marker().environment
+    return {} if label is None else {ENVIRONMENT: label}
 
 
 def _input_files(folder: RunFolder) -> dict[str, Any]:
-    """A robot, a map or an opponent may have been edited between two runs that give the same path."""
+    """Return a digest of the run's input files, which may have been edited between two runs with the same path."""
     contents = sorted({(entry.key, *sorted(entry.files.values())) for entry in Inputs.of(folder).entries})
     return {INPUT_FILES: hashlib.sha256(json.dumps(contents).encode()).hexdigest()} if contents else {}
 
 
 def _spaces(folder: RunFolder) -> str | None:
+    """Return the observations' shapes and the actions as text, from the newest checkpoint that can be read."""
     for path in folder.checkpoints.paths():
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):  # a damaged checkpoint is passed over
             spec = Spec.model_validate(json.loads((path / MANIFEST).read_bytes())["spec"])

@@ -55,7 +55,7 @@ def _parse(text: bytes) -> Line | None:
 
 
 class Series:
-    """Up to POINTS means of neighbouring points. Whenever they are full, each two become one."""
+    """A curve of any length, kept as up to POINTS means of neighbouring points. When it is full, pairs merge."""
 
     def __init__(self) -> None:
         self._means, self._width = array("d"), 1  # x and y in turn, and how many points each mean stands for
@@ -78,6 +78,8 @@ class Series:
 
 
 class LogSummary:
+    """A log's curves, its last line, its last evaluation and its median speed."""
+
     def __init__(self, name: str, lines: Iterable[Line]) -> None:
         self.by_step: dict[str, Series] = defaultdict(Series)
         self._by_seconds = {"return_mean": Series()}

@@ -169,7 +169,7 @@ def _file_name(text: str) -> str | None:
 
 
 def _without_home(path: str) -> str:
-    """A home folder is named after its user."""
+    """Replace a home folder with `~`, as its name is its user's."""
     path, home = path.replace("\\", "/"), Path("~").expanduser().as_posix()
     if home != "/" and f"{path}/".startswith(f"{home}/"):
         return "~" + path.removeprefix(home)
