@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from hotlap.nn.policy import Policy
     from hotlap.ops.randomness import RandomStream
     from hotlap.ops.returns import generalized_advantages
+    from hotlap.training.callbacks import LiveRun
     from hotlap.training.running import resume, train
 
 # Imported on first use, so that `hotlap --help` doesn't wait for PyTorch.
@@ -99,6 +100,7 @@ _LAZY = {
     "nn.policy": ("Policy",),
     "ops.randomness": ("RandomStream",),
     "ops.returns": ("generalized_advantages",),
+    "training.callbacks": ("LiveRun",),
     "training.running": ("resume", "train"),
 }
 
@@ -129,6 +131,7 @@ __all__ = [
     "Group",
     "GuardError",
     "HotlapError",
+    "LiveRun",
     "Minibatch",
     "ModelConfig",
     "MultiDiscreteAction",

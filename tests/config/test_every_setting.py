@@ -84,6 +84,7 @@ VALUES = {
     "env": {"pay": -1.0},
     "opponent": "random",
     "init": "no such run",
+    "eval_env": "test_every_setting:Drifter",
     "steps": 80,
     "threads": 2,
     "num_envs": 1,
@@ -110,6 +111,8 @@ VALUES = {
 }
 TESTED_ELSEWHERE = {
     "target": "It is the first argument.",
+    "stage": "It is a name that a run records.",
+    "earlier": "It holds other stages' settings, which test_stages.py changes.",
     "device": "Its other values are the same here, or need a GPU.",
     "cluster": "Ray is started only by test_cluster.py.",
     "algo.name": "Each algorithm has its own runs here.",

@@ -173,9 +173,11 @@ def test_a_copy_of_a_saved_config_repeats_the_run_and_an_idle_edit_of_it_is_refu
         hotlap.train(copy)
 
 
-@pytest.mark.parametrize(
-    "folder", sorted((Path(__file__).parents[1] / "runs").glob("format-*/")), ids=lambda path: path.name
-)
+STORED = sorted((Path(__file__).parents[1] / "runs").glob("format-*/"))
+REPEATABLE = [folder for folder in STORED if "<__main__:" not in (folder / "config.yaml").read_text()]
+
+
+@pytest.mark.parametrize("folder", REPEATABLE, ids=lambda path: path.name)
 def test_a_config_of_an_earlier_format_has_no_changes(folder):
     shutil.copytree(folder, "run")
     Path("run/config.yaml").write_text(dump_yaml(read_yaml(folder / "config.yaml") | {"target": "toys:Aim"}))

@@ -28,7 +28,7 @@ from hotlap.evaluation.opponents import Opponent
 from hotlap.nn.policy import Policy
 from hotlap.store.files import prepare_output, written_atomically
 from hotlap.store.folder import PathLike
-from hotlap.training.assembly import assemble, initial_policy
+from hotlap.training.assembly import assemble, initial_policy, untrained_teacher
 from hotlap.training.loop import Loop
 
 FUSED = "forward and select"
@@ -75,7 +75,7 @@ def profile_target(target: object, settings: Mapping[str, Any], seconds: float, 
     if trace is not None:
         prepare_output(trace)
     algo = given.algo.without_warmup()
-    config = given.model_copy(update={"algo": algo, "workers": 0, "eval_every": None})
+    config = given.model_copy(update={"algo": algo, "workers": 0, "eval_every": None, "eval_env": None})
 
     configured = _measure(config, source, modules, seconds)
     passes = {"eager" if configured.config.compile == "off" else "compiled": configured}
@@ -108,7 +108,8 @@ def profile_target(target: object, settings: Mapping[str, Any], seconds: float, 
 
 def _measure(config: RunConfig, target: Target, modules: Modules, seconds: float) -> Pass:
     """Train for `seconds`, in whole iterations, after one that is not counted."""
-    with assemble(config, target, modules, initial_policy(config, modules)) as loop:
+    start, teacher = initial_policy(config, modules), untrained_teacher(config, target, modules)
+    with assemble(config, target, modules, start, teacher) as loop:
         stopwatch = _instrumented(loop)
         loop.algorithm.run_iteration(loop.source.next(), 0.0)
         stopwatch.clear()

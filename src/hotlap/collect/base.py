@@ -40,6 +40,7 @@ class BaseCollector(ABC):
     """
 
     _episodes: EpisodeTracker
+    synchronized = True  # Only a `ShardedSource` can be out of step with other learners.
 
     def __init__(
         self,

@@ -37,6 +37,8 @@ logger = logging.getLogger(__name__)
 class Pool:
     """Call `open` and `start` once each, and then `next` for every batch. Whatever happens, call `close`."""
 
+    synchronized = True  # Only a `ShardedSource` can be out of step with other learners.
+
     def __init__(self, start_workers: Callable[[], WorkerGroup], timeout: float, stopping: Callable[[], bool]) -> None:
         """Workers get `timeout` seconds to close. `stopping` tells whether the run has been asked to stop."""
         self._start_workers, self._timeout, self._stopping = start_workers, timeout, stopping

@@ -68,6 +68,8 @@ class ShardedSource:
 class ReplicatedSource:
     """For off-policy learning: rank 0 collects and all get its batches, so each has the same replay on its device."""
 
+    synchronized = True  # The first learner has all of the state, so it can always save.
+
     def __init__(self, own: LocalSource | None, group: LearnerGroup, device: torch.device) -> None:
         """`own` is None on every rank but 0."""
         self._own, self._group, self._device = own, group, device

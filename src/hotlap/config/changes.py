@@ -33,7 +33,7 @@ def _default(kind: type[BaseModel], name: str) -> Any:
 
 
 def _means(written: Any, value: Any, field: FieldInfo) -> bool:
-    """Whether `written` is a spelling of `value`, as "64,64" and [64, 64] are of (64, 64)."""
+    """Tell whether `written` is a spelling of `value`, as "64,64" and [64, 64] are of (64, 64)."""
     if written == value or (isinstance(written, int | float) and isinstance(value, int | float)):
         return bool(written == value)
     try:

@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hotlap.algos.config import AlgorithmConfig
 from hotlap.algos.registry import config_class
 from hotlap.config.changes import changed_keys
 from hotlap.config.idle import require_run_settings_used, require_task_settings_used
-from hotlap.config.modules import Modules, algorithm_in, named_settings, take_modules
+from hotlap.config.modules import Modules, algorithm_in, named_settings, shares_tuning, take_eval_env, take_modules
 from hotlap.config.overrides import as_tree, merge, own_fields, read_yaml
-from hotlap.config.run_config import RunConfig
+from hotlap.config.run_config import PREVIOUS, WHOLE_RUN_KEYS, RunConfig
+from hotlap.config.stages import LAST_STAGE_KEYS, LEARNING_KEYS, StageSettings, Tree, naming_stage, settings_by_stage
 from hotlap.config.targets import RecipeTarget, Target, resolve_target
 from hotlap.errors import ConfigError
 from hotlap.settings import validate
@@ -22,59 +24,109 @@ from hotlap.store.migration import FORMER_DEFAULTS
 ALWAYS_SAVED = {"seed", "env", "device", "precision", "compile", "threads", "learners", "cluster", "checkpoint_seconds"}
 
 
+class _Stage(NamedTuple):
+    config: RunConfig
+    modules: Modules
+
+
 def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, Target, Modules, str | None]:
-    """What a target and its settings ask for, and the folder to write to."""
-    values, recorded = as_tree(settings), dict[str, Any]()
-    if "target" in values:
+    """Return a new run's checked config, its target, the user's code that it needs, and the folder to write to."""
+    call, file, path = as_tree(settings), Tree(), None
+    if "target" in call:
         raise ConfigError("The target is the first argument, not a key.")
     if isinstance(target, os.PathLike) or (isinstance(target, str) and target.lower().endswith((".yaml", ".yml"))):
-        file, written = target, read_yaml(Path(target).expanduser())
-        values, recorded = merge(written, values), _recorded(Path(target).expanduser(), written)
-        target = values.pop("target", None)
-        if target is None:
-            raise ConfigError(f"{file} names no target. Add a line such as 'target: gym:CartPole-v1'.")
+        file = read_yaml(path := Path(target).expanduser())
+        if (target := file.pop("target", None)) is None:
+            raise ConfigError(f"{path} names no target. Add a line such as 'target: gym:CartPole-v1'.")
     source = resolve_target(target)
-    out = values.pop("out", None)
+    out = call.pop("out", file.pop("out", None))
     if not isinstance(out, str | None):
         raise ConfigError(f"Bad value {out!r} for 'out': expected a path, in quotes if it looks like a number.")
-    _make_runs_absolute(values)
-    algorithm = algorithm_in(source.settings, values)
-    defaults, given = _defaults(source, algorithm, values), merge(_declared_defaults(algorithm), values)
-    values = merge(defaults, given)
-    own = take_modules(values)
-    values = merge(values, named_settings(own))
-    if "imitate" in defaults and (values.get("init") or _checked_algo(values, algorithm).needs.teacher):
-        values = merge(values | {"imitate": None}, {key: given[key] for key in given.keys() & {"imitate"}})
-    staged = take_modules(_section(values, "imitate"), ("teacher",))
-    modules = Modules.given(own | staged)
-    config = validate(RunConfig, merge(values, {"imitate": named_settings(staged)} if staged else {}))
-    config = config.checked(algorithm)
-    _require_one_start(config)
-    beneath = merge(defaults, recorded)
-    config = with_checked_changes(config, given, beneath)
-    if isinstance(source, RecipeTarget):
-        require_task_settings_used(source._recipe.env_config, config, _section(given, "env"), _section(beneath, "env"))
-    if config.algo.needs.anchored and not (config.init or config.imitate):  # it was a recipe's or a saved run's
-        config = config.model_copy(update={"algo": config.algo.model_copy(update={"anchor": 0.0})})
-    return config, source, modules, out
+
+    written = settings_by_stage(source.settings, file, call)
+    *_, last = written
+    stages: list[_Stage] = []
+    for name, settings_of_stage in written.items():
+        previous = stages[-1] if stages else None
+        with naming_stage(name):
+            recorded = _recorded(path, file, None if name == last else name)
+            stages.append(_configure_stage(source, name, settings_of_stage, written[last], recorded, previous))
+    return *_joined(_needed(stages, written), source), out
 
 
 def with_checked_changes(config: RunConfig, given: Mapping[str, Any], beneath: Mapping[str, Any]) -> RunConfig:
-    """Notes which of the `given` settings differ from those `beneath`, and refuses any that are sure to be idle."""
+    """Note which of the `given` settings differ from those `beneath`, and refuse any that are sure to be idle."""
     config = config.with_changes({key: key for key in changed_keys(config, given, beneath)})
     require_run_settings_used(config)
     return config
 
 
-def _recorded(file: Path, written: dict[str, Any]) -> dict[str, Any]:
-    """The part of a file that is a run's record, and so is none of the user's changes."""
-    if file.resolve().name == CONFIG and file.resolve().with_name(MARKER).is_file():
+def _configure_stage(
+    source: Target, name: str | None, own: StageSettings, last: StageSettings, recorded: Tree, previous: _Stage | None
+) -> _Stage:
+    """Lay the user's settings over the defaults, and check them. No value in `recorded` counts as a change."""
+    given = merge(own.given, {key: last.given[key] for key in WHOLE_RUN_KEYS if key in last.given})
+    _make_runs_absolute(given, has_previous=previous is not None)
+    algorithm = algorithm_in(source.settings, own.tuned, given)
+    defaults = _defaults(source, algorithm, own.tuned, given, previous)
+    if own is not last:
+        defaults = {key: value for key, value in defaults.items() if key not in LAST_STAGE_KEYS}
+        # An override that reaches several stages needs to take effect only in the last.
+        recorded = merge(recorded, {k: v for k, v in last.given.items() if k == "env" or k not in LEARNING_KEYS})
+    given = merge(_declared_defaults(algorithm), given)
+
+    values = merge(defaults, given, {"stage": name})
+    code, eval_env = take_modules(values), take_eval_env(values)
+    values = merge(values, named_settings(code))
+    if "imitate" in defaults and (values.get("init") or _checked_algo(values, algorithm).needs.teacher):
+        values["imitate"] = merge(given).get("imitate")  # The recipe's imitation makes way.
+    if teacher := take_modules(_section(values, "imitate"), ["teacher"]):
+        values = merge(values, {"imitate": named_settings(teacher)})
+    modules = replace(Modules.given(code | teacher), eval_env=eval_env)
+    config = validate(RunConfig, values).checked(algorithm)
+
+    _require_one_start(config)
+    beneath = merge(defaults, recorded)
+    config = with_checked_changes(config, given, beneath)
+    if isinstance(source, RecipeTarget):
+        require_task_settings_used(source.env_config, config, _section(given, "env"), _section(beneath, "env"))
+    if config.algo.needs.anchored and not (config.init or config.imitate):  # It was a recipe's or a saved run's.
+        config = config.model_copy(update={"algo": config.algo.model_copy(update={"anchor": 0.0})})
+    return _Stage(config, modules)
+
+
+def _needed(stages: list[_Stage], written: Mapping[str | None, StageSettings]) -> list[_Stage]:
+    """Leave out a recipe's stages whose result nothing uses, as when the user gives a teacher of their own."""
+    first = max(number for number, stage in enumerate(stages) if not (number and stage.config.uses_previous))
+    for stage in stages[:first]:
+        if written[stage.config.stage].wanted:
+            raise ConfigError(
+                f"The stage '{stage.config.stage}' has no effect, as '{stages[first].config.stage}' doesn't use the "
+                f"one before it. Give that init={PREVIOUS}, or algo=bc with algo.teacher={PREVIOUS}."
+            )
+    return stages[first:]
+
+
+def _joined(stages: list[_Stage], source: Target) -> tuple[RunConfig, Target, Modules]:
+    *earlier, (config, modules) = stages
+    changes = dict(config.changes)
+    for stage in earlier:
+        config = config.with_earlier(stage.config, only_chosen=True)
+        changes |= {f"earlier.{stage.config.stage}.{key}": key for key in stage.config.changes}
+    by_name = {str(stage.config.stage): stage.modules for stage in earlier}
+    return config.with_changes(changes), source, replace(modules, earlier=by_name)
+
+
+def _recorded(path: Path | None, file: Tree, earlier: str | None) -> Tree:
+    """Return what a file says of the last stage or an `earlier` one, as far as a run wrote it and the user did not."""
+    written = file if earlier is None else _section(_section(file, "earlier"), earlier)
+    if path is not None and path.resolve().name == CONFIG and path.resolve().with_name(MARKER).is_file():
         return written
-    if not written.keys() >= ALWAYS_SAVED:
+    if not file.keys() >= ALWAYS_SAVED:
         return {}
     # A copy of a config.yaml may have been edited. These are the values that the run itself filled in.
     algo, model = _section(written, "algo"), _section(written, "model")
-    filled: dict[str, Any] = {key: {"groups": _section(model, key).get("groups")} for key in ("cnn", "sets")}
+    filled: Tree = {key: {"groups": _section(model, key).get("groups")} for key in ("cnn", "sets")}
     filled |= {"shared": model.get("shared")}
     filled["sets"]["types"] = _section(model, "sets").get("types")
     return merge(FORMER_DEFAULTS, {"algo": {"epsilon_steps": algo.get("epsilon_steps")}, "model": filled})
@@ -90,7 +142,7 @@ def _require_one_start(config: RunConfig) -> None:
         raise ConfigError(f"imitate gives PPO or DQN its first weights, and can't go with {other}. Set imitate=off.")
 
 
-def _declared_defaults(algorithm: type) -> dict[str, Any]:
+def _declared_defaults(algorithm: type) -> Tree:
     """Return the inherited settings to which a user's `Config` gives other defaults. These outrank a recipe's."""
     kind = config_class(algorithm)
     base: Any = next(each for each in kind.__mro__ if each.__module__.startswith("hotlap."))
@@ -101,20 +153,27 @@ def _declared_defaults(algorithm: type) -> dict[str, Any]:
     return as_tree({"algo": defaults}) if defaults else {}
 
 
-def _defaults(source: Target, algorithm: type, values: dict[str, Any]) -> dict[str, Any]:
-    defaults, workers = source.defaults(algorithm), values.get("workers")
-    if source.envs_per_worker and isinstance(workers, int) and workers > 0 and "num_envs" not in values:
+def _defaults(source: Target, algorithm: type, tuned: Tree, given: Tree, previous: _Stage | None) -> Tree:
+    """Return what lies beneath the user's settings: the algorithm's, the recipe's, and the model of `init`."""
+    defaults, workers = source.defaults(algorithm), given.get("workers")
+    defaults.pop("stages", None)
+    if not shares_tuning(algorithm, algorithm_in(source.settings, tuned)):
+        tuned = tuned | {"algo": {}}
+    defaults = merge(defaults, tuned)
+    if source.envs_per_worker and isinstance(workers, int) and workers > 0 and "num_envs" not in given:
         defaults = _resized(defaults, workers * source.envs_per_worker)
-    if isinstance(num_envs := values.get("num_envs"), int) and 0 < num_envs < defaults.get("workers", 0):
+    if isinstance(num_envs := given.get("num_envs"), int) and 0 < num_envs < defaults.get("workers", 0):
         defaults["workers"] = num_envs
-    if isinstance(init := values.get("init"), str):
-        model = RunFolder.open(init).checkpoints.load().model
-        defaults["model"] = model.model_dump(exclude={"encoder"})
+    if previous is not None and (defaults | given).get("init") == PREVIOUS:
+        model = previous.config.model.model_dump() | {"encoder": previous.modules.encoder}
+        defaults["model"] = merge(model, _section(tuned, "model"))
+    elif isinstance(init := given.get("init"), str):
+        defaults["model"] = RunFolder.open(init).checkpoints.load().model.model_dump(exclude={"encoder"})
     return defaults
 
 
-def _resized(settings: dict[str, Any], num_envs: int) -> dict[str, Any]:
-    """With rollouts and the update ratio as they were."""
+def _resized(settings: Tree, num_envs: int) -> Tree:
+    """Change the number of environments, and keep the rows of a rollout and the updates per row as they were."""
     algo, before = dict(settings.get("algo", {})), settings.get("num_envs", num_envs)
     if isinstance(algo.get("horizon"), int):
         algo["horizon"] = max(1, round(algo["horizon"] * before / num_envs))
@@ -123,13 +182,18 @@ def _resized(settings: dict[str, Any], num_envs: int) -> dict[str, Any]:
     return settings | {"num_envs": num_envs, "algo": algo}
 
 
-def _make_runs_absolute(values: dict[str, Any]) -> None:
-    """So that the run can be resumed from any folder. The same keys may name a bot instead."""
+def _make_runs_absolute(values: Tree, has_previous: bool) -> None:
+    """Let the run find other runs from any working folder. The same keys may name a bot or the previous stage."""
+    if values.get("init") == PREVIOUS and not has_previous:
+        values["init"] = str(Path(PREVIOUS).absolute())
     for stage in (values, _section(values, "imitate")):
         for section, key in ((stage, "opponent"), (_section(stage, "algo"), "teacher")):
-            if isinstance(name := section.get(key), str) and (Path(name).expanduser() / MARKER).is_file():
+            name = section.get(key)
+            if name == PREVIOUS and has_previous:
+                continue
+            if isinstance(name, str) and (Path(name).expanduser() / MARKER).is_file():
                 section[key] = str(Path(name).expanduser().absolute())
 
 
-def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
+def _section(values: Tree, key: str) -> Tree:
     return values[key] if isinstance(values.get(key), dict) else {}

@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from hotlap.algos.config import AlgorithmConfig
 from hotlap.config.changes import changed_keys
 from hotlap.config.run_config import RunConfig
 from hotlap.distributed.learners import torchrun_world_size
@@ -22,13 +21,13 @@ from hotlap.settings import Idle, idle_unless, validate
 
 
 def require_run_settings_used(config: RunConfig) -> None:
-    """For those that can be judged before there is an environment."""
+    """Refuse the idle settings that can be judged before there is an environment."""
     group = config.learners > 1 or torchrun_world_size() > 1
     # A cluster has a collector unless it is there for the learners.
     collectors = config.workers or (config.cluster and not (config.cluster_learners and group))
     _refuse(
         config,
-        idle_unless(config.eval_every, "eval_episodes", "it needs eval_every")
+        idle_unless(config.eval_every or config.eval_env, "eval_episodes", "it needs eval_every")
         | idle_unless(config.workers or config.cluster, "worker_cores", "it needs workers")
         | idle_unless(collectors, "worker_gpus worker_device worker_timeout max_restarts", "it needs workers")
         | idle_unless(group, "learner_timeout cluster_learners", "it needs learners above 1")
@@ -40,9 +39,9 @@ def require_run_settings_used(config: RunConfig) -> None:
 def require_task_settings_used(
     kind: type[BaseModel], config: RunConfig, given: Mapping[str, Any], beneath: Mapping[str, Any]
 ) -> None:
-    """For the `env.*` settings of a recipe whose config class, `kind`, has an `idle` method.
+    """Refuse the `env.*` settings that the `idle` method of a recipe's config class, `kind`, calls idle.
 
-    given: those that the user named. beneath: the recipe's and a saved run's.
+    `given` has those that the user named, and `beneath` those of the recipe and of a saved run.
     """
     if not hasattr(kind, "idle"):
         return
@@ -51,11 +50,9 @@ def require_task_settings_used(
         _refuse(config.with_changes(changes), task.idle())
 
 
-def require_learning_settings_used(
-    config: RunConfig, algo: AlgorithmConfig, policy: Policy, start: Policy | None
-) -> None:
-    """For those that depend on the environment's spaces. algo: resolved. start: the run that `init` names."""
-    idle = {f"algo.{key}": reason for key, reason in algo.idle(policy, start).items()}
+def require_learning_settings_used(config: RunConfig, policy: Policy, start: Policy | None) -> None:
+    """Refuse the idle settings of a resolved config that depend on its spaces. `start` is what `init` names."""
+    idle = {f"algo.{key}": reason for key, reason in config.algo.idle(policy, start).items()}
     idle |= {f"model.{key}": reason for key, reason in (_layers(policy, start) | _encoders(policy)).items()}
     _refuse(config, idle | idle_unless(not policy.spec.recorded, "opponent", "recorded games fill every seat"))
 

@@ -10,13 +10,13 @@ from hotlap.errors import ConfigError, suggest
 
 
 def search_working_folder() -> None:
-    """An installed command, unlike `python -m`, doesn't look for modules where it was started."""
+    """Let imports find the user's modules. An installed command, unlike `python -m`, doesn't look where it started."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
 
 
 def import_named(name: str, kind: str) -> Callable[..., Any]:
-    """`kind` is what should follow the colon, for messages."""
+    """Import a function or a class by its name. `kind` says, for messages, what should follow the colon."""
     module_name, _, attributes = name.partition(":")
     if module_name.endswith(".py") or not all(
         part.isidentifier() for part in (*module_name.split("."), *attributes.split("."))
@@ -38,6 +38,7 @@ def import_named(name: str, kind: str) -> Callable[..., Any]:
 
 
 def importable_name(code: Any) -> str | None:
+    """Return the name by which another process can import this function or class, if there is one."""
     module, name = getattr(code, "__module__", "__main__"), getattr(code, "__qualname__", "")
     reachable = module != "__main__" and getattr(sys.modules.get(module), name, None) is code
     return f"{module}:{name}" if reachable else None

@@ -33,7 +33,7 @@ Tree = Mapping[str, Any]
 class Input(Settings):
     """One setting that names files, and what they held when the run began."""
 
-    key: str  # `env.` and a key below it, `opponent` or `algo.teacher`, in either stage
+    key: str  # `env.` and a key below it, `opponent` or `algo.teacher`, in any stage
     value: str | list[str]
     files: dict[str, str]  # the SHA-256 of each, by its absolute path
     copied: bool = False
@@ -66,12 +66,14 @@ class Input(Settings):
 
 @dataclass(frozen=True)
 class Inputs:
+    """All the inputs of a run."""
+
     entries: tuple[Input, ...] = ()
     copies: Path | None = None  # the folder that has the copies, once there is one
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
-        """Runs of formats 1 to 3 have none, and read their files where the config says."""
+        """Read a run's list of inputs. A run that has no list reads its files where its config says."""
         if not (path := folder.path / INPUTS).exists():
             return cls()
         try:
@@ -82,7 +84,8 @@ class Inputs:
 
     def without(self, given: Tree) -> Self:
         """Leave out the keys that the call gives, as the caller means the files as they are today."""
-        stages = (given, given.get("imitate"))
+        earlier = given.get("earlier")
+        stages = (given, given.get("imitate"), *(earlier.values() if isinstance(earlier, Mapping) else ()))
         kept = (entry for entry in self.entries if all(value_at(stage, entry.key) is None for stage in stages))
         return replace(self, entries=tuple(kept))
 
@@ -143,7 +146,7 @@ class Inputs:
         return env
 
     def checkpoint(self, key: str, run: str) -> Checkpoint:
-        """The checkpoint of an opponent or a teacher that this run began with, or else that run's last."""
+        """Return the checkpoint of an opponent or a teacher that this run began with, or else that run's last."""
         if (entry := self.find(key, run)) is None or not entry.files:
             return RunFolder.open(run).checkpoints.load()
         original = next(iter(entry.files))
@@ -164,7 +167,7 @@ class Inputs:
 
 
 def value_at(tree: Any, key: str) -> Any:
-    """The value of a dotted key, or None."""
+    """Return the value of a dotted key, or None."""
     return reduce(lambda node, part: node.get(part) if isinstance(node, Mapping) else None, key.split("."), tree)
 
 
@@ -197,6 +200,6 @@ def _hash(path: Path) -> str:
 
 @lru_cache(1 << 17)
 def _hash_of_version(path: Path, *version: int) -> str:
-    """Cached, since a run opens its environments many times."""
+    """Hash a file once for each `version` of it, since a run opens its environments many times."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -96,7 +96,7 @@ def dump_yaml(values: Mapping[str, Any]) -> str:
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    """KEY=VALUE arguments. Values are YAML, except for the path given as `out`."""
+    """Turn KEY=VALUE arguments into a tree. Values are YAML, except for the path given as `out`."""
     pairs = []
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -107,7 +107,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
 
 
 def as_tree(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested dicts of plain values, from dotted keys, typed configs, arrays, and `algo="ppo"`."""
+    """Return nested dicts of plain values, from dotted keys, typed configs, arrays, and `algo="ppo"`."""
     return _TreeBuilder().build(values.items())
 
 
@@ -132,7 +132,7 @@ class _TreeBuilder:
         return merge(defaults, given)
 
     def _leaves(self, path: tuple[str, ...], value: Any, depth: int, is_default: bool) -> Iterator[_Leaf]:
-        """depth: of the list that holds this tree, or 0 for the settings themselves."""
+        """Yield each value under `path`. `depth` is that of the list that holds this tree, or 0 if none does."""
         value = _section(path[0], value) if depth == 0 and len(path) == 1 else value
         if not isinstance(value, BaseModel | Mapping):
             yield _Leaf(path, self._plain(value, depth + len(path)), is_default)
@@ -176,7 +176,7 @@ def _section(key: str, value: Any) -> Any:
 
 
 def _fields_of(config: BaseModel) -> tuple[dict[str, Any], set[str]]:
-    """What the user decided in a typed config, and which of those keys have only their class's default."""
+    """Return what the user decided in a typed config, and which of those keys have only their class's default."""
     kind, spelled = type(config), set(config.model_fields_set)
     unset = own_fields(kind) - spelled
     if isinstance(config, AlgorithmConfig) and config.name == kind.model_fields["name"].default:
@@ -188,7 +188,7 @@ def _fields_of(config: BaseModel) -> tuple[dict[str, Any], set[str]]:
 
 
 def own_fields(kind: type[BaseModel]) -> set[str]:
-    """The fields that a user's class declares. Their defaults are the user's choices, and so outrank a recipe's."""
+    """Return the fields that a user's class declares. Their defaults are choices, and so outrank a recipe's."""
     names: set[str] = set()
     for each in kind.__mro__:
         package = each.__module__.partition(".")[0]
@@ -203,7 +203,7 @@ def own_fields(kind: type[BaseModel]) -> set[str]:
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win, key by key. None of them is changed."""
+    """Join trees of settings into a new one, in which later layers win, key by key."""
     merged: dict[str, Any] = {}
     for layer in layers:
         _merge_into(merged, layer)

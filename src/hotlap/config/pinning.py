@@ -8,9 +8,10 @@ from typing import Any
 from hotlap.config.inputs import Inputs, value_at
 from hotlap.config.overrides import as_tree, merge
 from hotlap.config.run_config import RunConfig
+from hotlap.config.stages import where_alike
 from hotlap.config.targets import Target
 from hotlap.errors import ConfigError
-from hotlap.store.folder import CONFIG, MARKER, RunFolder
+from hotlap.store.folder import CONFIG, IMITATION, MARKER, RunFolder
 
 
 def repeated_inputs(target: object, settings: Mapping[str, Any]) -> Inputs:
@@ -22,17 +23,22 @@ def repeated_inputs(target: object, settings: Mapping[str, Any]) -> Inputs:
 
 
 def pin_inputs(config: RunConfig, target: Target, known: Inputs) -> RunConfig:
-    """Set `target.inputs` to what both stages read. Returns the config, with the first stage's paths made absolute."""
+    """Set `target.inputs` to what all stages read. Return the config, with the imitation's paths made absolute."""
     inputs = known
     used: set[tuple[str, str | None]] = set()
-    for stage in (config, config.imitation()) if config.imitate else (config,):
+    for stage in (config, *config.stages_before()):
         complete, target.inputs = target.complete(stage.env), inputs
         for key, files in target.input_files(target.located(stage.env)).items():
             value = value_at(complete, key)
             if inputs.find(f"env.{key}", value) is None:
                 inputs = inputs.adding(f"env.{key}", value, files)
             used.add((f"env.{key}", str(value)))
-            if stage is not config and config.imitate and value_at(config.imitate.env, key) is not None:
+            if (
+                stage is not config
+                and stage.stage == IMITATION
+                and config.imitate
+                and value_at(config.imitate.env, key) is not None
+            ):
                 config = _with_stage_env(config, merge(config.imitate.env, as_tree({key: value})))
         for key, name in (("opponent", stage.opponent), ("algo.teacher", getattr(stage.algo, "teacher", None))):
             if name and Path(name).is_absolute() and not inputs.find(key, name) and Path(name, MARKER).is_file():
@@ -42,9 +48,23 @@ def pin_inputs(config: RunConfig, target: Target, known: Inputs) -> RunConfig:
     return config
 
 
-def follow_moves(config: RunConfig, target: Target, env: Mapping[str, Any], stage_env: Mapping[str, Any]) -> RunConfig:
-    """Take the `env.*` and `imitate.env.*` that `resume` was given. Only the place of the run's files may differ."""
-    config = config.model_copy(update={"env": merge(config.env, _moves(target, config.env, env, "env."))})
+def follow_moves(
+    config: RunConfig,
+    target: Target,
+    env: Mapping[str, Any],
+    stage_env: Mapping[str, Any],
+    earlier_envs: Mapping[str, Mapping[str, Any]],
+) -> RunConfig:
+    """Take the `env.*`, `imitate.env.*` and `earlier.NAME.env.*` that `resume` was given.
+
+    Only the place of the run's files may differ. A file that the last stage shares with others moves for them all.
+    """
+    moved = _moves(target, config.env, env, "env.")
+    for name, stage in config.earlier_stages().items():
+        own = _moves(target, stage.env, earlier_envs.get(name, {}), f"earlier.{name}.env.")
+        there = merge(stage.env, where_alike(moved, stage.env, config.env), own)
+        config = config.model_copy(update={"earlier": config.earlier | {name: config.earlier[name] | {"env": there}}})
+    config = config.model_copy(update={"env": merge(config.env, moved)})
     if stage_env:
         if config.imitate is None:
             raise ConfigError("A resumed run can't change 'imitate', and this one has no imitation stage.")

@@ -15,22 +15,35 @@ ENTRY_POINT_GROUP = "hotlap.recipes"
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """A named target. Keep its module light and import the simulator inside `make_env`, as `hotlap list` loads it."""
+    """An environment with the settings that train it, which a package registers under a name.
+
+    Keep its module light and import the simulator inside `make_env`, as `hotlap list` loads every recipe.
+
+    Attributes:
+        description: The line that `hotlap list` shows.
+        make_env: Makes the environment, from an instance of `env_config` and the number of copies.
+        env_config: The class that checks the `env.*` settings.
+        settings: Defaults for any key of a run, as a YAML file would give them. They may list `stages`.
+        evaluation: The `env.*` settings that evaluation and playback change.
+        alternatives: Settings by an algorithm's name, for when the user chooses that in place of the recipe's own. The
+            `algo` section of `settings` is then left out.
+        teachers: Functions that `algo.teacher` may name. The first is the default.
+        envs_per_worker: With `workers`, this decides the number of environments, in place of `num_envs` in `settings`.
+    """
 
     description: str
-    make_env: Callable[[Any, int], Env]  # (an env_config instance, num_envs)
-    env_config: type[BaseModel]  # checks the `env.*` settings
-    settings: Mapping[str, Any] = field(default_factory=dict)  # defaults for any key of a run
-    evaluation: Mapping[str, Any] = field(default_factory=dict)  # the `env.*` settings that eval and play change
-    # By algorithm, for when the user chooses another than that of `settings`, whose `algo` section is then left out.
+    make_env: Callable[[Any, int], Env]
+    env_config: type[BaseModel]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    evaluation: Mapping[str, Any] = field(default_factory=dict)
     alternatives: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    teachers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # for algo.teacher; the first by default
-    envs_per_worker: int | None = None  # with `workers`, in place of the `num_envs` of `settings`
+    teachers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    envs_per_worker: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class GymRecipe:
-    """`gym:ID` with settings of its own."""
+    """A recipe that is a Gymnasium id with tuned settings."""
 
     description: str
     id: str

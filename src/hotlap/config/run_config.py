@@ -23,8 +23,24 @@ from hotlap.algos.registry import CONFIGS, DEFAULT, config_class
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.config import ModelConfig
 from hotlap.settings import Count, File, Fraction, Integer, NonNegative, Positive, Settings, validate
+from hotlap.store.folder import IMITATION
+
+PREVIOUS = "previous"  # As `init` or `algo.teacher`, this names the result of the stage before.
+STAGE_NAME = r"[a-z0-9][a-z0-9_-]{0,39}"  # It is a folder's name, also where capitals are not told apart.
+# All stages of a run have the same value of each of these.
+WHOLE_RUN_KEYS = (
+    "target",
+    "seed",
+    "device",
+    "learners",
+    "learner_timeout",
+    "cluster",
+    "cluster_learners",
+    "cluster_timeout",
+)
 
 NumEnvs = Annotated[Count, Field(le=2**20)]
+StageName = Annotated[str, Field(pattern=f"^{STAGE_NAME}$")]
 
 
 def unknown_algorithm(name: object) -> ConfigError:
@@ -78,7 +94,7 @@ class Imitation(Settings):
 
 
 class RunConfig(Settings):
-    """What config.yaml holds. The run folder is not among it, so that the file can start another run."""
+    """The settings that config.yaml holds. The run folder is not among them, so the file can start another run."""
 
     target: str | None = None
     """In a YAML file: what to train on."""
@@ -95,8 +111,8 @@ class RunConfig(Settings):
     """A recipe's own settings, or keyword arguments of `gym.make` or of your factory."""
     opponent: str = "self"
     """Who takes the other seats of a turn-based game: `self`, a bot or a run folder."""
-    init: File | None = None
-    """A run folder whose last weights to start from."""
+    init: Annotated[Literal["previous"] | File | None, Field(union_mode="left_to_right")] = None
+    """A run folder whose last weights to start from, or `previous` for those of the stage before."""
     imitate: Imitation | None = None
     """A stage of imitation that comes first. `off` leaves a recipe's out."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -138,6 +154,12 @@ class RunConfig(Settings):
     """Steps between evaluations during training."""
     eval_episodes: Count = 20
     """Episodes in each of those."""
+    eval_env: str | None = None
+    """A factory or a target's name, on which those are played. It makes `eval_every` a tenth of `steps` by default."""
+    stage: StageName | None = None
+    """In config.yaml: the name of the stage that these settings are for, if the run listed `stages`."""
+    earlier: dict[StageName, dict[str, JsonValue]] = Field(default_factory=dict)
+    """The settings of each stage before the last, by its name, as in `earlier.teacher.steps=1e6`."""
 
     _changes: dict[str, str] = PrivateAttr(default_factory=dict)
 
@@ -178,24 +200,64 @@ class RunConfig(Settings):
             return self
         return self.model_copy(update={"algo": validate(config_class(algorithm), self.algo.model_dump(), "algo.")})
 
+    @model_validator(mode="after")
+    def _stages_are_told_apart(self) -> Self:
+        if self.earlier and (self.stage is None or {self.stage, IMITATION} & self.earlier.keys()):
+            raise ConfigError(f"Each stage needs a name of its own, and '{IMITATION}' is that of `imitate`.")
+        return self
+
+    @property
+    def uses_previous(self) -> bool:
+        """Whether this stage, or its imitation, needs the policy of the last of the `earlier` stages."""
+        return PREVIOUS in (self.init, self.teacher)
+
+    def earlier_stages(self) -> dict[str, Self]:
+        """Return the config of each of the `earlier` stages, in order. A user's algorithm is not yet checked."""
+        shared = self.model_dump(include=set(WHOLE_RUN_KEYS)) | {"earlier": {}, "imitate": None, "eval_env": None}
+        return {
+            name: validate(type(self), values | shared | {"stage": name}, f"earlier.{name}.").with_changes(
+                self._changes_under(f"earlier.{name}.")
+            )
+            for name, values in self.earlier.items()
+        }
+
+    def stages_before(self) -> list[Self]:
+        """Return the configs of all stages but the last, in the order in which they are trained."""
+        return [*self.earlier_stages().values(), *([self.imitation()] if self.imitate else [])]
+
+    def with_earlier(self, stage: "RunConfig", only_chosen: bool = False) -> Self:
+        """Return this config with that of an earlier stage added or replaced.
+
+        With `only_chosen`, its defaults are left out, as some of them are fitted to the environment once that is open.
+        """
+        left_out = {*WHOLE_RUN_KEYS, "stage", "earlier", "imitate", "eval_env"}
+        values = stage.model_dump(mode="json", exclude=left_out, exclude_unset=only_chosen)
+        return self.model_copy(update={"earlier": self.earlier | {str(stage.stage): values}})
+
+    def _changes_under(self, prefix: str) -> dict[str, str]:
+        return {key.removeprefix(prefix): typed for key, typed in self.changes.items() if key.startswith(prefix)}
+
     @property
     def imitation_env(self) -> dict[str, Any]:
+        """The `env.*` settings of the stage that `imitate` describes."""
         return self.env | (self.imitate.env if self.imitate else {})
 
     @property
     def teacher(self) -> str | None:
+        """The name of this stage's teacher, or of its imitation's."""
         return getattr((self.imitate or self).algo, "teacher", None)
 
     def imitation(self) -> Self:
-        """The config of the run that `imitate` describes."""
+        """Return the config of the stage that `imitate` describes. This config's algorithm must be checked."""
         assert self.imitate is not None
         own = self.imitate.model_dump(exclude_unset=True, exclude_none=True)
         algo = {"gamma": self.algo.gamma, **own.get("algo", {}), "name": "bc"}
         stage = {"steps": self.imitate.steps, "algo": algo, "env": self.imitation_env, "imitate": None}
-        stage |= {"eval_every": None, "compile": "off" if self.compile == "off" else "auto"}  # it may be too short
+        stage |= {"stage": IMITATION, "earlier": {}, "eval_every": None, "eval_env": None}
+        stage["compile"] = "off" if self.compile == "off" else "auto"  # The stage may be too short to gain by it.
         if self.learners > 1 and not self.algo.needs.divides_envs:
             own.setdefault("num_envs", "auto")
-        changes = {key.removeprefix("imitate."): key for key in self.changes if key.startswith("imitate.")}
+        changes = self._changes_under("imitate.")
         return validate(type(self), self.model_dump(warnings=False) | own | stage).with_changes(changes)
 
     @field_validator("compile", mode="before")

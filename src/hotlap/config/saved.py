@@ -8,19 +8,23 @@ from hotlap.store.folder import CONFIG, RunFolder
 
 
 def read_config(folder: RunFolder) -> RunConfig:
+    """Read a run's config. This imports nothing, so the settings of a user's algorithm are left unchecked."""
     return validate(RunConfig, read_yaml(folder.path / CONFIG))
 
 
 def write_config(folder: RunFolder, config: RunConfig) -> None:
     values = config.model_dump(mode="json")
+    if config.stage is None:
+        del values["stage"], values["earlier"]
     # These have no one value to resolve to: transitions need no segment, each image has its own layout, and
     # collectors' cores depend on where they run.
-    for section, key in (
-        (values["algo"], "segment"),
-        (values["model"]["cnn"], "channels"),
-        (values, "worker_cores"),
-    ):
-        if section.get(key) == "auto":
-            del section[key]
+    for stage in (values, *values.get("earlier", {}).values()):
+        for section, key in (
+            (stage.get("algo", {}), "segment"),
+            (stage.get("model", {}).get("cnn", {}), "channels"),
+            (stage, "worker_cores"),
+        ):
+            if section.get(key) == "auto":
+                del section[key]
     with written_atomically(folder.path / CONFIG) as draft:
         draft.write_text(dump_yaml(values), encoding="utf-8")

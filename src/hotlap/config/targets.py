@@ -17,7 +17,7 @@ import gymnasium
 from hotlap.algos.registry import config_class, family_of
 from hotlap.config.imports import import_named, importable_name, search_working_folder
 from hotlap.config.inputs import Inputs
-from hotlap.config.modules import algorithm_in, shares_tuning
+from hotlap.config.modules import Modules, algorithm_in, shares_tuning
 from hotlap.config.overrides import as_tree, merge
 from hotlap.config.recipes import GymRecipe, Recipe, load_recipe
 from hotlap.config.run_config import RunConfig
@@ -35,7 +35,10 @@ class Seating(Protocol):
 
 
 class Target(ABC):
-    """`name` finds the target again in another process; a lambda has none."""
+    """A way to make environments, with the settings that suit them.
+
+    `name` finds the target again in another process. It is None for a lambda or another unnamed function.
+    """
 
     name: str | None
     settings: Mapping[str, Any] = {}
@@ -43,11 +46,12 @@ class Target(ABC):
     alternatives: Mapping[str, Mapping[str, Any]] = {}
     teachers: Mapping[str, Callable[..., Any]] = {}
     envs_per_worker: int | None = None
-    inputs: Inputs = Inputs()  # of the run that it serves
+    inputs: Inputs = Inputs()  # These are the input files of the run that it serves.
+    makes_copies_at_once = False  # If so, the memory of a large batch can't be watched while it is being made.
 
     @abstractmethod
     def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool, scoring: bool) -> Env:
-        """`num_envs` is a wish: an environment that is already batched keeps its own size. See `adapt`."""
+        """Make `num_envs` copies. An environment that is already a batch keeps its own size, as `adapt` describes."""
 
     @contextmanager
     def opened(
@@ -58,6 +62,7 @@ class Target(ABC):
         opponent: Seating | None = None,
         scoring: bool = False,
     ) -> Iterator[Env]:
+        """Make the environments on the run's own input files, seat any opponent, and close them afterwards."""
         made = self.make(self.located(env), num_envs, subprocesses, scoring)
         try:
             if opponent is not None:
@@ -79,15 +84,18 @@ class Target(ABC):
     def inherited(
         self, saved: RunConfig, trained_defaults: Mapping[str, str] | None, resuming: bool
     ) -> Mapping[str, Any]:
-        """The `env.*` settings for resuming or evaluating a run on this target. See `own_defaults` for the second."""
+        """Return the `env.*` settings for resuming or evaluating a run on this target.
+
+        `trained_defaults` is what `own_defaults` returned when the run began.
+        """
         return saved.env if self.name == saved.target else self.settings.get("env", {})
 
     def own_defaults(self, env: Mapping[str, Any]) -> dict[str, str]:
-        """For a function, a hash of what it would use in place of each of these settings, where it has a value."""
+        """Return a hash of the value that a factory would use in place of each of these settings, where it has one."""
         return {}
 
     def needing_trust(self, env: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Those of the `env.*` settings that could do harm if a stranger chose them."""
+        """Return those of the `env.*` settings that could do harm if a stranger chose them."""
         return env
 
     def input_files(self, env: Mapping[str, Any]) -> Mapping[str, list[Path]]:
@@ -95,11 +103,11 @@ class Target(ABC):
         return {}
 
     def located(self, env: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The `env.*` settings, pointed at the files that the run began with."""
+        """Return the `env.*` settings, pointed at the files that the run began with."""
         return self.inputs.locate(env, self.complete(env), self.input_files) if self.inputs.entries else env
 
     def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
-        """The `env.*` settings with their defaults filled in, where those are known."""
+        """Return the `env.*` settings with their defaults filled in, where those are known."""
         return dict(env)
 
     def for_evaluation(self, env: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,38 +115,44 @@ class Target(ABC):
         return merge(env, self.evaluation)
 
     def rendering(self, mode: str) -> dict[str, Any]:
-        """The `env.*` settings that make it draw, in one of Gymnasium's render modes."""
+        """Return the `env.*` settings that make it draw, in one of Gymnasium's render modes."""
         return {}
 
 
 class RecipeTarget(Target):
+    """A recipe with a simulator of its own, whose config class checks the `env.*` settings."""
+
+    makes_copies_at_once = True
+
     def __init__(self, name: str, recipe: Recipe) -> None:
         self.name, self._recipe = name, recipe
         self.settings, self.evaluation = as_tree(self._recipe.settings), as_tree(self._recipe.evaluation)
         self.alternatives, self.teachers = self._recipe.alternatives, self._recipe.teachers
-        self.envs_per_worker = self._recipe.envs_per_worker
+        self.envs_per_worker, self.env_config = self._recipe.envs_per_worker, self._recipe.env_config
 
     def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool, scoring: bool) -> Env:
         if subprocesses:
             raise ConfigError(ONLY_GYMNASIUM)
-        return self._recipe.make_env(validate(self._recipe.env_config, env, "env."), num_envs)
+        return self._recipe.make_env(validate(self.env_config, env, "env."), num_envs)
 
     def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
-        return validate(self._recipe.env_config, env, "env.").model_dump(mode="json")
+        return validate(self.env_config, env, "env.").model_dump(mode="json")
 
     def for_evaluation(self, env: Mapping[str, Any]) -> dict[str, Any]:
         """The task's config may keep some trained settings, so that the recipe doesn't test another task."""
-        kept: Any = getattr(validate(self._recipe.env_config, env, "env."), "kept_in_evaluation", dict)()
+        kept: Any = getattr(validate(self.env_config, env, "env."), "kept_in_evaluation", dict)()
         return merge(env, self.evaluation, as_tree(kept))
 
     def needing_trust(self, env: Mapping[str, Any]) -> Mapping[str, Any]:
         return {}  # the recipe's own config checks them
 
     def input_files(self, env: Mapping[str, Any]) -> Mapping[str, list[Path]]:
-        return getattr(validate(self._recipe.env_config, env, "env."), "input_files", dict)()
+        return getattr(validate(self.env_config, env, "env."), "input_files", dict)()
 
 
 class GymTarget(Target):
+    """`gym:ID` or `gym:module:ID`, whose `env.*` settings are keyword arguments of `gymnasium.make`."""
+
     def __init__(self, name: str) -> None:
         self.name, self._id = name, name.removeprefix("gym:")
 
@@ -216,6 +230,8 @@ class GymTarget(Target):
 
 
 class GymRecipeTarget(GymTarget):
+    """A recipe that is a Gymnasium id with tuned settings."""
+
     def __init__(self, name: str, recipe: GymRecipe) -> None:
         require_extra("classic", *recipe.needs)
         self.name, self._id, self.settings = name, recipe.id, as_tree(recipe.settings)
@@ -228,6 +244,10 @@ class GymRecipeTarget(GymTarget):
 
 
 class EnvPoolTarget(Target):
+    """`envpool:ID`, whose `env.*` settings are the pool's options."""
+
+    makes_copies_at_once = True
+
     def __init__(self, name: str) -> None:
         require_extra("envpool", "envpool")
         import envpool
@@ -262,6 +282,8 @@ class EnvPoolTarget(Target):
 
 
 class FactoryTarget(Target):
+    """A user's function that makes an environment, and takes the `env.*` settings as keyword arguments."""
+
     def __init__(self, factory: Callable[..., object], name: str | None) -> None:
         self.name, self._factory = name, factory
 
@@ -311,6 +333,7 @@ class FactoryTarget(Target):
 
 
 def resolve_target(target: object) -> Target:
+    """Return the target for a name or a function. A name of the user's code is imported."""
     if hasattr(target, "step") and not callable(target):
         raise ConfigError(
             "Pass a function that makes the environment, such as `lambda: gym.make(...)`, not one itself."
@@ -333,8 +356,20 @@ def resolve_target(target: object) -> Target:
     return GymRecipeTarget(target, recipe) if isinstance(recipe, GymRecipe) else RecipeTarget(target, recipe)
 
 
+def evaluation_target(config: RunConfig, trained: Target, modules: Modules) -> tuple[Target, Mapping[str, Any]]:
+    """Return what periodic evaluation plays on, and its `env.*` settings. Another target than the run's has its own."""
+    if config.eval_env in (None, trained.name):
+        return trained, config.env
+    if modules.eval_env is None and str(config.eval_env).startswith("<"):
+        raise ConfigError(
+            "It can't be imported by name. Pass it again from Python, or turn evaluation off with eval_every=None."
+        )
+    target = resolve_target(modules.eval_env or config.eval_env)
+    return target, target.settings.get("env", {})
+
+
 def names_no_code(target: str) -> bool:
-    """Whether it is a recipe or a plain Gymnasium id, which only choose among what is installed."""
+    """Tell whether it is a recipe or a plain Gymnasium id, which only choose among what is installed."""
     return ":" not in target.removeprefix("gym:")
 
 
@@ -355,7 +390,7 @@ def _holds_text(value: Any) -> bool:
 
 
 def _unwrapped(factory: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The function inside any number of `partial`s, and the arguments that they bind, by name."""
+    """Return the function inside any number of `partial`s, and the arguments that they bind, by name."""
     positional: tuple[Any, ...] = ()
     keywords: dict[str, Any] = {}
     while isinstance(factory, partial):
@@ -365,7 +400,7 @@ def _unwrapped(factory: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
 
 
 def _digest(value: Any) -> str:
-    """The same in every process, and so without objects' addresses. A default may be a secret."""
+    """Hash a value, which may be a secret. Objects' addresses are left out, so that every process gets the same."""
     if isinstance(value, list | tuple):
         text = json.dumps(list(map(_digest, value)))
     else:

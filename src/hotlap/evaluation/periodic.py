@@ -7,6 +7,7 @@ from hotlap.config.run_config import RunConfig
 from hotlap.config.targets import Target
 from hotlap.envs.adapters.adapt import share_an_environment
 from hotlap.envs.protocol import Env
+from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError
 from hotlap.evaluation.opponents import Opponent
 from hotlap.evaluation.scoring import MAX_ENVS, EvalSettings, score
@@ -24,6 +25,7 @@ class Evaluator:
         self._policy, self._frozen = policy, copy.deepcopy(policy).cpu().eval()
         # Now, so that a mistake doesn't wait for the first evaluation.
         with seeded_generators(self._scoring.seed), target.opened(self._settings, 1) as env:
+            require_same_spaces(policy.spec, env.spec, policy.actor_groups)
             if training_env is not None and share_an_environment(env, training_env):
                 raise ConfigError("eval_every needs a second environment, but the factory returned the same one again.")
 

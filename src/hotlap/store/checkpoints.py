@@ -81,12 +81,12 @@ class Checkpoints:
         return sorted((path for path in self.folder.glob("*") if path.name.isdecimal()), reverse=True)
 
     def save(
-        self, step: int, score: float | None, evaluated: bool, policy: Policy, spec: Spec, training: dict[str, Any]
+        self, step: int, score: float | None, evaluated: int, policy: Policy, spec: Spec, training: dict[str, Any]
     ) -> None:
         """Write a checkpoint, and then remove those that are no longer kept.
 
-        `score` is the mean return of an evaluation if `evaluated`, and else that of training. `spec` counts the slots
-        of all learners together.
+        `score` is a mean return. `evaluated` is 0 if that is from training, 1 if it is from an evaluation, and more
+        after each change of `eval_env`. `spec` counts the slots of all learners together.
         """
         weights = {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -155,11 +155,11 @@ class Checkpoints:
                 shutil.rmtree(path.rename(path.with_name(SCRATCH_PREFIX + path.name)))
 
 
-def _score(path: Path) -> tuple[bool, float]:
+def _score(path: Path) -> tuple[int, float]:
     """Return the key that ranks checkpoints, in which an evaluation outranks any return from training."""
     try:
         manifest = migrate_manifest(json.loads((path / MANIFEST).read_bytes()))
-        return bool(manifest["evaluated"]), float(manifest["score"])
+        return int(manifest["evaluated"]), float(manifest["score"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):  # damaged, or saved before any episode ended
         return False, -math.inf
 

@@ -17,8 +17,8 @@ from hotlap.store.files import WriteError, reason, written_atomically
 from hotlap.store.migration import FORMAT
 
 MARKER, CONFIG, METRICS, IMITATION, LOCK = "run.json", "config.yaml", "metrics.jsonl", "imitation", ".lock"
-CHECKPOINTS, INPUTS, INPUT_COPIES = "checkpoints", "inputs.json", "inputs"
-OWN_NAMES = (MARKER, CONFIG, METRICS, IMITATION, CHECKPOINTS, INPUTS, INPUT_COPIES)
+CHECKPOINTS, INPUTS, INPUT_COPIES, STAGES = "checkpoints", "inputs.json", "inputs", "stages"
+OWN_NAMES = (MARKER, CONFIG, METRICS, IMITATION, CHECKPOINTS, INPUTS, INPUT_COPIES, STAGES)
 
 PathLike = str | os.PathLike[str]
 
@@ -55,14 +55,17 @@ class RunFolder:
             raise ConfigError(f"{path} has format {found}, and this hotlap reads up to {FORMAT}. Upgrade hotlap.")
         return cls(path)
 
-    @property
-    def imitation(self) -> "RunFolder":
-        return RunFolder(self.path / IMITATION)
+    def stage(self, name: str) -> "RunFolder":
+        """Return the folder of a stage before the last, which is a run of its own."""
+        return RunFolder(self.path / IMITATION if name == IMITATION else self.path / STAGES / name)
 
     @property
     def whole_run(self) -> Path:
-        """The folder of the run whose imitation stage this is, or else this folder itself."""
-        return self.path.parent if self.path.name == IMITATION and (self.path.parent / MARKER).exists() else self.path
+        """The folder of the run of which this is an earlier stage, or else this folder itself."""
+        for run in (self.path.parent, self.path.parent.parent):
+            if RunFolder(run).stage(self.path.name).path == self.path and (run / MARKER).exists():
+                return run
+        return self.path
 
     def read_marker(self) -> Marker:
         try:

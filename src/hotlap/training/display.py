@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TextIO
 
 from rich.console import Console, Group
@@ -11,6 +12,9 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from hotlap.config.run_config import RunConfig
+from hotlap.envs.spec import MASK
+from hotlap.nn.policy import Policy
 from hotlap.store.metrics import Metrics
 
 LINE_SECONDS = 5.0
@@ -50,8 +54,9 @@ class _ForgivingStream:
 
 
 class Display:
+    """Writes a run's progress to a stream. With no stream, it shows nothing."""
+
     def __init__(self, stream: TextIO | None) -> None:
-        """With no stream it shows nothing."""
         file: Any = None if stream is None else _ForgivingStream(stream)
         self._console = Console(file=file, quiet=stream is None, markup=False, highlight=False, emoji=False)
         self._metrics: Metrics = {}
@@ -60,6 +65,20 @@ class Display:
 
     def say(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
+
+    def announce(self, config: RunConfig, policy: Policy, folder: Path) -> None:
+        """Say what is about to be trained, where and how."""
+        shown = ["device", "threads", "precision", "compile"]
+        usual = {"learners": 1, "workers": 0, "cluster": None}
+        shown += [key for key, value in usual.items() if getattr(config, key) != value]
+        self.say(
+            f"Training {config.target or 'your environment'} with {config.algo.name} in {folder} "
+            f"({' '.join(f'{key}={getattr(config, key)}' for key in shown)})"
+        )
+        if len(policy.spec.observations.keys() - {MASK}) > 1:
+            self.say(_readers(policy))
+        if config.compile != "off":
+            self.say("The first iteration includes compiling, which is cached for next time and left out of the rates.")
 
     @contextmanager
     def showing(self, step: int, total: int) -> Iterator[None]:
@@ -100,6 +119,13 @@ class Display:
             table.add_row(*left, *right)
         bar = ProgressBar(total=self._total, completed=metrics["step"] or 0, width=64)
         return Group(Group(bar, ""), self._pace(), table)
+
+
+def _readers(policy: Policy) -> str:
+    """Say who reads which observation groups, since the actor must do without the others once it is deployed."""
+    unread = [name for name in policy.spec.observations if name not in (*policy.groups, MASK)]
+    text = f"The actor reads {', '.join(policy.actor_groups)}. The critic reads {', '.join(policy.critic_groups)}."
+    return text + f" Neither reads {', '.join(unread)}." * bool(unread)
 
 
 def _number(value: float | None) -> str:

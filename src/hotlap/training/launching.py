@@ -1,4 +1,4 @@
-"""Where a run happens: its learners and its cluster. The first learner leads, and the others do as it says."""
+"""Starting a run's learners and its cluster. The first learner leads, and the others do as it says."""
 
 import math
 import os
@@ -11,7 +11,7 @@ import torch
 
 from hotlap.accel.hardware import choose_device
 from hotlap.config.modules import Modules
-from hotlap.config.run_config import RunConfig
+from hotlap.config.run_config import PREVIOUS, RunConfig
 from hotlap.config.targets import Target
 from hotlap.distributed.cluster import Cluster, opened_cluster
 from hotlap.distributed.collectives import LOOPBACK, DistributedGroup
@@ -21,40 +21,48 @@ from hotlap.distributed.learners import spawned_group, torchrun_group, torchrun_
 from hotlap.distributed.processes import LocalWorkerGroup, WorkerGroup
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
-from hotlap.training.assembly import assemble
+from hotlap.training.assembly import assemble, initial_policy
 from hotlap.training.loop import Loop, Order
-from hotlap.training.sources import worker_share
+from hotlap.training.resolving import cores_per_process
 
 
-class Site:
+class Learners:
+    """A run's learners, which build each of its stages together."""
+
     def __init__(self, target: Target, modules: Modules, group: LearnerGroup, cluster: Cluster | None) -> None:
         self.target, self.modules, self._group, self._cluster = target, modules, group, cluster
 
     @contextmanager
-    def assembled(self, config: RunConfig, start: Policy | None = None) -> Iterator[Loop]:
-        """For the first learner. The others assemble the same, and follow this loop."""
+    def assembled(self, config: RunConfig, previous: Policy | None = None, resuming: bool = False) -> Iterator[Loop]:
+        """Build a stage on the first learner. The others build the same, and follow the loop that this yields.
+
+        `previous` is the policy of the stage before. When `resuming`, the first weights come from a checkpoint.
+        """
+        start = None if resuming else initial_policy(config, self.modules, previous)
+        teacher = previous if config.teacher == PREVIOUS and not config.imitate else None
         decided = {"learners": self._group.world_size, "device": choose_device(config.device)}
         config = self._group.broadcast(lambda: config.model_copy(update=decided))
-        self._group.broadcast(lambda: self.target.inputs)  # by now they may have been copied
-        with assemble(config, self.target, self.modules, start, self._group, self._cluster) as loop:
+        self._group.broadcast(lambda: (self.target.inputs, teacher))  # By now, the inputs may have been copied.
+        with assemble(config, self.target, self.modules, start, teacher, self._group, self._cluster) as loop:
             yield loop
             loop.agree(Order.END)
 
     def dismiss(self, folder: Path) -> Path:
+        """Tell the other learners that the run is over, and where it was saved."""
         return self._group.broadcast(lambda: folder)
 
     def follow(self) -> Path:
-        """For the others, until they are dismissed. Returns the run's folder."""
+        """Build and follow each stage that the first learner builds, until it dismisses this one with a folder."""
         while isinstance(config := self._group.receive(), RunConfig):
-            self.target.inputs = self._group.receive()
-            with assemble(config, self.target, self.modules, None, self._group, self._cluster) as loop:
+            self.target.inputs, teacher = self._group.receive()
+            with assemble(config, self.target, self.modules, None, teacher, self._group, self._cluster) as loop:
                 loop.follow()
         return config
 
 
 @contextmanager
 def joined(learners: object, folder: object) -> Iterator[LearnerGroup]:
-    """The group that torchrun started, if it did. learners: the setting, if the call gave it."""
+    """Join the group of processes that torchrun started, if it did. `learners` is the setting, if the call gave it."""
     if (size := torchrun_world_size()) == 1 or learners == 1:
         yield SINGLE_LEARNER
         return
@@ -64,14 +72,15 @@ def joined(learners: object, folder: object) -> Iterator[LearnerGroup]:
         if learners is not None or len(set(group.all_gather(str(folder)))) == 1:
             yield group
             return
-    yield SINGLE_LEARNER  # each has its own folder, as in a sweep over seeds
+    yield SINGLE_LEARNER  # Each process has its own folder, as in a sweep over seeds.
 
 
 @contextmanager
-def launched(config: RunConfig, target: Target, modules: Modules, group: LearnerGroup) -> Iterator[Site]:
-    """group: from `joined`. If it is one learner and the config asks for more, they are started."""
+def launched(config: RunConfig, target: Target, modules: Modules, group: LearnerGroup) -> Iterator[Learners]:
+    """Connect to the run's cluster, and start its other learners, unless the `group` from `joined` has them already."""
     spawning = group.world_size == 1 and config.learners > 1
-    if (spawning or config.workers or config.cluster) and os.name != "posix":
+    workers = [stage.workers for stage in (config, *config.earlier_stages().values())]
+    if (spawning or any(workers) or config.cluster) and os.name != "posix":
         raise ConfigError("workers, learners and cluster need Linux or macOS. On Windows, leave them out or use WSL.")
     on_gpus = choose_device(config.device) == "cuda"
     on_cluster = spawning and config.cluster_learners and config.cluster is not None
@@ -81,7 +90,7 @@ def launched(config: RunConfig, target: Target, modules: Modules, group: Learner
         and (needed := group.local_world_size if group.world_size > 1 else config.learners) > 1
     ):
         _require_gpus(needed)
-    target.complete(config.env)  # finds mistakes before any process starts
+    target.complete(config.env)  # This finds mistakes before any process starts.
     with ExitStack() as stack:
         cluster = None
         if config.cluster:
@@ -94,7 +103,7 @@ def launched(config: RunConfig, target: Target, modules: Modules, group: Learner
             names, host = [f"Learner {rank}" for rank in range(1, config.learners)], LOOPBACK
             start_workers: Callable[[], WorkerGroup] = partial(LocalWorkerGroup, names, usable_cores(), math.inf)
             if on_cluster and cluster is not None:
-                cores, cpus = worker_share(config, cluster, usable_cores())
+                cores, cpus = cores_per_process(config, cluster, usable_cores())
                 start_workers, host = (
                     partial(cluster.start_workers, names, cores, cpus, int(on_gpus), math.inf, 0),
                     cluster.node_address,
@@ -106,14 +115,14 @@ def launched(config: RunConfig, target: Target, modules: Modules, group: Learner
             group = stack.enter_context(
                 spawned_group(start_workers, config.learners, host, config.learner_timeout, config.seed, job)
             )
-        yield Site(target, modules, group, cluster)
+        yield Learners(target, modules, group, cluster)
 
 
 def _follow(target: Target, modules: Modules, cluster: Cluster | None, choose_gpu: bool, group: LearnerGroup) -> None:
-    """An actor sees only its own GPU, so it has none to choose."""
+    """Be one of the other learners. One that is a Ray actor sees only its own GPU, so it has none to choose."""
     if choose_gpu:
         torch.cuda.set_device(group.rank)
-    Site(target, modules, group, cluster).follow()
+    Learners(target, modules, group, cluster).follow()
 
 
 def _require_gpus(learners: int) -> None:

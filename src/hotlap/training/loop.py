@@ -1,29 +1,31 @@
 """The one training loop: collect, update, log, and now and then save."""
 
+import copy
 import shlex
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.base import Algorithm
-from hotlap.collect.shared_sources import ShardedSource
 from hotlap.config.run_config import RunConfig
 from hotlap.data.batch import Batch
 from hotlap.deploy.agent import require_masks
+from hotlap.distributed.messages import decode
+from hotlap.envs.calls import encode_call
 from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError, HotlapError, RunError
 from hotlap.store.checkpoints import Checkpoint
 from hotlap.store.folder import RunFolder, writing_to
 from hotlap.store.metrics import Metrics, MetricsLog, renamed
+from hotlap.store.state import split_state
 from hotlap.training.display import Display
 from hotlap.training.signals import StopRequest
 
@@ -35,34 +37,45 @@ COLLECTED = {"return_mean", "length_mean", "episodes", "policy_lag", "restarts",
 EVALUATED = {"eval_return_mean", "eval_return_sem", "eval_length_mean"}
 
 
-Callback = Callable[[dict[str, Any]], Any]
+Callbacks = Callable[[dict[str, Any]], bool]  # It gets an iteration's metrics, and says whether to go on.
 
 
-class Stateful(Protocol):
+class Source(Protocol):
+    """Where batches come from. With several learners, all of them call each method together."""
+
+    synchronized: bool  # It is false if learners with environments of their own didn't all finish the last `next`.
+
+    def next(self) -> Batch: ...
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-class Source(Stateful, Protocol):
-    def next(self) -> Batch: ...
-
-
 class Order(IntEnum):
-    """What the first learner tells the others."""
+    """What the first learner tells the others to do next."""
 
-    WAIT, ITERATE, SAVE, RESTORE, END = range(5)
+    WAIT, ITERATE, SAVE, RESTORE_LEARNER, RESTORE_SOURCE, CALL_ENVS, END = range(7)
 
 
 @dataclass
 class Progress:
+    """How far a run has come. Each checkpoint holds this."""
+
+    stage: str | None = None
     step: int = 0
-    seconds: float = 0.0  # without compiling and evaluating
+    seconds: float = 0.0  # This leaves out compiling, evaluating and callbacks.
     updates: int = 0
     score: float | None = None
-    evaluated: bool = False  # where the score is from
+    evaluated: bool = False  # Whether `score` is from an evaluation, and not from training.
+    eval_env: str | None = None
+    eval_env_changes: int = 0  # Scores from before such a change can't be compared with later ones.
+    called_envs: bool = False
+    callback_state: dict[str, Any] = field(default_factory=dict)
 
 
 class Loop:
+    """Trains one stage. The first learner calls `run`, and the others call `follow`. `slots` counts those of all."""
+
     def __init__(
         self,
         config: RunConfig,
@@ -73,15 +86,23 @@ class Loop:
         stop: StopRequest,
         evaluate: Callable[[], dict[str, float]] | None = None,
     ) -> None:
-        """slots: of all learners."""
-        self.config, self.progress, self._stop, self._slots = config, Progress(), stop, slots
+        self.config, self._stop, self._slots = config, stop, slots
         self.source, self.algorithm, self._evaluate = source, algorithm, evaluate
         self.compiler, self._group = accel.compile, accel.group
+        self.progress = Progress(stage=config.stage, eval_env=config.eval_env)
         self.saved_step: int | None = None
-        self._evaluation_seconds = 0.0
+        self.save_requested = False
+        self.callback_state: dict[str, Any] = {}
+        self._sharded = accel.group.world_size > 1 and config.algo.needs.divides_envs
+        self._untimed_seconds = 0.0
         self._learned_names = set(algorithm.late_metrics)
+        self._logged: dict[str, float] = {}  # These are the numbers that callbacks have logged for the next line.
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint, prepare_envs: Callable[[], None] = lambda: None) -> None:
+        """Go back to a checkpoint on all learners.
+
+        `prepare_envs` is called before episodes continue or restart, so that what it sets holds for all of those.
+        """
         policy = self.algorithm.policy
         require_same_spaces(checkpoint.spec, policy.spec, policy.groups)
         require_masks(checkpoint.spec, policy.spec.masked)
@@ -90,39 +111,67 @@ class Loop:
             raise ConfigError("num_envs in config.yaml differs from the checkpoint's. Change it back.")
         if checkpoint.networks != policy.networks:
             raise ConfigError("algo.* in config.yaml describes other networks than the checkpoint's. Change it back.")
+        if (stage := checkpoint.training["progress"].get("stage")) not in (None, self.config.stage):
+            raise ConfigError(f"{checkpoint.path} is of the stage '{stage}', but config.yaml is for another.")
         checkpoint.fill(policy)
-        self.agree(Order.RESTORE)
         training = checkpoint.training_for(self.algorithm)
-        self._group.broadcast(lambda: (policy.state_dict(), training))
-        self._restore(training)
+        self.agree(Order.RESTORE_LEARNER)
+        self._restore_learner(self._group.broadcast(lambda: (policy.state_dict(), training | {"source": None}))[1])
+        if self.progress.step:
+            prepare_envs()
+        self.agree(Order.RESTORE_SOURCE)
+        self.source.load_state_dict(self._group.broadcast(lambda: training["source"]))
+        if not self.progress.step:  # A new run also calls it after its first reset.
+            prepare_envs()
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def _restore_learner(self, state: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(state["algorithm"])
-        self.source.load_state_dict(state["source"])
-        saved = state["progress"]
-        self.progress = Progress(**{field.name: saved[field.name] for field in fields(Progress) if field.name in saved})
-        self.saved_step = self.progress.step
+        self.progress = progress = Progress(**state["progress"] | {"stage": self.config.stage})
+        if self.config.eval_every and progress.eval_env != self.config.eval_env:
+            progress.eval_env, progress.eval_env_changes = self.config.eval_env, progress.eval_env_changes + 1
+        self.saved_step, self.callback_state = progress.step, copy.deepcopy(progress.callback_state)
 
     def save(self, folder: RunFolder) -> None:
+        """Write a checkpoint, unless this step has one or the learners can't all give their state."""
         progress = self.progress
-        if self.saved_step == progress.step:
+        if self.saved_step == progress.step or not self.source.synchronized:
             return
-        if isinstance(self.source, ShardedSource):  # the others hold part of the state
-            if not self.source.synchronized:
-                return
+        if self._sharded:  # The other learners hold part of the state.
             self.agree(Order.SAVE)
+        mistake = None
+        try:
+            split_state(self.callback_state, {}, {}, "run.state")
+            progress.callback_state = copy.deepcopy(self.callback_state)
+        except RunError as error:  # The training is saved all the same, with the last such state that could be.
+            mistake = error
         policy, state = self.algorithm.policy, self._state()
         spec = policy.spec.model_copy(update={"slots": self._slots})
+        standing = progress.evaluated * (1 + progress.eval_env_changes)
         with writing_to(folder.path):
-            folder.checkpoints.save(progress.step, progress.score, progress.evaluated, policy, spec, state)
+            folder.checkpoints.save(progress.step, progress.score, standing, policy, spec, state)
         self.saved_step = progress.step
+        if mistake is not None:
+            raise mistake
 
     def _state(self) -> dict[str, Any]:
         progress, algorithm = asdict(self.progress), self.algorithm.state_dict()
         return {"progress": progress, "algorithm": algorithm, "source": self.source.state_dict()}
 
+    def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Call a method of the environments of all learners."""
+        if self._group.world_size > 1:
+            call = encode_call(name, args, kwargs)  # If this fails, it must be before the others wait for it.
+            self.agree(Order.CALL_ENVS)
+            self._group.broadcast(lambda: call)
+        self.progress.called_envs = True
+        return self.source.call_envs(name, args, kwargs)
+
+    def log(self, name: str, value: float) -> None:
+        """Add a callback's number to the next line of metrics."""
+        self._logged[name] = value
+
     def agree(self, order: Order) -> Order:
-        """The first learner's order. It hears in return of a signal that only another learner got."""
+        """Pass the first learner's order to the others. It hears in return of a signal that only one of them got."""
         if self._group.world_size == 1:
             return order
         given, signals = self._group.all_reduce(
@@ -133,16 +182,22 @@ class Loop:
         return Order(given)
 
     def follow(self) -> None:
-        """The whole loop of a learner that is not the first."""
+        """Carry out the first learner's orders until it ends the stage."""
         self._stop.deferring = True
         with self._stop.listening():
             while (order := self.agree(Order.WAIT)) != Order.END:
                 if order == Order.SAVE:
                     self._state()
-                elif order == Order.RESTORE:
+                elif order == Order.RESTORE_LEARNER:
                     weights, state = self._group.receive()
                     self.algorithm.policy.load_state_dict(weights)
-                    self._restore(state)
+                    self._restore_learner(state)
+                elif order == Order.RESTORE_SOURCE:
+                    self.source.load_state_dict(self._group.receive())
+                elif order == Order.CALL_ENVS:
+                    call = decode(self._group.receive())
+                    with suppress(HotlapError):  # The first learner gets the same error, and its callback may catch it.
+                        self.source.call_envs(*call)
                 else:
                     self._follow_iteration()
 
@@ -150,8 +205,8 @@ class Loop:
         try:
             batch = self.source.next()
         except HotlapError:
-            if isinstance(self.source, ShardedSource) and self.source.synchronized:
-                return  # the first learner has the error too, and saves before it reports it
+            if self._sharded and self.source.synchronized:
+                return  # The first learner has the error too, and saves before it reports it.
             raise
         self._learn(batch)
         self.progress.step += batch.steps + batch.steps_elsewhere
@@ -160,9 +215,10 @@ class Loop:
         with self._group.watchdog():
             return _to_host(self.algorithm.run_iteration(batch, self.progress.step / self.config.steps))
 
-    def run(self, folder: RunFolder, display: Display, callback: Callback | None = None) -> None:
-        """Train on from the saved checkpoint until `steps` is reached, the callback says stop, or a signal comes."""
+    def run(self, folder: RunFolder, display: Display, callbacks: Callbacks = lambda metrics: True) -> None:
+        """Train on from the saved checkpoint until `steps` is reached, a callback says stop, or a signal comes."""
         progress, total, stop = self.progress, self.config.steps, self._stop
+        display.announce(self.config, self.algorithm.policy, folder.path)
         with writing_to(folder.path):
             log = MetricsLog(folder.path, progress.step)
         try:
@@ -171,25 +227,22 @@ class Loop:
                 for metrics in self._iterations(folder, stop):
                     stop.deferring = True
                     try:
-                        if results := self._evaluated(since=last_step):
-                            metrics = renamed(metrics, results, "env/") | results
-                    except BaseException:  # the iteration itself is whole
-                        self._log(folder, log, metrics)
+                        with self._untimed():
+                            if results := self._evaluated(since=last_step):
+                                metrics = renamed(metrics, results, "env/") | results
+                            going_on = callbacks(dict(metrics))
+                    except BaseException:  # The iteration itself is whole, so it is kept.
+                        self._write_line(folder, log, metrics)
                         self.save(folder)
                         raise
-                    self._log(folder, log, metrics)
-                    last_step = progress.step
-                    try:
-                        answer = callback(dict(metrics)) if callback else None
-                    except BaseException:
-                        self.save(folder)
-                        raise
-                    last = progress.step >= total or stop.signal is not None or answer is False or answer is np.False_
-                    if last or progress.evaluated or time.monotonic() - last_save >= self.config.checkpoint_seconds:
+                    metrics, last_step = self._write_line(folder, log, metrics), progress.step
+                    last = progress.step >= total or stop.signal is not None or not going_on
+                    due = time.monotonic() - last_save >= self.config.checkpoint_seconds
+                    if last or due or progress.evaluated or self.save_requested:
                         with writing_to(folder.path):
                             log.flush()
                         self.save(folder)
-                        last_save = time.monotonic()
+                        last_save, self.save_requested = time.monotonic(), False
                     display.update(metrics, last)
                     if last:
                         break
@@ -198,36 +251,45 @@ class Loop:
         except (KeyboardInterrupt, SystemExit):
             display.say(f"Stopped. {self._how_to_continue(folder)}")
             raise
+        display.say(f"Finished {progress.step:,} steps in {progress.seconds:,.1f} s. Saved in {folder.path}")
 
     def _how_to_continue(self, folder: RunFolder) -> str:
         how = f"hotlap resume {shlex.quote(str(folder.whole_run))}" if self.config.target else "hotlap.resume"
         return f"Step {self.saved_step:,} is saved; continue with: {how}"
 
-    def _log(self, folder: RunFolder, log: MetricsLog, metrics: Metrics) -> None:
+    def _write_line(self, folder: RunFolder, log: MetricsLog, metrics: Metrics) -> Metrics:
+        """Log an iteration's metrics together with the callbacks' numbers, and return them all."""
+        taken = {*metrics, *COLLECTED, *EVALUATED, *self._learned_names}
+        line, self._logged = {**metrics, **renamed(self._logged, taken, "callback/")}, {}
         with writing_to(folder.path):
-            log.append(metrics)
+            log.append(line)
+        return line
 
     def _clock(self) -> float:
-        """Stands still while compiling and evaluating."""
-        return time.perf_counter() - self.compiler.seconds - self._evaluation_seconds
+        """Return a time in seconds, which stands still during compiling, evaluations and callbacks."""
+        return time.perf_counter() - self.compiler.seconds - self._untimed_seconds
+
+    @contextmanager
+    def _untimed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._untimed_seconds += time.perf_counter() - started
 
     def _evaluated(self, since: int) -> dict[str, float]:
-        """An evaluation, if the steps after `since` passed a multiple of `eval_every` or ended the run."""
+        """Evaluate, if the steps after `since` passed a multiple of `eval_every` or ended the run."""
         progress, every = self.progress, self.config.eval_every
         if self._evaluate is None or every is None:
             return {}
         if progress.step // every == since // every and progress.step < self.config.steps:
             return {}
-        started = time.perf_counter()
         results = self._evaluate()
-        self._evaluation_seconds += time.perf_counter() - started
         progress.score, progress.evaluated = results["eval_return_mean"], True
         return results
 
     def _collect(self, folder: RunFolder, stop: StopRequest) -> Batch:
         try:
             return self.source.next()
-        except BaseException as error:  # collecting leaves the learner whole
+        except BaseException as error:  # Collecting changes nothing in the learner, so that can still be saved.
             if stop.signal is None:
                 apart = self.config.workers or self._group.world_size > 1
                 if apart and isinstance(error, HotlapError):
@@ -279,6 +341,7 @@ class Loop:
 
 
 def _require_learning(learned: dict[str, float], progress: Progress) -> None:
+    """Stop a run whose updates are all skipped, as it would otherwise go on to its end without learning."""
     advice = "Try a lower algo.lr, or turn on model.normalize_obs and algo.normalize_reward."
     if "skipped_in_a_row" in learned:  # an off-policy iteration may be a single update
         if (count := learned["skipped_in_a_row"]) >= MAX_SKIPPED_IN_A_ROW:
@@ -290,7 +353,7 @@ def _require_learning(learned: dict[str, float], progress: Progress) -> None:
 
 
 def _to_host(metrics: dict[str, Tensor]) -> dict[str, float]:
-    """With one transfer for all that are on a GPU."""
+    """Turn metrics into plain numbers, with one transfer for all those that are on a GPU."""
     try:
         tensors = {name: torch.as_tensor(value) for name, value in metrics.items()}
         remote = {name: value.reshape(()).double() for name, value in tensors.items() if not value.is_cpu}

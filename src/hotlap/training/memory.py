@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
-from hotlap.algos.config import AlgorithmConfig, Needs
+from hotlap.algos.config import Needs
 from hotlap.config.run_config import RunConfig
 from hotlap.data.replay import row_bytes as replay_row_bytes
 from hotlap.distributed.group import LearnerGroup
@@ -24,8 +24,9 @@ from hotlap.envs.protocol import Env
 from hotlap.envs.spec import ContinuousAction, Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.config import ModelConfig
+from hotlap.nn.encoders.base import UserEncoder
 from hotlap.nn.networks import Networks
-from hotlap.nn.policy import resolve_model
+from hotlap.nn.policy import Policy, resolve_model
 from hotlap.nn.sizes import Layer, layers_of
 
 FLOAT = 4  # bytes
@@ -40,8 +41,10 @@ Opener = Callable[[int], AbstractContextManager[Env]]
 
 
 class Need(NamedTuple):
+    """One use of memory, with the words that a refusal says of it."""
+
     size: float  # bytes
-    what: str  # with its verb
+    what: str  # the subject and the verb of the message
     keys: str  # the settings to lower
 
 
@@ -54,20 +57,20 @@ class Budget:
     needs: Needs
     device: str
     activation_bytes: int
-    max_inputs: int  # observed numbers in one of PPO's backward passes
+    max_inputs: int  # the most observed numbers that one backward pass takes
     learners: int
     neighbours: int  # the learners on this machine
     processes: tuple[Need, ...]
 
     @classmethod
-    def of(cls, config: RunConfig, algo: AlgorithmConfig, device: str, group: LearnerGroup) -> Self:
+    def of(cls, config: RunConfig, device: str, group: LearnerGroup) -> Self:
         halved = config.precision == "bf16" or (config.precision == "auto" and hardware.has_fast_bf16(device))
         here = 0 if config.cluster not in (None, "local") else group.local_world_size / group.world_size
         forked = config.num_envs if config.subprocesses and config.num_envs != "auto" else 0
         return cls(
             model=config.model,
-            networks=algo.networks,
-            needs=algo.needs,
+            networks=config.algo.networks,
+            needs=config.algo.needs,
             device=device,
             activation_bytes=2 if halved else FLOAT,
             max_inputs=Accelerator(device).max_inputs,
@@ -80,7 +83,11 @@ class Budget:
         )
 
     def require(self, spec: Spec | None, num_envs: int, copy_bytes: float = 0, own_weights: int = 0) -> None:
-        """spec: of any number of copies. num_envs: of the whole run. own_weights: of a user's encoder."""
+        """Refuse the run if it can't fit, going by what is known so far.
+
+        `spec` may describe any number of copies, while `num_envs` counts those of the whole run. `copy_bytes` is the
+        measured size of one copy, and `own_weights` counts the weights of a user's encoder.
+        """
         model = self.model if spec is None else self._resolved(spec)
         layers = [*layers_of(spec, model, self.networks), Layer("the size of model.encoder", own_weights, 0)]
         share = 1 / self.learners if self.needs.divides_envs else 1
@@ -103,7 +110,7 @@ class Budget:
         return resolve_model(self.model, spec, self.networks)
 
     def _networks(self, layers: Sequence[Layer]) -> Need:
-        """Adam keeps two moments of each weight."""
+        """Count each weight with Adam's two moments of it, and with its copies in an anchor and in a target network."""
         twins = self.networks.critic == "twin"
         targeted = [layer for layer in layers if self.needs.target_network and (layer.critic or not twins)]
         weights = (3 + self.needs.anchored) * sum(layer.weights for layer in layers)
@@ -129,7 +136,7 @@ class Budget:
             # The critics' step keeps their activations, and SAC's actor step those of both. Rows have two observations.
             rows, keys, row = plan.batch_size / self.learners, "algo.batch_size", 2 * observed
         else:
-            # PPO takes a minibatch of many observed numbers in pieces, each at least half as large as it may be.
+            # An on-policy update takes a minibatch of many observed numbers in pieces of at least half the limit.
             rows = min(rollout_rows / plan.minibatches, self.max_inputs / numbers / 2)
             keys, row = "num_envs or algo.horizon (or raise algo.minibatches)", observed
         row += self.activation_bytes * sum(layer.outputs for layer in layers if layer.weights)
@@ -138,7 +145,7 @@ class Budget:
         yield Need(slots * self.activation_bytes * widest.outputs, "Acting needs", f"num_envs, or {widest.key}")
         dense = all(layer.inputs or not layer.weights for layer in layers) and not model.encoder
         if spec is not None and dense and not (plan.batch_size or plan.offloads):
-            # With no encoder or memory, PPO values a whole rollout in one pass.
+            # With no encoder or memory, a whole rollout is valued in one pass.
             valuing = [layer for layer in layers if layer.inputs and (layer.critic or model.shared)]
             layer = max(valuing[:-1] or valuing, key=lambda layer: layer.inputs + layer.outputs)
             size = rollout_rows * self.activation_bytes * (layer.inputs + layer.outputs * (len(valuing) > 1))
@@ -146,14 +153,14 @@ class Budget:
 
     @contextmanager
     def opened(self, open_some: Opener, count: int, num_envs: int) -> Iterator[Env]:
-        """Opens `count` of the run's `num_envs`, and stops as soon as the copies show that the run can't fit."""
+        """Open `count` of the run's `num_envs`, and stop as soon as the copies show that the run can't fit."""
         with ExitStack() as stack:
             with watching_copies(_Copies(self, num_envs)):
                 env = stack.enter_context(open_some(count))
             yield env
 
     def try_out(self, open_some: Opener, num_envs: int) -> None:
-        """For a simulator that makes all its copies in one call: judges by a few small batches."""
+        """Measure a few small batches of a simulator that makes all its copies in one call, and judge by those."""
         sizes = [resident_bytes()]
         with ExitStack() as stack:
             for count in TRIAL_SIZES:
@@ -169,7 +176,7 @@ class Budget:
 
 
 class _Copies:
-    """Measures the process as its copies grow in number, by half each time."""
+    """Measures this process's memory while copies of an environment are made, each time that there are 50% more."""
 
     def __init__(self, budget: Budget, num_envs: int) -> None:
         self._budget, self._num_envs = budget, num_envs
@@ -191,8 +198,14 @@ class _Copies:
             self._budget.require(self._spec, self._num_envs, max(0, min(rates)))
 
 
+def own_weights(policy: Policy) -> int:
+    """Count the trained weights of a user's encoder, which can't be known before it is built."""
+    encoders = [each for each in policy.encoders if isinstance(each, UserEncoder)]
+    return sum(weights.numel() for each in encoders for weights in each.parameters() if weights.requires_grad)
+
+
 def resident_bytes() -> int:
-    """Of this process. It is 0 on systems other than Linux, where copies therefore count for nothing."""
+    """Return the memory that this process uses. It is 0 outside Linux, where copies therefore count for nothing."""
     try:
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     except OSError:
@@ -204,7 +217,7 @@ def _groups(model: ModelConfig) -> set[str]:
 
 
 def _observed(spec: Spec | None, model: ModelConfig) -> tuple[int, int]:
-    """The numbers that the policy reads of one row, and their bytes."""
+    """Return how many numbers the policy reads of one row, and their bytes."""
     groups = [] if spec is None else [spec.observations[name] for name in _groups(model)]
     sizes = [math.prod(group.shape) for group in groups]
     return max(1, sum(sizes)), sum(size * group.torch_dtype.itemsize for size, group in zip(sizes, groups, strict=True))

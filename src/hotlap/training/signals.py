@@ -16,10 +16,14 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: int | None = None
-        self.deferring = False  # until there is something to lose, even the first stops at once
+        self.deferring = False  # Until there is something to lose, even the first signal stops at once.
+
+    def is_requested(self) -> bool:
+        return self.signal is not None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Handle the signals within this block, and then give them back to the handlers that had them."""
         wanted = [signal.SIGINT, signal.SIGTERM]
         if SIGHUP is not None and signal.getsignal(SIGHUP) != signal.SIG_IGN:  # nohup asks for it to be ignored
             wanted.append(SIGHUP)

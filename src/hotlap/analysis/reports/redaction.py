@@ -139,8 +139,9 @@ def _shown(key: str, run: Settings, differs: bool) -> str:
 
 def _is_users_own(key: str, run: Settings) -> bool:
     """Whether a setting goes to code that is not hotlap's, and so may hold anything."""
-    section, _, name = key.removeprefix("imitate.").partition(".")
-    own_algorithm = section == "algo" and ":" in run.get("algo.name", "")
+    stage = found[0] if (found := re.match(r"earlier\.[^.]+\.", key)) else ""
+    section, _, name = key.removeprefix(stage or "imitate.").partition(".")
+    own_algorithm = section == "algo" and ":" in run.get(f"{stage}algo.name", "")
     return section == "env" or (own_algorithm and name not in PPOConfig.model_fields)
 
 

@@ -20,7 +20,7 @@ _unwritten: set[str] = set()  # entries that hold for this process alone, becaus
 
 
 def remember(run_id: str, entries: Iterable[Entry], needed: bool = True) -> None:
-    """Entries are `needed` if the run would not open by itself without them."""
+    """Add entries to the record. They are `needed` if the run would not open by itself without them."""
     if not (names := [_name(run_id, entry) for entry in entries]):
         return
     try:

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from hotlap.config.modules import SETTINGS
+from hotlap.config.overrides import as_tree
 from hotlap.errors import ConfigError
 
 _CALLS = "If you trust them, name them in the call:\n  "
@@ -18,18 +19,18 @@ _PLAIN = re.compile(r"[A-Za-z_/][\w/-]*[:./][\w:./-]*\w|\d+(\.\d+){3}:\d+", re.A
 
 
 class UntrustedRun(ConfigError):
-    """`words` are the KEY=VALUE arguments that the call lacks."""
+    """A run names something that the user has not vouched for. `words` are the KEY=VALUE arguments that would."""
 
     words: Sequence[str] = ()
 
     def repeating(self, arguments: Sequence[str]) -> ConfigError:
-        """The same refusal for a command line, which it repeats with those words added."""
+        """Return the same refusal for a command line, which it repeats with those words added."""
         call = ["hotlap", *arguments, *(word for word in self.words if word not in arguments)]
         return ConfigError(f"{str(self).partition(_CALLS)[0]}{_CALLS}{shlex.join(call)}")
 
 
 def refusal(command: str, run: Path, unnamed: Mapping[str, Any]) -> UntrustedRun:
-    """`command` is eval or resume. `unnamed` may hold `target`, `env`, `imitate.env`, `cluster` and modules' roles."""
+    """Return the error for `eval` or `resume`. The keys of `unnamed` are modules' roles and settings' dotted keys."""
     words = []
     for key, value in unnamed.items():
         if isinstance(value, dict) and all(re.fullmatch(r"[\w-]+", name, re.ASCII) for name in value):
@@ -58,6 +59,8 @@ def _python_call(command: str, run: Path, unnamed: Mapping[str, Any]) -> str:
         "imitate": unnamed.get("imitate.env") and {"env": unnamed["imitate.env"]},
         "modules": {role: unnamed[role] for role in SETTINGS if role in unnamed},
         "cluster": unnamed.get("cluster"),
+        "eval_env": unnamed.get("eval_env"),
+        **as_tree({key: value for key, value in unnamed.items() if key.startswith("earlier.")}),
     }
     arguments += [f"{name}={value!a}" for name, value in keywords.items() if value]
     return f"hotlap.{'evaluate' if command == 'eval' else command}({', '.join(arguments)})"

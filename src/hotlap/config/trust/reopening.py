@@ -20,12 +20,14 @@ from hotlap.store.folder import RunFolder
 
 
 def entries_of(config: RunConfig, target: Target) -> list[record.Entry]:
-    """What the record needs, for a run of this config to open without anything being named."""
+    """Return what the record must hold for a run of this config to open without anything being named."""
     entries: list[record.Entry] = list(importable_names(config, SETTINGS).items())
     for env in (config.env, config.imitation_env) if config.imitate else (config.env,):
         if (config.target is not None and not names_no_code(config.target)) or target.needing_trust(env):
             entries.append(("target", config.target, env))
-    return entries + [("cluster", config.cluster)] * _is_address(config.cluster)
+    entries += [("cluster", config.cluster)] * _is_address(config.cluster)
+    entries += [("eval_env", config.eval_env)] * _imports_eval_env(config)
+    return entries + [entry for stage in config.earlier_stages().values() for entry in entries_of(stage, target)]
 
 
 class Reopening:
@@ -39,7 +41,7 @@ class Reopening:
         self.inherited: Mapping[str, Any] = {}  # the saved `env.*` settings that the target gets
 
     def ask_target(self, given: object, env: Mapping[str, Any]) -> None:
-        """`given` and `env` are the target and the `env.*` settings in the call."""
+        """Ask to make the run's environment. `given` and `env` are the target and the `env.*` settings in the call."""
         saved = self.saved
         known = self._knows("target", saved.target, saved.env)
         if given is None and saved.target is None:
@@ -58,16 +60,29 @@ class Reopening:
             self._unnamed |= ({} if given is None else {"target": target.name}) | {"env": unnamed}
 
     def ask_imitation(self, env: Mapping[str, Any]) -> None:
-        """`env` is `imitate.env.*` in the call."""
-        saved = self.saved
-        if saved.imitate and not self._knows("target", saved.target, saved.imitation_env):
-            risky = self._target.needing_trust(saved.imitate.env) if self._target else saved.imitate.env
-            self._unnamed |= _part("imitate.env", _beyond(risky, env))
+        """Ask to make the imitation's environment. `env` is `imitate.env.*` in the call."""
+        if self.saved.imitate:
+            self._ask_env("imitate.env", self.saved.imitation_env, self.saved.imitate.env, env)
 
-    def ask_modules(self, given: Modules, roles: Iterable[str]) -> None:
-        for role, name in importable_names(self.saved, roles).items():
+    def ask_earlier_env(self, stage: RunConfig, env: Mapping[str, Any]) -> None:
+        """Ask to make an earlier stage's environment. `env` has those of its settings that the call names."""
+        self._ask_env(f"earlier.{stage.stage}.env", stage.env, stage.env, env)
+
+    def _ask_env(self, key: str, whole: Mapping[str, Any], own: Mapping[str, Any], named: Mapping[str, Any]) -> None:
+        if not self._knows("target", self.saved.target, whole):
+            self._unnamed |= _part(key, _beyond(self._target.needing_trust(own) if self._target else own, named))
+
+    def ask_modules(self, given: Modules, roles: Iterable[str], earlier: RunConfig | None = None) -> None:
+        """Ask to import the code of those roles that the call doesn't give, for the last stage or an earlier one."""
+        for role, name in importable_names(earlier or self.saved, roles).items():
             if getattr(given, role) is None and not self._knows(role, name):
-                self._unnamed[role] = name
+                self._unnamed[
+                    role if earlier is None else ".".join(["earlier", str(earlier.stage), *SETTINGS[role]])
+                ] = name
+
+    def ask_eval_env(self) -> None:
+        if _imports_eval_env(self.saved) and not self._knows("eval_env", self.saved.eval_env):
+            self._unnamed["eval_env"] = self.saved.eval_env
 
     def ask_cluster(self) -> None:
         if _is_address(self.saved.cluster) and not self._knows("cluster", self.saved.cluster):
@@ -84,8 +99,12 @@ class Reopening:
         return self._target
 
     def _knows(self, *entry: Any) -> bool:
-        """Only the first learner's machine has the record."""
+        """Ask the first learner, as only its machine has the record."""
         return self._group.broadcast(lambda: record.knows(self._marker.id, entry))
+
+
+def _imports_eval_env(config: RunConfig) -> bool:
+    return config.eval_env is not None and not (names_no_code(config.eval_env) or config.eval_env.startswith("<"))
 
 
 def _is_address(cluster: str | None) -> bool:
@@ -93,7 +112,7 @@ def _is_address(cluster: str | None) -> bool:
 
 
 def _beyond(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved settings that are left when the given ones are merged over them."""
+    """Return the saved settings that are left when the given ones are merged over them."""
     left = {}
     for key, value in saved.items():
         if key not in given:
