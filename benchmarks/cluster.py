@@ -20,7 +20,7 @@ TASKS = {"gym:Acrobot-v1": {}, "go1-walk": {}, "mahjong": {"imitate": None, "alg
 
 def collection_rate(target: str, **settings) -> float:
     config, *rest, _ = configure(target, TASKS[target] | {"workers": 2, "compile": "off"} | settings)
-    with launched(config, *rest, SINGLE_LEARNER) as site, site.assembled(config) as loop:
+    with launched(config, *rest, SINGLE_LEARNER) as learners, learners.assembled(config) as loop:
         loop.source.next()
         started, steps = time.perf_counter(), 0
         while time.perf_counter() < started + SECONDS:
