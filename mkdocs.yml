@@ -69,6 +69,7 @@ nav:
           - reports.md
           - exports.md
       - Your own code:
+          - callbacks.md
           - extending.md
           - algorithms.md
       - Speed and scale:

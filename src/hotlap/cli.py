@@ -178,7 +178,7 @@ def _repeating_the_command() -> Iterator[None]:
 
 
 def _tell(message: str) -> None:
-    """A message may quote someone else's file, so its control characters must not reach the terminal."""
+    """Print a message with its control characters escaped, as it may quote someone else's file."""
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], message)
     with contextlib.suppress(OSError):  # the terminal may be gone
         print(text, file=sys.stderr)  # which is looked up each time, as the live display replaces it
@@ -190,7 +190,7 @@ class _WarningPrinter(logging.Handler):
 
 
 def _run_command() -> None:
-    """Also report a full disk or a read-only folder as one error, wherever it was met."""
+    """Run the command, and report a full disk or a read-only folder as one error, wherever it was met."""
     try:
         try:
             app(prog_name="hotlap")
@@ -207,7 +207,7 @@ def _run_command() -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try again on its way out, print the failure and change the exit status."""
+    """Discard output that can't be written. Python would try again on its way out, and change the exit status."""
     for stream in (sys.stdout, sys.stderr):
         try:
             if stream is not None:

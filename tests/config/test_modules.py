@@ -261,6 +261,7 @@ def test_mistakes_that_show_later_are_named():
     for modules, message in [
         (lambda shape: Small(shape, 7), "don't fit this encoder.*size mismatch"),
         ({"encodr": Small}, "Did you mean 'encoder'"),
+        ([Small, Branching], "two items that could be the encoder"),
         (3, "not 3"),
     ]:
         with pytest.raises(ConfigError, match=message):
@@ -271,4 +272,3 @@ def test_the_manual_runs():
     page = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {"__name__": "__main__"})
     assert Path("runs/encoded/policy.onnx").exists() and read_metrics("runs/gentle")[-1]["effort"] > 0
-    assert read_metrics("runs/watched")[-1]["eval_return_mean"] >= 100

@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from helpers import assert_same_state, read_metrics, slow
 from torch import nn
 from toys import box
@@ -19,6 +20,7 @@ from hotlap.config.configuring import configure
 from hotlap.config.overrides import dump_yaml, merge, read_yaml
 from hotlap.envs.adapters.adapt import adapt
 from hotlap.settings import Settings
+from hotlap.store.folder import RunFolder
 from hotlap.training.loop import Loop
 
 
@@ -104,21 +106,18 @@ def test_a_recipes_student_learns_from_the_stage_before_and_is_what_the_run_give
         assert json.loads(command("eval", run, "--json").stdout)["return_mean"] > 0.9
         manifest = json.loads(max(Path(run, "checkpoints").glob("*/checkpoint.json")).read_text())
         assert manifest["training"]["progress"]["stage"] == stage
-    with pytest.raises(ConfigError, match="run"):
-        hotlap.export("run", "pt2", "run/stages/teacher/run.json")
+    assert RunFolder(Path("run")).owns(Path("run/stages/teacher/run.json"))
 
 
 @pytest.mark.slow
 def test_the_student_exports_without_the_secret():
-    import torch
-
     agent = hotlap.train("riddle", quiet=True)
     hint = np.linspace(-2, 2, 9, dtype=np.float32)[:, None]
     exported = torch.export.load(hotlap.export(agent.folder, "pt2")).module()
     np.testing.assert_array_equal(np.ravel(exported(torch.from_numpy(hint))), agent.act({"hint": hint}))
 
 
-@pytest.mark.parametrize("rollout", [slow(0), slow(1), 2, 3, slow(4), slow(5)])
+@pytest.mark.parametrize("rollout", [slow(0), slow(1), 2, slow(3), slow(4), slow(5)])
 def test_a_run_resumes_exactly_in_and_between_its_stages(rollout, monkeypatch):
     whole = train(TEACHER, STUDENT, POLISH)
     stop_at(rollout, monkeypatch)

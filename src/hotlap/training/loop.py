@@ -111,10 +111,10 @@ class Loop:
             raise ConfigError("num_envs in config.yaml differs from the checkpoint's. Change it back.")
         if checkpoint.networks != policy.networks:
             raise ConfigError("algo.* in config.yaml describes other networks than the checkpoint's. Change it back.")
-        if (stage := checkpoint.training["progress"].get("stage")) not in (None, self.config.stage):
-            raise ConfigError(f"{checkpoint.path} is of the stage '{stage}', but config.yaml is for another.")
         checkpoint.fill(policy)
         training = checkpoint.training_for(self.algorithm)
+        if (stage := Progress(**training["progress"]).stage) not in (None, self.config.stage):
+            raise ConfigError(f"{checkpoint.path} is of the stage '{stage}', but config.yaml is for another.")
         self.agree(Order.RESTORE_LEARNER)
         self._restore_learner(self._group.broadcast(lambda: (policy.state_dict(), training | {"source": None}))[1])
         if self.progress.step:
