@@ -213,7 +213,8 @@ class RunConfig(Settings):
 
     def earlier_stages(self) -> dict[str, Self]:
         """Return the config of each of the `earlier` stages, in order. A user's algorithm is not yet checked."""
-        shared = self.model_dump(include=set(WHOLE_RUN_KEYS)) | {"earlier": {}, "imitate": None, "eval_env": None}
+        shared: dict[str, Any] = self.model_dump(include=set(WHOLE_RUN_KEYS))
+        shared |= {"earlier": {}, "imitate": None, "eval_env": None}
         return {
             name: validate(type(self), values | shared | {"stage": name}, f"earlier.{name}.").with_changes(
                 self._changes_under(f"earlier.{name}.")
