@@ -113,12 +113,12 @@ def _own_imports(monkeypatch):
 
 def follow(page, command, shorten=shortened):
     provide(page)
-    printed = []
+    printed, names = [], {"__name__": "__main__"}  # A page's blocks build on one another, as in one script.
     for language, text, name in blocks(page):
         if name:
             Path(name).write_text(text, encoding="utf-8")
         elif language == "python":
-            exec(re.sub(r"steps=500_000", "steps=1", text), {"__name__": "__main__"})
+            exec(re.sub(r"steps=500_000", "steps=1", text), names)
         for words in commands(text):
             # MuJoCo picks its way to draw when it is imported, so a robot's film needs a process of its own.
             fresh = words[0] == "play" and page in ("locomotion.md", "own-robot.md")
