@@ -17,9 +17,10 @@ PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """\
 # Reference of settings
 
-This page lists every key of `hotlap train` except `out`, which names the run folder. [Settings](settings.md) says how
-to give them, and [concepts](concepts.md) defines words such as slot and rollout. A recipe has defaults of its own,
-which its run's `config.yaml` shows. `make docs` writes this page from the config classes.
+This page lists every key of `hotlap train` except `out`, which names the run folder, and a file's list of
+[`stages`](imitation.md#a-list-of-stages). [Settings](settings.md) says how to give them, and [concepts](concepts.md)
+defines words such as slot and rollout. A recipe has defaults of its own, which its run's `config.yaml` shows.
+`make docs` writes this page from the config classes.
 """
 SCHEDULES = """\
 [schedules](ppo.md#schedules). Where a key above takes a schedule, give these in place of a number, as in
