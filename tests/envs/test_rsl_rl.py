@@ -8,6 +8,7 @@ from helpers import TINY, assert_same_state, engine, read_metrics
 import hotlap
 from hotlap import ConfigError, RunError
 from hotlap.analysis.checking import check_target
+from hotlap.collect.base import position_only
 from hotlap.deploy.deployed import Deployed
 from hotlap.envs.adapters.adapt import adapt
 
@@ -200,7 +201,7 @@ def test_resuming_restores_the_counters_that_curricula_follow():
 
 def test_the_step_counter_follows_from_the_steps_if_it_was_not_saved():
     env = Wrapped()
-    engine(lambda: env)[0].load_state_dict({"env": None, "env_steps": 24, "noise": 3})
+    engine(lambda: env)[0].load_state_dict(position_only({"env_steps": 24, "noise": 3}))
     assert env.unwrapped.common_step_counter == 24
 
 
