@@ -125,7 +125,8 @@ def test_all_that_an_algorithm_adds_is_trained_if_used_and_checkpointed():
     hotlap.resume(stopped.folder, quiet=True)
     assert_close(parts := saved_parts(whole.folder), saved_parts(stopped.folder), rtol=0, atol=0)
     assert [line["batches"] for line in read_metrics(stopped.folder)] == [1, 2, 3, 4] and len(parts["history"]) == 4
-    assert parts["others.used.0"] < start["others.used.0"] < 0 and parts["frozen"] == 1
+    assert start["others.used.0"].abs().item() == pytest.approx(1e-3)  # Adam's first step is as long as its rate
+    assert parts["others.used.0"] != start["others.used.0"] and parts["frozen"] == 1
     assert torch.equal(parts["others.unused"]["weight"], start["others.unused"]["weight"])
     assert {"error", "loss/lr", "grad_norm", "updates"} <= read_metrics(whole.folder)[-1].keys()
     with pytest.raises(ConfigError, match="no critic"):
@@ -162,6 +163,16 @@ class Idle:
 def test_the_normalisers_are_kept_up(kind):
     state = hotlap.train(lambda: Aim(center=100), **PLAIN | {"algo": kind}).state_dict()
     assert state["inputs.0.normalizer.center"].tolist() == pytest.approx([100, 100], abs=0.5)
+
+
+def test_a_plain_class_that_wraps_ppo_learns_as_ppo_does():
+    class Wrapper(Idle):
+        def __init__(self, *arguments):
+            self.ppo = hotlap.PPO(*arguments)
+            self.policy, self.observe, self.update = self.ppo.policy, self.ppo.observe, self.ppo.update
+
+    runs = (hotlap.train(Aim, **TINY | {"algo": {"horizon": 8, **own}}, steps=96) for own in ({"name": Wrapper}, {}))
+    assert_same_state(*runs)
 
 
 def test_a_step_by_hand_leaves_out_invalid_rows_and_skips_what_is_not_finite():

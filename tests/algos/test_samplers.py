@@ -46,7 +46,8 @@ def rows_of(ppo, reward, valid=None, progress=0):
     outcomes |= {"terminated": never, "truncated": never, "valid": ~never if valid is None else torch.tensor(valid)}
     columns = {name: each for name, each in ppo.estimate(hotlap.Outcomes(**outcomes)).items() if each.ndim}
     batch = SimpleNamespace(obs={"obs": outcomes["value"]}, action=reward, extras={}, action_mask=None, memories=None)
-    ppo._sampler.start(rollout := FlatRollout(batch, columns, ppo._layout), progress)
+    ppo._sampler.start(rollout := FlatRollout(batch, columns, ppo._layout))
+    ppo.run_progress = progress
     return rollout.columns
 
 

@@ -81,7 +81,7 @@ class Algorithm(metaclass=_FinishedAfterInit):
 
     def run_iteration(self, batch: Batch, progress: float) -> dict[str, Any]:
         """Do all that the loop asks for one batch, and return its metrics."""
-        self.steps_taken, self.run_progress = self.steps_taken + batch.steps + batch.steps_elsewhere, progress
+        self.steps_taken += batch.steps + batch.steps_elsewhere
         scheduled = self._follow_schedules(progress)
         self._count_observations(batch)
         self.observe(batch)
@@ -143,7 +143,8 @@ class Algorithm(metaclass=_FinishedAfterInit):
         self.explore()
 
     def _follow_schedules(self, progress: float) -> dict[str, float]:
-        """Return the value of each setting that was given a schedule."""
+        """Set the rates and the scheduled settings for that share of the run, and return the latter."""
+        self.run_progress = progress
         values = {name: schedule.at(progress) for name, schedule in self._schedules.items()}
         for name in values.keys() - {"lr"}:
             getattr(self.config, name).fill_(values[name])

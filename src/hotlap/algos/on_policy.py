@@ -72,14 +72,14 @@ class OnPolicy(Algorithm):
 
     def minibatches(self) -> Iterator[Selection]:
         """Yield the minibatches of one epoch over the rollout, each to be passed to an `Update`."""
-        return self._sampler.epoch()
+        return self._sampler.epoch(self.run_progress)
 
     @torch.no_grad()
     def observe(self, batch: Batch) -> None:
         results = self._estimator(batch)
         self._rollout_metrics = {name: results.pop(name) for name in list(results) if results[name].ndim == 0}
         rollout = FlatRollout(batch, results | self.extra_columns(batch), self._layout)
-        self._sampler.start(rollout, self.run_progress)
+        self._sampler.start(rollout)
 
     def update_metrics(self) -> dict[str, Tensor]:
         return super().update_metrics() | self._rollout_metrics | self._sampler.metrics

@@ -5,6 +5,7 @@ from typing import Any
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.base import Algorithm
 from hotlap.data.batch import Batch
+from hotlap.nn.normalizer import Moments
 from hotlap.nn.policy import Policy
 
 METHODS = ("observe", "update", "state_dict", "load_state_dict")
@@ -20,7 +21,10 @@ class PlainAlgorithm(Algorithm):
         self._inner, self._keeps_statistics = kind(policy, self.config, accel, seed), True
 
     def observe(self, batch: Batch) -> None:
+        counted = self._rows_counted()
         self._inner.observe(batch)
+        if self._keeps_statistics and self._rows_counted() == counted:  # a class that wraps a PPO has counted them
+            super()._count_observations(batch)
 
     def update(self, progress: float) -> Any:
         return self._inner.update(progress)
@@ -33,8 +37,10 @@ class PlainAlgorithm(Algorithm):
         self._keeps_statistics = state["keeps_statistics"]
 
     def _count_observations(self, batch: Batch) -> None:
-        if self._keeps_statistics:
-            super()._count_observations(batch)
+        """`observe` does this, once it is known that the class doesn't."""
+
+    def _rows_counted(self) -> float:
+        return sum(float(each.count) for each in self.policy.inputs.modules() if isinstance(each, Moments))
 
     def _refresh_normalizers(self) -> None:
         if self._keeps_statistics:

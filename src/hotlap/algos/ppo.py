@@ -101,6 +101,7 @@ class PPO(OnPolicy):
 
     def update(self, progress: float) -> Named:
         """Pass over the rollout `epochs` times, with one optimiser step for each minibatch."""
+        self._follow_schedules(progress)  # here too, as a subclass or a wrapper may pass a progress of its own
         for _ in range(self.config.epochs):
             for rows in self.minibatches():
                 self._gradient_step(rows)

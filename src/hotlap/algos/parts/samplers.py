@@ -36,11 +36,12 @@ class Sampler:
         """Within the compiled estimate: return the rows [T, slots] to learn from."""
         return outcomes.valid
 
-    def start(self, rollout: FlatRollout, progress: float) -> None:
+    def start(self, rollout: FlatRollout) -> None:
         """Begin on a new rollout."""
         self.rollout, self._generator = rollout, self._shuffles.next()
 
-    def epoch(self) -> Iterator[Selection]:
+    def epoch(self, progress: float) -> Iterator[Selection]:
+        """Yield the minibatches of one pass, after that share of the run."""
         for index in self._indices():
             yield Selection(self.rollout, index)
 
@@ -77,8 +78,8 @@ class FilteredSampler(Sampler):
         self.metrics["kept_share"].copy_(masked_mean(used.float(), valid, group.all_reduce))
         return used
 
-    def start(self, rollout: FlatRollout, progress: float) -> None:
-        super().start(rollout, progress)
+    def start(self, rollout: FlatRollout) -> None:
+        super().start(rollout)
         self._kept = rollout.columns["used"].nonzero().flatten()  # the rollout's only host read
         self._count = max(1, *self._group.all_gather(math.ceil(len(self._kept) / self.size)))
 
@@ -114,11 +115,11 @@ class RefreshingSampler(Sampler):
         self._ratio.fill_(1)
         return outcomes.valid
 
-    def start(self, rollout: FlatRollout, progress: float) -> None:
-        super().start(rollout, progress)
+    def epoch(self, progress: float) -> Iterator[Selection]:
         if self._config.priority:
             first = self._config.priority_beta
             self.metrics["priority_beta"] = self._beta.fill_(first + (1 - first) * progress)
+        return super().epoch(progress)
 
     def record(self, index: Tensor, used: Tensor, value: Tensor, ratio: Tensor) -> None:
         index = torch.where(used & value.isfinite() & ratio.isfinite(), index, len(self._value) - 1)
