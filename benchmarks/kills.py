@@ -4,6 +4,7 @@ Each run must recover, or fail promptly so that `resume` finishes it, and leave 
 """
 
 import argparse
+import os
 import random
 import subprocess
 import sys
@@ -21,16 +22,19 @@ VICTIMS = ("collector", "actor", "learner 1", "learner 0", "node")
 
 
 def workers() -> list[psutil.Process]:
+    """Find this benchmark's workers, and no other run's, by a variable that they inherit wherever Ray starts them."""
     found = []
-    for process in psutil.process_iter(["cmdline"]):
-        if "hotlap.distributed.serving" in (process.info["cmdline"] or ()):
+    for process in psutil.process_iter(["cmdline", "environ"]):
+        is_ours = (process.info["environ"] or {}).get("KILLS_BENCHMARK") == str(os.getpid())
+        if is_ours and "hotlap.distributed.serving" in (process.info["cmdline"] or ()):
             found.append(process)
     return found
 
 
 def command(*arguments: object) -> subprocess.Popen:
     line = [sys.executable, "-m", "hotlap", *map(str, arguments)]
-    return subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    variables = os.environ | {"KILLS_BENCHMARK": str(os.getpid())}
+    return subprocess.Popen(line, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 
 def kill(victim: str, run: subprocess.Popen, cluster: Cluster, rng: random.Random) -> None:

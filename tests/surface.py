@@ -41,9 +41,23 @@ def members(name, kind):
 
 
 DOCUMENTED_METHODS = {
-    "Agent": ("act", "value", "state_dict"),
+    "Agent": ("act", "value", "state_dict", "seed"),
+    "Algorithm": ("__init__", "observe", "update", "explore", "state_dict", "load_state_dict"),
+    "DQN": ("critic_targets", "critic_loss"),
+    "LiveRun": ("log", "save", "call_envs"),
+    "OffPolicy": ("learn", "normal"),
+    "OnPolicy": ("estimate", "extra_columns", "minibatches"),
+    "Policy": (
+        *("forward", "forward_with_value", "value", "action", "sample", "q_values", "critic_features"),
+        *("actor_parameters", "critic_parameters", "set_exploration"),
+    ),
+    "Replay": ("__init__", "add", "sample"),
+    "SAC": ("critic_targets", "critic_error", "critic_loss", "actor_loss"),
+    "TargetNetwork": ("__init__", "follow"),
+    "Adam": ("__init__",),
+    "Update": ("__init__", "__call__"),
     "ContinuousAction": ("between",),
-    "Env": ("reset", "step", "state_dict", "load_state_dict", "render", "show", "close"),
+    "Env": ("reset", "step", "state_dict", "load_state_dict", "render", "show", "close", "call_envs"),
     "PPO": ("loss", "observe", "update", "state_dict", "load_state_dict"),
     "Step": ("first",),
 }

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import TINY, assert_same_state, off_policy, read_metrics, tiny
+from helpers import TINY, assert_same_state, engine, off_policy, read_metrics, tiny
 from test_dqn import constant
 from toys import Aim, Counter, Echo, box
 
 import hotlap
 from hotlap import ConfigError, RunError
+from hotlap.algos.bc import BC
 from hotlap.ops.losses import categorical_kl, gaussian_kl
 from hotlap.training.loop import Loop
 
@@ -170,3 +171,10 @@ def test_a_run_with_imitation_resumes_exactly_from_either_stage(stopped_at, monk
         hotlap.train(Aim, **settings | {"quiet": False}, out="run")
     assert capsys.readouterr().err.endswith("hotlap resume run\n")
     assert_same_state(hotlap.resume("run", quiet=True), whole)
+
+
+def test_recorded_moves_are_the_labels_wherever_the_classes_start():
+    collector, ppo = engine(Echo)
+    clone = BC(ppo.policy, hotlap.BCConfig(horizon=8).resolved_for(ppo.policy, 1000), ppo.accel, seed=0)
+    batch = collector.next()
+    assert torch.equal(clone.extra_columns(batch)["label"].argmax(-1), batch.action)

@@ -61,6 +61,11 @@ def test_it_learns_to_aim_within_lopsided_bounds():
     assert (np.abs(agent.act(points) - Aim.best(points)) / [1, 25]).mean() < 0.06
 
 
+@pytest.mark.parametrize(("given", "bounds"), [(2, (2,)), ("1, 2.5", (1, 2.5)), ([3], (3,))])
+def test_action_bounds_are_taken_as_typed(given, bounds):
+    assert hotlap.TD3Config(action_bounds=given).networks.action_bounds == bounds
+
+
 def test_discrete_actions_are_refused():
     with pytest.raises(hotlap.ConfigError, match="continuous actions, as does TD3"):
         hotlap.train(Echo, **tiny("td3"))

@@ -49,7 +49,7 @@ class Workload:
 def choose_device(setting: str, key: str = "device") -> str:
     """Resolve `auto` to CUDA if there is a GPU. `key` is the setting's name, for the error message."""
     if setting == "cuda" and not torch.cuda.is_available():
-        raise ConfigError(f"{key}=cuda, but PyTorch finds no CUDA device. The README says how to get a CUDA build.")
+        raise ConfigError(f"{key}=cuda, but PyTorch finds no CUDA device. The quick start says how to get a build.")
     return setting if setting != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
 
 

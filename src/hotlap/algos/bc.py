@@ -34,7 +34,7 @@ class BCConfig(PPOConfig):
 
     name: Any = "bc"
     teacher: Any = None
-    """A run folder, a function, `package.module:function` or a recipe's own. Only a name is saved."""
+    """Whom to imitate: a run folder, a function, `package.module:function` or a recipe's bot. Only a name is saved."""
     anchor: Annotated[Real, Field(ge=0, le=0)] = 0.0
     epochs: Count = 4
     minibatches: Count = 8
@@ -76,7 +76,9 @@ class BC(PPO):
     def extra_columns(self, batch: Batch) -> Named:
         if self._teacher is not None:
             return {"label": self._teacher.labels(batch)}
-        label = label_of(self.policy.head, [batch.action.flatten(0, 1)])
+        head, action = self.policy.head, batch.action.flatten(0, 1)
+        control = head.control(batch.reward.new_zeros(len(action), head.width), action)[0]
+        label = label_of(head, control.values() if isinstance(control, dict) else [control])
         return {"label": label.unflatten(0, batch.valid.shape)}
 
     def _objective(self, rows: Minibatch) -> tuple[Tensor, Named]:

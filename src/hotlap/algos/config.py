@@ -48,13 +48,13 @@ class AlgorithmConfig(Settings):
 
     name: Any = None
     lr: ScheduledFraction = 1e-3
-    """The learning rate at the start, for every network and for SAC's temperature. It may be a schedule."""
+    """The learning rate at the start, for everything that is trained. It may be a schedule."""
     gamma: Fraction = 0.99
-    """The discount. Short PettingZoo episodes lower its default."""
+    """The discount of future rewards. Short PettingZoo episodes lower its default."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """Of the rate. `linear` and `cosine` fall to zero at `steps`."""
+    """How the learning rate changes. `linear` and `cosine` fall to zero at `steps`."""
     horizon: Count = 64
-    """Steps of each slot per rollout."""
+    """The steps of each slot in a rollout."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {}
     """Defaults for the run's other settings, such as `steps` and `model`, beneath a recipe's and the user's."""

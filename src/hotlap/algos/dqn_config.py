@@ -26,28 +26,28 @@ class DQNConfig(OffPolicyConfig):
     n_step: Annotated[Count, Field(le=256)] = 3
     tau: Annotated[Positive, Field(le=1)] = 1.0
     target_every: Count = 128
-    """Updates between moves of the target network."""
+    """The updates between two moves of the target network."""
     max_grad_norm: Positive | None = 10.0
     double: bool = True
-    """The trained network chooses the target's action."""
+    """Let the trained network choose the action that the target network values."""
     dueling: bool = True
-    """Values are a state's value plus centred advantages."""
+    """Compute action values as a state's value plus centred advantages."""
     epsilon_start: Fraction = 1.0
-    """The first chance that a row explores."""
+    """The chance that a row explores at the start."""
     epsilon_end: Fraction = 0.04
-    """The last."""
+    """The chance that a row explores after `epsilon_steps`."""
     epsilon_steps: Count | Literal["auto"] = "auto"
-    """Steps over which it falls, in a line. `auto` is 16% of `steps`."""
+    """The steps over which the chance of exploring falls, in a line. `auto` is 16% of `steps`."""
     temperature: Positive | None = None
     """A row that explores draws from softmax(values / temperature), and with none, uniformly."""
     top_p: Annotated[Positive, Field(le=1)] = 1.0
-    """Draw only among the likeliest actions that together have this probability."""
+    """An exploring row draws only among the likeliest actions that together have this probability."""
     monte_carlo: bool = False
     """Targets are returns to the episode's end, in place of `n_step`. Only a time limit bootstraps."""
     cql: NonNegative = 0.0
-    """Weight of the conservative term: the log-sum-exp of legal values, less the taken action's."""
+    """The weight of the conservative term, which is the log-sum-exp of the legal values less the taken action's."""
     anchor: NonNegative = 0.0
-    """Weight of the KL divergence from the weights that `init` or `imitate` start from."""
+    """The weight of the KL divergence from the policy that `init` or `imitate` starts from."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {
         "steps": 100_000,

@@ -18,21 +18,21 @@ class OffPolicyConfig(AlgorithmConfig):
     """The settings that every `OffPolicy` algorithm has."""
 
     horizon: Count | Literal["auto"] = "auto"  # type: ignore[assignment]
-    """Steps of each slot between bursts of updates. `auto` makes that 64 rows, or one step."""
+    """The steps of each slot between two bursts of updates. `auto` makes that 64 rows in all, or one step."""
     batch_size: Annotated[Count, Field(le=2**20)] = 256
-    """Rows in an update."""
+    """The rows in an update."""
     updates_per_step: Annotated[Positive, Field(le=1024)] = 1.0
-    """Updates for each step of the whole batch of slots. Invalid rows earn none."""
+    """The updates for each step of all slots together. Invalid rows earn none."""
     warmup_steps: Annotated[Integer, Field(ge=0)] = 1000
-    """Steps with no updates, in which every row explores."""
+    """The first steps, in which nothing is learned and every row explores."""
     buffer_size: Count | Literal["auto"] = "auto"
-    """Observations in replay. `auto` is 1M, or as many as fit in 2 GB."""
+    """The observations that replay keeps. `auto` is 1M, or as many as fit in 2 GB."""
     n_step: Annotated[Count, Field(le=256)] = 1
-    """Rewards in a target. They stop at an episode's end; a time limit bootstraps from the final observation."""
+    """The rewards that a target sums before it bootstraps. They stop at an episode's end."""
     tau: Annotated[Positive, Field(le=1)] = 0.005
-    """How far target networks move towards the trained ones."""
+    """The share of the way that target networks move towards the trained ones each time."""
     max_grad_norm: Positive | None = None
-    """Limit on the norm of each optimiser's gradient."""
+    """The limit on the norm of each optimiser's gradient."""
     normalize_reward: bool = False
     """Scale rewards so that the largest discounted return so far is 10."""
 

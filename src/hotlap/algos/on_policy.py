@@ -23,11 +23,11 @@ class OnPolicyConfig(AlgorithmConfig):
     """The settings that every `OnPolicy` algorithm has."""
 
     epochs: Count = 5
-    """Passes over a rollout."""
+    """The passes over each rollout."""
     minibatches: Count = 4
-    """Optimiser steps per pass."""
+    """The optimiser steps in each pass."""
     max_grad_norm: Positive = 1.0
-    """Limit on the norm of the whole gradient."""
+    """The limit on the norm of the whole gradient."""
     normalize_reward: bool = True
     """Divide rewards by the running root mean square of discounted returns."""
 

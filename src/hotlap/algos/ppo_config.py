@@ -20,43 +20,43 @@ class PPOConfig(OnPolicyConfig):
 
     name: Any = "ppo"  # or an algorithm's class, or its name; only the name is saved
     schedule: Literal["constant", "linear", "cosine", "adaptive"] = "linear"  # type: ignore[assignment]
-    """Of the rate. `linear` and `cosine` fall to zero at `steps`."""
+    """How the learning rate changes. `linear` and `cosine` fall to zero at `steps`, and `adaptive` follows the KL."""
     target_kl: Positive = 0.01
     """`adaptive` divides the rate by 1.5 above twice this KL, and multiplies it below half, within 1e-5 to 1e-2."""
     gae_lambda: Fraction = 0.95
-    """GAE's trace decay."""
+    """How far advantages look ahead: 0 trusts the critic after one step, and 1 sums all the rewards."""
     granularity: Literal["auto", "transition", "trajectory"] = "auto"
     """Minibatches are made of single rows, or of segments, which memory needs."""
     segment: Count | Literal["auto"] = "auto"
-    """Steps in a segment: a divisor of `horizon`. `auto` is the largest that leaves one for every minibatch."""
+    """The steps in a segment, which divide `horizon`. `auto` is the most that leave one for every minibatch."""
     advantage_filter: Fraction = 0.0
-    """For `transition`: drop steps whose advantage is under this share of the largest."""
+    """For `transition`: drop the steps whose advantage is under this share of the largest."""
     priority: Fraction = 0.0
-    """For `trajectory`: the exponent of segments' priorities."""
+    """For `trajectory`: draw segments in proportion to their summed advantages, raised to this power."""
     priority_beta: Fraction = 0.4
-    """The first exponent of their importance weights."""
+    """The exponent of the importance weights that correct for `priority`. It rises from this to 1."""
     vtrace: bool = False
     """For `trajectory`: correct advantages by V-trace."""
     vtrace_rho: Positive = 1.0
-    """Its clip on errors."""
+    """V-trace's limit on the probability ratio that weighs each step's error."""
     vtrace_c: Positive = 1.0
-    """Its clip on the trace."""
+    """V-trace's limit on the probability ratio that carries errors back in time."""
     cpu_offload: bool = False
     """Keep a rollout's observations in pinned host memory, with the same results. It has never run on a GPU."""
     optimizer: Literal["adam", "adamw", "muon"] = "adam"
     """`muon` is for hidden matrices, with Adam for the rest. Rates suit all three alike."""
     weight_decay: Fraction | None = None
-    """For `muon`, and for `adamw`, where it defaults to 0.01."""
+    """The weight decay of `muon`, and of `adamw`, where it defaults to 0.01."""
     clip: ScheduledPositive = 0.2
-    """How far the probability ratio may profit from moving. It may be a schedule."""
+    """A change of an action's probability ratio beyond 1 ± this earns nothing more. It may be a schedule."""
     value_clip: Positive | None = None
-    """The same for the value, in normalised units."""
+    """A change of the value beyond this, in the critic's units, earns nothing more."""
     value_coef: NonNegative = 0.5
-    """Weight of the squared value error."""
+    """The weight of the squared value error."""
     entropy_coef: ScheduledNonNegative = 0.0
-    """Weight of the entropy bonus. It may be a schedule."""
+    """The weight of the entropy bonus, which keeps the policy exploring. It may be a schedule."""
     anchor: NonNegative = 0.0
-    """Weight of the KL divergence from the weights that `init` or `imitate` start from."""
+    """The weight of the KL divergence from the policy that `init` or `imitate` starts from."""
     normalize_advantage: bool = False
     """Standardise advantages over each rollout. Once a task is nearly solved, that scales noise up to the size of
     the rare failures that still need learning from."""

@@ -22,11 +22,11 @@ class PQNConfig(hotlap.OnPolicyConfig):
     q_lambda: float = Field(default=0.65, ge=0, le=1)
     """The decay of the trace in Q(λ) targets. With 0 they look one step ahead."""
     epsilon_start: float = Field(default=1.0, ge=0, le=1)
-    """The first chance that a row explores."""
+    """The chance that a row explores at the start."""
     epsilon_end: float = Field(default=0.05, ge=0, le=1)
-    """The last."""
+    """The chance that a row explores after `epsilon_share` of the run."""
     epsilon_share: float = Field(default=0.2, gt=0, le=1)
-    """The share of the run's steps over which it falls, in a line."""
+    """The share of the run's steps over which the chance of exploring falls, in a line."""
 
     default_num_envs: ClassVar[int] = 32
     run_defaults: ClassVar[Mapping[str, Any]] = {

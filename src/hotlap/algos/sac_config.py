@@ -18,24 +18,24 @@ class SACConfig(OffPolicyConfig):
 
     name: Any = "sac"
     actor_every: Count = 1
-    """Critic updates for each one of the actor."""
+    """The critics' updates for each one of the actor."""
     critics: Literal["min", "mean"] = "min"
     """With `min`, targets and the actor use the lower twin. With `mean`, each twin follows its own target, and the
     actor their mean."""
     atoms: Annotated[Count, Field(le=1024)] = 1
-    """With 1, the twin critics output values. With more, a distribution of returns."""
+    """With 1, the twin critics output values. With more, they output a distribution over that many returns."""
     value_range: Positive | None = None
     """The atoms span ± this, in the critics' units. By default they follow the returns and the entropy bonus."""
     initial_alpha: Positive = 1.0
-    """The temperature, which is then learned."""
+    """The first temperature, which weighs entropy against reward and is then learned."""
     target_entropy: Real = -1.0
-    """Per action dimension, of actions scaled to ±1."""
+    """The entropy that the temperature steers to, for each dimension of actions scaled to ±1."""
     action_bounds: Annotated[tuple[Positive, ...], Listed, Field(min_length=1)] | None = None
     """One number, or one per dimension: how many raw units actions reach to either side."""
     beta2: Annotated[Fraction, Field(lt=1)] = 0.999
-    """AdamW's."""
+    """The decay of Adam's running mean of squared gradients."""
     weight_decay: NonNegative = 0.0
-    """AdamW's."""
+    """Each step shrinks the weights by this times the learning rate."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {
         "steps": 100_000,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 import torch
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor
 
 import hotlap
@@ -19,9 +19,9 @@ class TD3Config(hotlap.OffPolicyConfig):
     target_noise: float = Field(default=0.2, ge=0)
     """The spread of the noise that is added to the target's actions."""
     target_noise_clip: float = Field(default=0.5, gt=0)
-    """The limit on that noise."""
+    """The limit on the noise that is added to the target's actions."""
     actor_every: int = Field(default=2, ge=1)
-    """Critic updates for each one of the actor and of the target networks."""
+    """The critics' updates for each one of the actor and of the target networks."""
     action_bounds: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=1)] | None = None
     """One number, or one per dimension: how many raw units actions reach to either side."""
 
@@ -29,6 +29,12 @@ class TD3Config(hotlap.OffPolicyConfig):
         "steps": 100_000,
         "model": {"hidden": (256, 256), "activation": "relu"},
     }
+
+    @field_validator("action_bounds", mode="before")
+    @classmethod
+    def one_or_several(cls, bounds: Any) -> Any:
+        """Accept `2` and `1,2`, as they are typed on the command line."""
+        return str(bounds).split(",") if isinstance(bounds, str | int | float) else bounds
 
     @property
     def networks(self) -> hotlap.Networks:

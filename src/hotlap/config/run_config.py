@@ -153,9 +153,9 @@ class RunConfig(Settings):
     eval_every: Count | None = None
     """Steps between evaluations during training."""
     eval_episodes: Count = 20
-    """Episodes in each of those."""
+    """The episodes in each periodic evaluation."""
     eval_env: str | None = None
-    """A factory or a target's name, on which those are played. It makes `eval_every` a tenth of `steps` by default."""
+    """A factory or a target for the periodic evaluations. With it, `eval_every` defaults to a tenth of `steps`."""
     stage: StageName | None = None
     """In config.yaml: the name of the stage that these settings are for, if the run listed `stages`."""
     earlier: dict[StageName, dict[str, JsonValue]] = Field(default_factory=dict)

@@ -14,7 +14,7 @@ ADAM_SIZE = 0.2  # the root mean square of Adam's steps, which lets one rate sui
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Moves the singular values of [..., rows, columns] to about 1, by Newton-Schulz iteration."""
+    """Move the singular values of [..., rows, columns] to about 1, by Newton-Schulz iteration."""
     if matrices.shape[-2] > matrices.shape[-1]:
         return orthogonalize(matrices.mT).mT
     (a, b, c), x = QUINTIC, matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)

@@ -19,12 +19,12 @@ class Outliers:
         self.largest: list[float] = []  # the largest magnitude of each of a few steps, in falling order
 
     def observe(self, reward: Tensor) -> None:
-        """reward: [T, slots]. A glitch often strikes all slots at once, so a step counts once."""
+        """Note the rewards [T, slots]. A glitch often strikes all slots at once, so a step counts once."""
         sizes = reward.abs().amax(1).topk(min(RECURRENCES, len(reward))).values.tolist()
         self.largest = sorted(self.largest + sizes, reverse=True)[:RECURRENCES]
 
     def cap(self, summed: float = 1) -> float:
-        """The limit on the magnitude of a sum of that many rewards. It is infinite while there is no outlier."""
+        """Return the limit on the magnitude of a sum of that many rewards, which is infinite with no outlier."""
         if len(self.largest) < RECURRENCES or not 0 < OUTLIER_RATIO * self.largest[-1] < self.largest[0]:
             return math.inf
         ordinary = max(size for size in self.largest if size <= OUTLIER_RATIO * self.largest[-1])

@@ -20,7 +20,7 @@ class SpikeLimit:
         self.peaks = torch.zeros(RECURRENCES, device=device)  # the largest sizes so far, one for each step of all slots
 
     def limited(self, reward: Tensor, usual_return: Tensor, group: LearnerGroup = SINGLE_LEARNER) -> Tensor:
-        """reward: [T, slots], and zero in invalid rows."""
+        """Note the rewards [T, slots], which are zero in invalid rows, and return them limited."""
         sizes = torch.cat([self.peaks, group.all_reduce_max(reward.abs().amax(1))])
         self.peaks.copy_(sizes.topk(RECURRENCES).values)
         # While rewards are still sparse, the smallest one so far stands in for the size that has recurred.

@@ -19,7 +19,7 @@ from hotlap.nn.policy import Policy
 
 
 class PolicyTeacher(FrozenPolicy):
-    """Labels are its deterministic actions."""
+    """A trained policy, whose deterministic actions are the labels."""
 
     def __init__(self, teacher: Policy, student: Policy, accel: Accelerator) -> None:
         require_same_spaces(teacher.spec, student.spec, teacher.actor_groups)
@@ -38,7 +38,7 @@ class PolicyTeacher(FrozenPolicy):
 
 
 class FunctionTeacher:
-    """Called like `Agent.act`, with a batch of raw observations and, if it has a parameter `mask`, their masks."""
+    """A function of a batch of raw observations, like `Agent.act`. If it has a parameter `mask`, it gets theirs."""
 
     def __init__(self, function: Callable[..., Any], student: Policy) -> None:
         self._function, self._student = function, student
@@ -58,7 +58,7 @@ class FunctionTeacher:
         return labels
 
     def _observations(self, groups: dict[str, np.ndarray], mask: np.ndarray | None) -> Any:
-        """Nested as the environment nests them, if the student reads them all."""
+        """Return the groups nested as the environment nests them, if the student reads them all."""
         spec = self._student.spec
         groups |= {MASK: mask} if mask is not None and MASK in spec.observations else {}
         if spec.observation_layout is None or groups.keys() != spec.observations.keys():

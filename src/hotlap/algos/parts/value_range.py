@@ -57,7 +57,7 @@ class ValueRange:
         self._twins.stretch.copy_(stretch.clamp(min=NARROWEST if self._config.value_range is None else 1))
 
     def record(self, probabilities: Tensor, positions: Tensor, discount: Tensor) -> None:
-        """Within each update, compiled. probabilities: [twins, n, atoms]; positions: [n, atoms], before stretching."""
+        """Within each compiled update, note how much mass [twins, n, atoms] lies at positions beyond the atoms."""
         beyond = (positions.abs() - self._twins.limit).clamp(min=0)
         lost = (probabilities * beyond).sum() / len(probabilities)
         self._clipping.add_(torch.stack([lost, (1 - discount).sum()]))

@@ -1,0 +1,84 @@
+target: null
+steps: 384
+seed: 0
+num_envs: 2
+algo:
+  name: fastsac
+  lr: 0.02
+  gamma: 0.97
+  schedule: constant
+  horizon: 64
+  batch_size: 16
+  updates_per_step: 0.25
+  warmup_steps: 128
+  buffer_size: 300
+  n_step: 1
+  tau: 0.125
+  max_grad_norm: null
+  normalize_reward: true
+  actor_every: 2
+  critics: mean
+  atoms: 101
+  value_range: null
+  initial_alpha: 0.001
+  target_entropy: 0.0
+  action_bounds: null
+  beta2: 0.95
+  weight_decay: 0.001
+model:
+  hidden: [4]
+  critic_hidden: null
+  activation: silu
+  layer_norm: true
+  memory: none
+  memory_size: 64
+  shared: false
+  share_encoders: true
+  actor_groups: [obs]
+  critic_groups: [obs]
+  cnn:
+    groups: []
+    layers: null
+    features: null
+    activation: relu
+  sets:
+    groups: []
+    types: {}
+    hidden: [64]
+    features: 64
+    activation: tanh
+    layer_norm: true
+    dropout: {}
+  resnet:
+    groups: []
+    blocks: 8
+    channels: 128
+    features: 256
+    scores: false
+  encoder: null
+  encoder_groups: null
+  normalize_obs: true
+  initial_std: 0.6
+env: {}
+opponent: self
+init: null
+imitate: null
+device: cpu
+precision: fp32
+compile: 'off'
+threads: 1
+workers: 0
+worker_gpus: 0.0
+worker_device: cpu
+worker_timeout: 60.0
+learners: 1
+learner_timeout: 120.0
+cluster: null
+cluster_learners: false
+cluster_timeout: 60.0
+max_restarts: 10
+subprocesses: false
+checkpoint_seconds: 60.0
+eval_every: null
+eval_episodes: 20
+eval_env: null

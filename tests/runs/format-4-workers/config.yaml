@@ -1,0 +1,89 @@
+target: null
+steps: 384
+seed: 0
+num_envs: 2
+algo:
+  name: ppo
+  lr: 0.02
+  gamma: 0.99
+  schedule: constant
+  horizon: 64
+  epochs: 5
+  minibatches: 4
+  max_grad_norm: 1.0
+  normalize_reward: true
+  target_kl: 0.01
+  gae_lambda: 0.95
+  granularity: transition
+  advantage_filter: 0.0
+  priority: 0.0
+  priority_beta: 0.4
+  vtrace: false
+  vtrace_rho: 1.0
+  vtrace_c: 1.0
+  cpu_offload: false
+  optimizer: adam
+  weight_decay: null
+  clip: 0.2
+  value_clip: null
+  value_coef: 0.5
+  entropy_coef: 0.0
+  anchor: 0.0
+  normalize_advantage: false
+model:
+  hidden: [4]
+  critic_hidden: null
+  activation: tanh
+  layer_norm: false
+  memory: none
+  memory_size: 64
+  shared: false
+  share_encoders: true
+  actor_groups: [obs]
+  critic_groups: [obs]
+  cnn:
+    groups: []
+    layers: null
+    features: null
+    activation: relu
+  sets:
+    groups: []
+    types: {}
+    hidden: [64]
+    features: 64
+    activation: tanh
+    layer_norm: true
+    dropout: {}
+  resnet:
+    groups: []
+    blocks: 8
+    channels: 128
+    features: 256
+    scores: false
+  encoder: null
+  encoder_groups: null
+  normalize_obs: true
+  initial_std: 0.6
+env: {}
+opponent: self
+init: null
+imitate: null
+device: cpu
+precision: fp32
+compile: 'off'
+threads: 1
+workers: 1
+worker_gpus: 0.0
+worker_device: cpu
+worker_timeout: 60.0
+learners: 1
+learner_timeout: 120.0
+cluster: null
+cluster_learners: false
+cluster_timeout: 60.0
+max_restarts: 10
+subprocesses: false
+checkpoint_seconds: 60.0
+eval_every: null
+eval_episodes: 20
+eval_env: null
