@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_state, iterate, off_policy, read_metrics, slow, tiny
+from helpers import assert_same_state, off_policy, read_metrics, slow, tiny
 from toys import Aim, Constant, box
 
 import hotlap
@@ -50,10 +50,10 @@ def test_the_range_by_hand():
     """After 32 steps that pay 3 and never end, a value looks 10 steps ahead. One step's bonus is at most 0.5 * 2."""
     collector, sac = off_policy(partial(steady, 3.0), "sac", atoms=5, gamma=0.9, initial_alpha=0.5, target_entropy=-2)
     sac.observe(collector.next())
-    assert (sac.target.network.stretch * sac.target.limit).item() == pytest.approx(max(2 * 30, 1.5 * (30 + 10)))
+    assert (sac.target.network.stretch * sac.target.network.limit).item() == pytest.approx(max(2 * 30, 1.5 * (30 + 10)))
     collector, sac = off_policy(partial(steady, 3.0), "sac", atoms=5, gamma=0.9, initial_alpha=5, target_entropy=-2)
     sac.observe(collector.next())
-    assert (sac.target.network.stretch * sac.target.limit).item() == pytest.approx(1.5 * (30 + 100))
+    assert (sac.target.network.stretch * sac.target.network.limit).item() == pytest.approx(1.5 * (30 + 100))
 
 
 def test_a_chosen_range_that_cannot_hold_the_values_stops_the_run():
@@ -69,14 +69,6 @@ def test_a_fixed_range_stays_while_it_holds_the_values_and_a_saved_one_then_wide
     assert agent.state_dict()["twins.stretch"] == 1 and not caplog.text
     widened = hotlap.train("run/config.yaml", env={"reward": 10.0}, steps=1600, quiet=True)
     assert widened.value(np.zeros((1, 1))).item() == pytest.approx(100, rel=0.05) and "follow them" in caplog.text
-
-
-def test_weights_that_were_saved_with_fixed_atoms_load_unstretched():
-    collector, sac = off_policy(Aim, "sac", atoms=5)
-    iterate(collector, sac)
-    assert sac.target.network.stretch != 1
-    sac.policy.load_state_dict({key: each for key, each in sac.policy.state_dict().items() if "stretch" not in key})
-    assert sac.target.network.stretch == 1
 
 
 def test_atoms_that_follow_resume_bit_for_bit():

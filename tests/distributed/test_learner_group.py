@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from helpers import engine, iterate, off_policy, weights
+from torch.utils._pytree import tree_leaves
 from toys import Aim, Echo, Scripted
 
 from hotlap.accel.accelerator import Accelerator
@@ -44,9 +45,8 @@ def lopsided(rank):
 
 
 def state_of(learner):
-    parts = learner.optimizers.values() if hasattr(learner, "optimizers") else [learner._optimizer]
-    tensors = [*learner.policy.state_dict().values(), *(each for part in parts for each in part.state_dict().values())]
-    return torch.cat([each.detach().double().flatten() for each in (*tensors, getattr(learner, "targets", tensors[0]))])
+    parts = [learner.policy, *learner._all_optimizers.values(), getattr(learner, "target", learner.policy)]
+    return torch.cat([each.detach().double().flatten() for part in parts for each in tree_leaves(part.state_dict())])
 
 
 def ppo_pair(group, **settings):
@@ -62,9 +62,10 @@ def ppo_pair(group, **settings):
         for _, acting in engines:
             acting.policy.load_state_dict(own.policy.state_dict())
         halves = [collector.next() for collector, _ in engines]
-        for learner in learners:
-            learner.observe(halves[group.rank] if learner is own else side_by_side(halves, torch.device("cpu")))
-        return [{name: value.item() for name, value in learner.update(0).items()} for learner in learners]
+        batches = {own: halves[group.rank], alone: side_by_side(halves, torch.device("cpu"))}
+        return [
+            {name: value.item() for name, value in each.run_iteration(batches[each], 0).items()} for each in learners
+        ]
 
     return own, alone, feed
 

@@ -122,8 +122,8 @@ def test_the_host_reads_once_per_step_and_never_in_an_update(horizon):
 
 
 def test_non_finite_gradients_are_skipped_and_stop_the_run(monkeypatch):
-    gradient = Adam.gradient
-    monkeypatch.setattr(Adam, "gradient", lambda self, loss: gradient(self, loss * math.inf))
+    apply = Adam.apply
+    monkeypatch.setattr(Adam, "apply", lambda self, gradient, wanted: apply(self, gradient * math.inf, wanted))
     collector, ppo = engine(Scripted)
     before = weights(ppo.policy)
     metrics = iterate(collector, ppo)

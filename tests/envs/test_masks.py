@@ -14,7 +14,7 @@ from toys import Scripted
 
 import hotlap
 from hotlap import ContinuousAction, DiscreteAction, MultiDiscreteAction
-from hotlap.nn.heads.stochastic import make_head
+from hotlap.nn.heads.stochastic import make_stochastic_head
 
 
 class Menu(gym.Env):
@@ -38,7 +38,7 @@ class Menu(gym.Env):
 @pytest.mark.parametrize("actions", [3, 1400])
 @pytest.mark.parametrize("legal", [1, 2])
 def test_illegal_actions_get_no_probability_gradient_or_entropy(actions, legal):
-    head = make_head(1, DiscreteAction(classes=actions), 1)
+    head = make_stochastic_head(1, DiscreteAction(classes=actions), 1)
     head.output.bias.data[legal:] = 1e6  # however much the network wants them
     logits = head(torch.zeros(500, 1), (torch.arange(actions) < legal).expand(500, -1))
     noise = torch.empty_like(logits)
@@ -57,7 +57,7 @@ def test_illegal_actions_get_no_probability_gradient_or_entropy(actions, legal):
 def test_each_choice_of_a_mixed_action_has_its_own_share_of_the_mask():
     several = MultiDiscreteAction(shape=(2,), classes=(2, 3), start=(5, -1))
     parts = {"several": several, "push": ContinuousAction.between([0], [4]), "one": DiscreteAction(classes=2, start=7)}
-    head, mask = make_head(1, parts, 1), torch.tensor([[0, 1, 0, 1, 1, 1, 0], [1, 1, 0, 0, 0, 1, 1]]).bool()
+    head, mask = make_stochastic_head(1, parts, 1), torch.tensor([[0, 1, 0, 1, 1, 1, 0], [1, 1, 0, 0, 0, 1, 1]]).bool()
     parameters = head(torch.zeros(2, 1), mask)[:1]
     action = head.mode(parameters)
     assert {name: part.tolist() for name, part in head.control(parameters, action)[0].items()} == {

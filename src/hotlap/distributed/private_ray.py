@@ -5,9 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+MAX_PARENT_BYTES = 24  # Ray's sockets lie about 78 bytes below, and a socket's whole path may have 103 on macOS.
+
 
 def main() -> None:
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
+    parent = None if len(tempfile.gettempdirb()) <= MAX_PARENT_BYTES else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True) as folder:
         # Without this file in the home folder, Ray asks cloud metadata addresses where it runs.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ["HOME"] = folder
