@@ -14,6 +14,7 @@ from toys import Aim, Echo, box
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import using_threads
 from hotlap.algos.parts.adam import Adam
+from hotlap.algos.parts.update import Update
 from hotlap.algos.registry import ALGORITHMS, IMITATION
 from hotlap.config.configuring import configure
 from hotlap.config.recipes import recipe_names
@@ -52,11 +53,22 @@ def test_the_gradient_of_an_extreme_reaches_its_winners(precision, device):
     assert accel.compile.graphs == 1
 
 
+def test_eager_bf16_sums_a_layer_norms_gradient_over_many_rows():
+    """Each of 4,096 rows adds 1 to the gradient of each of 16 biases, so their mean has the norm 4."""
+    network = nn.Sequential(nn.Linear(3, 16), nn.LayerNorm(16))
+    network[0].requires_grad_(False), network[1].weight.requires_grad_(False)
+    step = Update(lambda rows: (network(rows).float().sum(1), {}), Adam(network, 0.0), Accelerator(precision="bf16"))
+    step(torch.ones(4096, 3))
+    assert step.drain()[0]["grad_norm"].item() == 4
+
+
 def require_same_gradients(target, settings, precision, device, monkeypatch, imitating=False):
     """Both learn from one batch at a rate of zero, so Adam's first moments are the same sum of their gradients."""
     made, loops = [], []
     construct = Adam.__init__
     monkeypatch.setattr(Adam, "__init__", lambda self, *a, **k: made.append(self) or construct(self, *a, **k))
+    # The estimate of a rollout has no gradient, and would take as long to build as the update.
+    monkeypatch.setattr(Accelerator, "compile_alone", lambda self, step: step)
     with ExitStack() as stack:
         for mode in ("off", "default"):
             config, source, modules, _ = configure(target, settings | {"device": device, "precision": precision})

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hotlap.accel.compiler import Compiler, StepFunction
+from hotlap.accel.precision import bf16_scope
 from hotlap.accel.update import FusedUpdate, Step
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 
@@ -57,4 +58,4 @@ class Accelerator:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Return the context that gives forward passes the run's precision. Weights and optimisers stay in float32."""
-        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self._bf16 else nullcontext()
+        return bf16_scope(self.device, self.compile.mode == "off") if self._bf16 else nullcontext()
