@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from hotlap.accel import libraries
+from hotlap.accel.constants import Constants
 from hotlap.accel.cuda_graphs import KERNEL_MODES, Code, Replayed, refusal, summary
 from hotlap.accel.fingerprint import fingerprint
 from hotlap.errors import ConfigError
@@ -39,6 +40,9 @@ class Compiler:
         self.graphs = 0
         # This is told "compiling" and then "working", so that other learners know why they wait.
         self.announce: Callable[[str], None] = lambda state: None
+        self.watched: list[
+            object
+        ] = []  # A compiled step refuses to run once an attribute of these that it read is new.
 
     def __call__(self, step: StepFunction) -> StepFunction:
         return step if self.mode == "off" else cast(StepFunction, _CompiledStep(step, self))
@@ -53,10 +57,12 @@ class _CompiledStep:
         self._state: list[Tensor] = []
         self._layout: list[tuple] = []
         self._outputs: list[Any] = []  # This is how the outputs are nested, from `nesting`.
+        self._constants = Constants()
 
     def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
         if self._code is None:
             return self._step(*arguments) if self._compiler.mode == "off" else self._first_call(arguments)
+        self._constants.require_unchanged()
         tensors = flatten(arguments)
         if _layout(tensors) != self._layout:  # The generated code would not notice.
             raise ValueError(f"{self._step.__qualname__} was compiled for {self._layout}, not {_layout(tensors)}")
@@ -66,7 +72,7 @@ class _CompiledStep:
         started = time.perf_counter()
         self._compiler.announce("compiling")
         try:
-            with _garbage_kept():
+            with _garbage_kept(), self._constants.recorded(self._compiler.watched):
                 outputs = self._compile_and_run(arguments)
         except ConfigError:
             raise

@@ -1,5 +1,6 @@
 """The base of every algorithm."""
 
+import itertools
 from abc import ABCMeta, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -10,10 +11,13 @@ from torch import Tensor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.config import AlgorithmConfig
 from hotlap.algos.parts.adam import Adam
+from hotlap.algos.parts.added import AddedModules
 from hotlap.algos.parts.state import Parts
 from hotlap.algos.parts.update import Update
 from hotlap.algos.schedule import Schedule
 from hotlap.data.batch import Batch
+from hotlap.data.replay import Replay
+from hotlap.distributed.group import SINGLE_LEARNER
 from hotlap.errors import ConfigError
 from hotlap.nn.normalizer import pooled
 from hotlap.nn.policy import Policy
@@ -35,8 +39,8 @@ class Algorithm(metaclass=_FinishedAfterInit):
     """Learns a policy from batches of experience. A subclass gives `observe` and `update`, and a nested `Config`.
 
     The attributes that `__init__` sets are looked after. A module is moved to the device, starts alike on all learners,
-    and is trained by each `Update` whose loss depends on it. Modules, tensors, numbers and anything with a `state_dict`
-    are checkpointed. Optimisers follow the rate's schedule. The policy's normalisers are kept up too.
+    and is trained by the `Update` whose loss depends on it. Modules, tensors, plain data and anything with a
+    `state_dict` are checkpointed. Each `Adam` follows the rate's schedule. The policy's normalisers are kept up too.
 
     Attributes:
         policy: The networks that `Config.networks` asks for. Change their weights in place.
@@ -89,8 +93,10 @@ class Algorithm(metaclass=_FinishedAfterInit):
         if not isinstance(metrics, Mapping):
             raise ConfigError(f"An algorithm's `update` must return a dict of single numbers, not {metrics!r}.")
         self._refresh_normalizers()
+        if next(self._iterations).bit_count() == 1:  # ever more rarely, as the search takes time
+            self._require_parts_used()
         left = self.update_metrics() if "skipped_updates" not in metrics else {}
-        return {**left, **scheduled, **self.explore(), **metrics}
+        return {**left, **scheduled, **self._set_exploration(), **metrics}
 
     def update_metrics(self) -> Named:
         """Return the mean metrics of every `Update` since the last call, with the counts of steps taken and skipped.
@@ -128,19 +134,55 @@ class Algorithm(metaclass=_FinishedAfterInit):
                 f"The algorithm added '{added[0]}' to the policy, which `load` couldn't rebuild. Make it an attribute "
                 "of the algorithm instead, or give it as model.encoder."
             )
-        parts = Parts(self, self.policy)
-        parts.place(self.accel)
-        limit = getattr(self.config, "max_grad_norm", None)
+        parts = Parts(self, self.policy, self.accel)
+        parts.place()
         # One optimiser each, so that an update moves only the modules that its own loss depends on.
-        self._added = {name: Adam(each, self.config.lr, limit) for name, each in parts.unoptimized().items()}
-        self._parts = Parts(self, self.policy)
+        self._added = {name: Adam(each, self.config.lr) for name, each in parts.unoptimized().items()}
+        self._parts = Parts(self, self.policy, self.accel)
         self._all_updates, self._all_optimizers = self._parts.of_type(Update), self._parts.of_type(Adam)
-        if self.accel.group.world_size > 1 and not self._all_updates:
-            raise ConfigError("With several learners, an algorithm must learn through hotlap.Update, which joins them.")
+        if self.accel.group.world_size > 1:
+            self._require_joined_learners()
+        modules = AddedModules(self._added, self._parts.strays)
         for attribute, update in self._all_updates.items():
-            update.added = list(self._added.values())
+            update.added = modules
             self._all_optimizers[f"{attribute}.optimizer"] = update.optimizer
-        self.explore()
+        for optimizer in self._all_optimizers.values():
+            if optimizer.max_grad_norm is None:
+                optimizer.max_grad_norm = getattr(self.config, "max_grad_norm", None)
+        self._iterations = itertools.count(1)
+        self.accel.compile.watched.append(self)
+        self._set_exploration()
+
+    def _require_joined_learners(self) -> None:
+        """Refuse what would let the learners drift apart, or lose all but the first learner's state on resuming."""
+        if not self._all_updates:
+            raise ConfigError("With several learners, an algorithm must learn through hotlap.Update, which joins them.")
+        for name in self._parts.of_type(torch.optim.Optimizer):
+            raise ConfigError(
+                f"With several learners, the PyTorch optimiser `{name}` would train other weights on each. Use "
+                "hotlap.Adam and hotlap.Update, which joins them."
+            )
+        for name, replay in self._parts.of_type(Replay).items():
+            if self.config.needs.divides_envs:
+                raise ConfigError(
+                    f"With several learners, only the first one's `{name}` is checkpointed, so all must store the same "
+                    "batches. Subclass hotlap.OffPolicy, or give `Config.needs` the field divides_envs=False."
+                )
+            replay.group = self.accel.group
+
+    def _require_parts_used(self) -> None:
+        self._parts.require_updates_found()
+        if self._all_updates and all(update.optimizer.in_use for update in self._all_updates.values()):
+            for name, optimizer in self._all_optimizers.items():
+                if not optimizer.in_use and optimizer not in self._added.values():
+                    raise ConfigError(
+                        f"Nothing steps the optimiser `{name}`, so its parameters would never change. Give it to an "
+                        "Update, or leave it out, and the update whose loss depends on them trains them."
+                    )
+
+    def _set_exploration(self) -> Mapping[str, Any]:
+        """Call `explore`. A base adds to this what must happen even if a subclass overrides that."""
+        return self.explore()
 
     def _follow_schedules(self, progress: float) -> dict[str, float]:
         """Set the rates and the scheduled settings for that share of the run, and return the latter."""
@@ -156,7 +198,7 @@ class Algorithm(metaclass=_FinishedAfterInit):
 
     @torch.no_grad()
     def _count_observations(self, batch: Batch) -> None:
-        with pooled(self.policy, self.accel.group):
+        with pooled(self.policy, self.accel.group if self.config.needs.divides_envs else SINGLE_LEARNER):
             self.policy.observe({name: values[:-1] for name, values in batch.obs.items()}, batch.valid)
 
     def _refresh_normalizers(self) -> None:

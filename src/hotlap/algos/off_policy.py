@@ -62,12 +62,6 @@ class OffPolicy(Algorithm):
         """Whether the run is still within `warmup_steps`, in which every row should explore."""
         return self.steps_taken < self.config.warmup_steps
 
-    def explore(self) -> Mapping[str, Any]:
-        """Make a bounded head act uniformly at random during the warm-up."""
-        if self.policy.networks.is_bounded:
-            self.policy.set_exploration(warming_up=self.warming_up)
-        return {}
-
     @torch.no_grad()
     def observe(self, batch: Batch) -> None:
         self.replay.add(batch)
@@ -90,6 +84,12 @@ class OffPolicy(Algorithm):
         if (cap := self._rewards.outliers.cap()) < math.inf:
             metrics["reward_cap"] = torch.tensor(cap, device="cpu")
         return metrics
+
+    def _set_exploration(self) -> Mapping[str, Any]:
+        """Make a bounded head act uniformly at random during the warm-up."""
+        if self.policy.networks.is_bounded:
+            self.policy.set_exploration(warming_up=self.warming_up)
+        return self.explore()
 
     def _observe_rewards(self, batch: Batch, reward: Tensor, afresh: bool) -> None:
         """Note the batch's capped rewards [T, slots]. `afresh` says that earlier ones should be forgotten."""

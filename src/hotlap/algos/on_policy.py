@@ -1,7 +1,7 @@
 """The base of the algorithms that learn from each rollout for a few epochs, and then discard it."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
@@ -18,6 +18,8 @@ from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 from hotlap.settings import Count, Positive
 
+RESERVED_COLUMNS = {"action", "log_prob", "mask", "first"}
+
 
 class OnPolicyConfig(AlgorithmConfig):
     """The settings that every `OnPolicy` algorithm has."""
@@ -31,23 +33,34 @@ class OnPolicyConfig(AlgorithmConfig):
     normalize_reward: bool = True
     """Divide rewards by the running root mean square of discounted returns."""
 
+    _segment_length: int = 1
+
     @property
     def needs(self) -> Needs:
-        return Needs(rollout_steps=self.horizon, minibatches=self.minibatches)
+        return Needs(rollout_steps=self.horizon, segment_length=self._segment_length, minibatches=self.minibatches)
 
     def resolved_for(self, policy: Policy, steps: int) -> Self:
-        if self.minibatches > (rows := self.horizon * policy.spec.slots):
-            raise ConfigError(f"algo.minibatches={self.minibatches} is more than a rollout's {rows} rows.")
-        return self
+        """A policy with memory learns from segments, as its gradient would otherwise reach back no step at all."""
+        longest, resolved = self._longest_segment(policy.spec.slots), self.model_copy()
+        resolved._segment_length = longest if policy.memories else 1
+        return resolved
 
     def updates(self, slots: int) -> tuple[float, int]:
         return self.epochs * self.minibatches / self.horizon, self.horizon * slots // self.minibatches
+
+    def _longest_segment(self, slots: int) -> int:
+        """Return the most steps that divide the horizon and leave a segment for every minibatch."""
+        if self.minibatches > (rows := self.horizon * slots):
+            raise ConfigError(f"algo.minibatches={self.minibatches} is more than a rollout's {rows} rows.")
+        lengths = (length for length in range(self.horizon, 0, -1) if self.horizon % length == 0)
+        return next(length for length in lengths if self.horizon // length * slots >= self.minibatches)
 
 
 class OnPolicy(Algorithm):
     """Turns each rollout into rows to learn from. A subclass gives `estimate`, and an `update` over `minibatches`."""
 
     Config: ClassVar[type[AlgorithmConfig]] = OnPolicyConfig
+    _rollout_metrics: Mapping[str, Tensor] = {}  # What `__init__` sets is checkpointed, and these need not be.
 
     def __init__(self, policy: Policy, config: Any, accel: Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
@@ -56,7 +69,6 @@ class OnPolicy(Algorithm):
         self._layout = Layout(slots, segments, needs.segment_length, accel.offload, accel.max_inputs)
         self._estimator = Estimator(self.estimate, policy, config.gamma, config.normalize_reward, accel)
         self._sampler: Any = Sampler(self.config, self._layout, accel, seed)
-        self._rollout_metrics: Named = {}
 
     @abstractmethod
     def estimate(self, outcomes: Outcomes) -> Named:
@@ -78,11 +90,13 @@ class OnPolicy(Algorithm):
     def observe(self, batch: Batch) -> None:
         results = self._estimator(batch)
         self._rollout_metrics = {name: results.pop(name) for name in list(results) if results[name].ndim == 0}
-        rollout = FlatRollout(batch, results | self.extra_columns(batch), self._layout)
-        self._sampler.start(rollout)
+        columns = results | self.extra_columns(batch)
+        if taken := sorted(columns.keys() & RESERVED_COLUMNS):
+            raise ConfigError(f"A rollout has a column '{taken[0]}' of its own, so give yours another name.")
+        self._sampler.start(FlatRollout(batch, columns, self._layout))
 
     def update_metrics(self) -> dict[str, Tensor]:
-        return super().update_metrics() | self._rollout_metrics | self._sampler.metrics
+        return {**super().update_metrics(), **self._rollout_metrics, **self._sampler.metrics}
 
     def _count_observations(self, batch: Batch) -> None:
         """The estimator counts them, as its compiled step reads every observation anyway."""

@@ -75,7 +75,7 @@ class PPOConfig(OnPolicyConfig):
 
     def resolved_for(self, policy: Policy, steps: int) -> Self:
         """Also turn off what can't apply. A recipe may have set that, and a user's own change is refused by `idle`."""
-        chosen = super().resolved_for(policy, steps)._with_granularity(policy.spec.slots, bool(policy.memories))
+        chosen = self._with_granularity(policy.spec.slots, bool(policy.memories))
         off = [key for key, kind in ONLY_FOR.items() if getattr(self, key) and kind != chosen.granularity]
         off += ["weight_decay"] if self.weight_decay and self.optimizer == "adam" else []
         off += ["schedule"] if self.schedule == "adaptive" and isinstance(self.lr, Schedule) else []
@@ -100,12 +100,11 @@ class PPOConfig(OnPolicyConfig):
 
     def _with_granularity(self, slots: int, has_memory: bool) -> Self:
         """Choose what a minibatch is made of: single rows, or the longest segments that fill every minibatch."""
+        longest = self._longest_segment(slots)
         if has_memory and self.granularity == "transition":
             raise ConfigError("model.memory learns from segments, so it needs algo.granularity=trajectory or auto.")
         if self.granularity == "transition" or (self.granularity == "auto" and not has_memory):
             return self.model_copy(update={"granularity": "transition"})
-        lengths = (length for length in range(self.horizon, 0, -1) if self.horizon % length == 0)
-        longest = next(length for length in lengths if self.horizon // length * slots >= self.minibatches)
         segment = longest if self.segment == "auto" else self.segment
         if self.horizon % segment or segment > longest:
             raise ConfigError(

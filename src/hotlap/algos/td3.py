@@ -59,7 +59,7 @@ class TD3(hotlap.OffPolicy):
 
     def explore(self) -> Mapping[str, Any]:
         self.policy.set_exploration(noise_std=self.config.noise_std)
-        return super().explore()
+        return {}
 
     def learn(self, rows: hotlap.Transitions) -> None:
         self.critic_step(rows, self.normal())

@@ -79,7 +79,7 @@ class Replay:
         n: int | None,
         group: LearnerGroup = SINGLE_LEARNER,
     ) -> None:
-        self._gamma, self._n, self._group = gamma, n, group
+        self._gamma, self._n, self.group = gamma, n, group
         self._settings = {"buffer_size": capacity, "gamma": gamma, "n_step": n}
         observed = {name: spec.observations[name] for name in groups}
         obs = {name: action.new_empty(0, *each.shape, dtype=each.torch_dtype) for name, each in observed.items()}
@@ -194,8 +194,8 @@ class Replay:
                 raise ConfigError(f"The saved replay buffer has algo.{key}={saved}. Change config.yaml back.")
         if state["observations"]["blocks"] is None:
             return
-        self._observations.load_state_dict(state["observations"], self._group)
-        self._transitions.load_state_dict(state["transitions"], self._group)
+        self._observations.load_state_dict(state["observations"], self.group)
+        self._transitions.load_state_dict(state["transitions"], self.group)
         device = self._transitions.columns["rows"].device
         self._first, self._latest = state["first"], None if state["latest"] is None else state["latest"].to(device)
         self._waiting = {name: column.to(device) for name, column in state["waiting"].items()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hotlap.envs import guard
 from hotlap.envs.protocol import Observations
 from hotlap.envs.spaces import channels_come_first
-from hotlap.envs.spec import DiscreteAction, Spec
+from hotlap.envs.spec import ContinuousAction, DiscreteAction, Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.config import ModelConfig
 from hotlap.nn.critics import TwinCritic
@@ -59,7 +59,7 @@ class Policy(nn.Module):
         groups: The names of all the observation groups that it reads.
         head: The last layer of the actor. It does the maths on the actor's outputs, such as `log_prob` and `mode`.
         twins: The `TwinCritic`, if `networks.critic` is `twin`.
-        action_size: The number of dimensions of a raw action, if `networks.critic` is `twin`.
+        action_size: The number of dimensions of a raw action, if it is continuous.
         return_scale: Its `unit` is the reward that a value of 1 stands for.
     """
 
@@ -88,12 +88,15 @@ class Policy(nn.Module):
         self.actor, features = self._network(self.actor_groups, encoder, config.hidden)
         self.head: Any = _make_head(features, self.spec, config, networks)
         self.critic: nn.Sequential | None = None
+        if networks.critic == "twin" or all(
+            isinstance(each, ContinuousAction) for each in self.spec.action_parts.values()
+        ):
+            self.action_size = sum(len(part.low) for part in continuous_parts(self.spec).values())
         if networks.critic == "value":
             if not config.shared:
                 self.critic, features = self._network(self.critic_groups, encoder, config.critic_widths)
             self.value_head = linear(features, 1, gain=1.0)
         elif networks.critic == "twin":
-            self.action_size = sum(len(part.low) for part in continuous_parts(self.spec).values())
             observed = self._add_encoders(self.critic_groups, encoder)
             self.twins = TwinCritic(observed, self.action_size, config, networks.atoms, networks.value_range)
 
@@ -122,6 +125,8 @@ class Policy(nn.Module):
 
     def critic_parameters(self) -> dict[str, nn.Parameter]:
         """Return the twin critics' parameters by name, with those of every encoder that they read."""
+        if self.networks.critic != "twin":
+            raise ConfigError("Only a policy with twin critics divides its parameters. Give hotlap.Adam the policy.")
         names = {parameter: name for name, parameter in self.named_parameters()}
         modules = nn.ModuleList([self.twins, *(branch.encoder for branch in self._branches[CRITIC])])
         return {names[parameter]: parameter for parameter in modules.parameters()}
@@ -181,6 +186,8 @@ class Policy(nn.Module):
         Both have gradients. Give this and `critic_features` the same dict as `cache`, empty at first, and an encoder
         that both read runs only once.
         """
+        if self.networks.head != "squashed":
+            raise ConfigError(f"`policy.sample` needs a squashed head, and this one is '{self.networks.head}'.")
         parameters = self.head(self._features(ACTOR, self._encode(ACTOR, obs, cache), None, None)[0])
         halves = [own.chunk(2, -1) for own in parameters.split([part.width for part in self._head_parts], -1)]
         mean, log_std = (torch.cat(half, -1) for half in zip(*halves, strict=True))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hotlap.algos.schedule import Schedule
 from hotlap.errors import ConfigError
 
 NEGLIGIBLE = 1e-30  # a dead unit's moments would decay into subnormal numbers, on which CPUs are slow
@@ -20,7 +21,8 @@ class Adam:
     Args:
         trained: A module, or parameters by name. Those that need no gradient are left out.
         lr: The learning rate, which the run's schedule then scales.
-        max_grad_norm: The limit on the norm of the whole gradient.
+        max_grad_norm: The limit on the norm of the whole gradient. In an algorithm, None means `algo.max_grad_norm`,
+            and `math.inf` means no limit.
         betas: The decay of the running means of the gradient and of its square.
         epsilon: Added to the root of the latter.
         weight_decay: Each step shrinks the weights by this times the rate.
@@ -37,11 +39,13 @@ class Adam:
     ) -> None:
         if not isinstance(trained, nn.Module | Mapping):
             raise ConfigError("Adam saves its state by name, so give it a module or a dict of parameters.")
+        if isinstance(lr, Schedule):
+            raise ConfigError("Adam takes a number as its rate. Give it `self.config.lr`, and it follows the schedule.")
         named = trained.named_parameters() if isinstance(trained, nn.Module) else trained.items()
         self.parameters = {name: parameter for name, parameter in named if parameter.requires_grad}
         if not self.parameters:
             raise ConfigError("Adam was given no parameter that needs a gradient.")
-        self._max_grad_norm, self._epsilon, self._weight_decay = max_grad_norm, epsilon, weight_decay
+        self.max_grad_norm, self._epsilon, self._weight_decay = max_grad_norm, epsilon, weight_decay
         self.weights = nn.utils.parameters_to_vector(self.parameters.values()).detach()
         nn.utils.vector_to_parameters(self.weights, self.parameters.values())
         self._mean = torch.zeros_like(self.weights)
@@ -49,6 +53,7 @@ class Adam:
         self._beta_powers = self.weights.new_ones(2)
         self._betas = self.weights.new_tensor(betas)
         self.peak_lr, self.lr = lr, self.weights.new_tensor(lr)
+        self.in_use = False  # whether `apply` has been called, which shows that something steps it
 
     @property
     def holds_its_parameters(self) -> bool:
@@ -61,7 +66,7 @@ class Adam:
 
         Returns the gradient's norm before clipping, and whether the step was taken.
         """
-        norm = torch.linalg.vector_norm(gradient)
+        self.in_use, norm = True, torch.linalg.vector_norm(gradient)
         taken = wanted & norm.isfinite()
         # A skipped step has betas of 1 and a rate of 0, which leaves everything as it was.
         betas = torch.where(taken, self._betas, 1.0)
@@ -70,7 +75,7 @@ class Adam:
         corrections = (1 - self._beta_powers).clamp(min=1e-12)
         root = corrections[1].sqrt()
         rate = torch.where(taken, self.lr * root / corrections[0], 0.0)
-        clip = (self._max_grad_norm / (norm + 1e-6)).clamp(max=1) if self._max_grad_norm else torch.ones_like(norm)
+        clip = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1) if self.max_grad_norm else torch.ones_like(norm)
         # Stacked, the compiler computes them once, and not again for every few weights.
         flag, clip, beta1, beta2, rate, epsilon = torch.stack([taken.float(), clip, *betas, rate, self._epsilon * root])
         taken = flag > 0

@@ -9,6 +9,7 @@ from torch import Tensor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Argument
 from hotlap.algos.parts.adam import Adam
+from hotlap.algos.parts.added import AddedModules
 from hotlap.data.flat_rollout import Selection
 from hotlap.data.replay import Transitions
 from hotlap.errors import ConfigError
@@ -32,7 +33,8 @@ class Update:
 
     Args:
         loss: Takes the arguments of the call. Returns the loss of each row [n], and a dict of metrics, each [n].
-        optimizer: Has the parameters to train. Modules that the algorithm adds are trained besides.
+        optimizer: Has the parameters to train. A module that the algorithm adds, and gives to no optimiser, is
+            trained besides if this loss depends on it.
         accel: The algorithm's.
         before: Called within the step with the metrics' means, before the weights change.
         after: Called within the step with those means and with whether the step was taken, after the weights change.
@@ -48,7 +50,7 @@ class Update:
         after: Callable[[Named, Tensor], None] | None = None,
     ) -> None:
         self._loss, self.optimizer, self._accel, self._before, self._after = loss, optimizer, accel, before, after
-        self.added: list[Adam] = []  # the optimisers of the modules that the algorithm adds
+        self.added = AddedModules()  # The algorithm puts its own here.
         self._counts = torch.zeros(2, dtype=torch.int64, device=accel.device)  # steps taken, and skipped in a row
         self._reports: list[Tensor] = []
         self._step = accel.update(self._gradient_sums, self._apply)
@@ -56,6 +58,7 @@ class Update:
         self._unpack: Callable[..., tuple[tuple[Any, ...], Tensor | None]] | None = None
         self._total_rows = 0  # over all learners, where every row counts
         self._names: tuple[str, ...] = ()
+        self._others: list[Tensor] = []  # the parameters outside the optimiser that the loss may depend on
         self._reached: list[Adam] = []
 
     def __call__(self, rows: Any, *others: Argument) -> None:
@@ -107,6 +110,7 @@ class Update:
                 "An optimiser has lost its parameters, to a second optimiser or by a move to another device. Give each "
                 "parameter to one hotlap.Adam, after moving its module to accel.device."
             )
+        self._others = self.added.parameters()
         if isinstance(rows, Selection):
             self._unpack = rows.unpack
         elif isinstance(rows, Transitions):
@@ -137,9 +141,9 @@ class Update:
 
     def _gradients(self, loss: Tensor) -> list[Tensor]:
         """Return the flat gradient for the optimiser, and for each added module that the loss depends on."""
-        parameters = [each for optimizer in (self.optimizer, *self.added) for each in optimizer.parameters.values()]
+        parameters = [*self.optimizer.parameters.values(), *self._others]
         found = dict(zip(parameters, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True))
-        self._reached = [each for each in self.added if any(found[key] is not None for key in each.parameters.values())]
+        self._reached = self.added.claim(self, {each for each in self._others if found[each] is not None})
 
         def flat(own: Iterable[torch.nn.Parameter]) -> Tensor:
             return torch.cat(
