@@ -40,9 +40,8 @@ class Compiler:
         self.graphs = 0
         # This is told "compiling" and then "working", so that other learners know why they wait.
         self.announce: Callable[[str], None] = lambda state: None
-        self.watched: list[
-            object
-        ] = []  # A compiled step refuses to run once an attribute of these that it read is new.
+        # A compiled step refuses to run once an attribute of these, which it read, has been given another value.
+        self.watched: list[object] = []
 
     def __call__(self, step: StepFunction) -> StepFunction:
         return step if self.mode == "off" else cast(StepFunction, _CompiledStep(step, self))
