@@ -169,6 +169,6 @@ ENCODERS = {
 @pytest.mark.parametrize(("encoder", "name"), [*((each, "ppo") for each in ENCODERS), ("cnn", "sac"), ("own", "sac")])
 def test_every_encoder(encoder, name, precision, device, monkeypatch):
     make_env, model = ENCODERS[encoder]
-    settings = tiny(name) | {"num_envs": 16, "model": {"hidden": [32], **model}}
+    settings = tiny(name) | {"num_envs": 8, "model": {"hidden": [32], **model}}
     del settings["quiet"]
     require_same_gradients(make_env, settings, precision, device, monkeypatch)
