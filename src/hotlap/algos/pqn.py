@@ -19,11 +19,11 @@ class PQNConfig(hotlap.OnPolicyConfig):
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     epochs: int = Field(default=4, ge=1)
     max_grad_norm: float = Field(default=10.0, gt=0)
-    q_lambda: float = Field(default=0.65, ge=0, le=1)
+    q_lambda: float = Field(default=0.95, ge=0, le=1)
     """The decay of the trace in Q(λ) targets. With 0 they look one step ahead."""
     epsilon_start: float = Field(default=1.0, ge=0, le=1)
     """The chance that a row explores at the start."""
-    epsilon_end: float = Field(default=0.05, ge=0, le=1)
+    epsilon_end: float = Field(default=0.2, ge=0, le=1)
     """The chance that a row explores after `epsilon_share` of the run."""
     epsilon_share: float = Field(default=0.2, gt=0, le=1)
     """The share of the run's steps over which the chance of exploring falls, in a line."""
