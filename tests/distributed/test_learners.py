@@ -79,11 +79,11 @@ def test_off_policy_learners_make_one_learners_run_and_take_over_its_replay(name
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "sac", "dqn"])
-def test_compiled_learners_match_eager_ones(name, caplog):
+def test_compiled_learners_match_eager_ones(name):
     make_env, settings = Echo if name == "dqn" else Aim, tiny(name) | {"learners": 2, "steps": 96}
     eager, compiled = (hotlap.train(make_env, **settings, compile=mode) for mode in ("off", "default"))
     torch.testing.assert_close(eager.state_dict(), compiled.state_dict(), rtol=1e-3, atol=1e-3)
-    assert not caplog.text
+    assert read_metrics(compiled.folder)[-1]["compile_seconds"] > 0
 
 
 @pytest.mark.slow
