@@ -69,6 +69,7 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/mahjong_speed.py
 	.venv-bench/bin/python benchmarks/mahjong.py
 	.venv-bench/bin/python benchmarks/learners.py
+	.venv-bench/bin/python benchmarks/crashes.py
 	tests/loopback-only .venv-bench/bin/python benchmarks/cluster.py
 	tests/loopback-only .venv-bench/bin/python benchmarks/kills.py
 

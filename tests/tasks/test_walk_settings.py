@@ -96,8 +96,9 @@ def test_a_setting_that_another_leaves_without_effect_is_idle(context, expected)
 def test_whatever_is_not_idle_takes_effect_beside_other_settings(context):
     config_for(dog())
     for key in CHANGES.keys() - context.keys():
-        config = configured(context | {key: CHANGES[key]})
-        assert key in config.idle() or rollout(config) != rollout(configured(context)), key
+        others = context | ({"episode_seconds": 0.2} if key == "stagger" else {})  # It shows only as episodes end.
+        config = configured(others | {key: CHANGES[key]})
+        assert key in config.idle() or rollout(config) != rollout(configured(others)), key
 
 
 def test_a_value_that_asks_for_nothing_is_not_idle():
