@@ -4,10 +4,12 @@ import gc
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from hotlap.accel import libraries
@@ -45,6 +47,23 @@ class Compiler:
 
     def __call__(self, step: StepFunction) -> StepFunction:
         return step if self.mode == "off" else cast(StepFunction, _CompiledStep(step, self))
+
+    def bind(self, step: Callable[..., tuple[Any, ...]], *arguments: Argument) -> Callable[[], tuple[Any, ...]]:
+        """Return a cheaper way to call a compiled step on arguments that stay in place, and only change their values.
+
+        The results of a call may be overwritten by the next bound call of the same step.
+        """
+        return partial(step, *arguments)
+
+    def repeat(
+        self, step: Callable[..., tuple[Any, ...]], each: Sequence[Argument], *fixed: Argument
+    ) -> tuple[Any, ...]:
+        """Call a compiled step once for every row of `each`, in order, and return its results stacked.
+
+        Call i is `step(*each[i], *fixed)`. One call passes values to the next through tensors that it changes in place.
+        """
+        results = [step(*unflatten(row, each), *fixed) for row in zip(*flatten(each), strict=True)]
+        return unflatten(map(torch.stack, zip(*map(flatten, results), strict=True)), results[0])
 
 
 class _CompiledStep:
