@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -57,6 +58,11 @@ def off_policy(make_env, name, copies=4, accel=None, model=None, **algo):
     policy = build_policy(env.spec, ModelConfig(**{"hidden": (16,), **(model or {})}), config.networks, seed=0)
     collector = Collector(env, policy.to(accel.device), config.horizon, accel, 0)
     return collector, ALGORITHMS[name](policy, config.resolved_for(policy, 1000), accel, seed=0)
+
+
+def as_on_an_accelerator():
+    """Within this context, tensors deny being on the CPU, so code takes the branches that it has for a GPU."""
+    return mock.patch.object(torch.Tensor, "is_cpu", False)
 
 
 def tiny(name, **algo):

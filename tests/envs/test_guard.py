@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import TINY, engine, iterate, read_metrics, weights
+from helpers import TINY, as_on_an_accelerator, engine, iterate, read_metrics, weights
 from torch.overrides import TorchFunctionMode
 from toys import Aim, Echo, Scripted
 
@@ -110,14 +110,14 @@ class HostReads(TorchFunctionMode):
 
 @pytest.mark.parametrize("horizon", [8, 40])
 def test_the_host_reads_once_per_step_and_never_in_an_update(horizon):
-    collector, ppo = engine(Scripted, horizon=horizon, schedule="adaptive")
-    with HostReads() as collecting:
-        batch = collector.next()
+    with as_on_an_accelerator():
+        collector, ppo = engine(Scripted, horizon=horizon, schedule="adaptive")
+        with HostReads() as collecting:
+            batch = collector.next()
     with HostReads() as learning:
         ppo.observe(batch)
         ppo.update(0.0)
-    # Per rollout: its statistics and, on the CPU alone, views of `valid` and two for each final observation's group.
-    assert collecting.count == horizon + 1 + 5
+    assert collecting.count == horizon + 1  # The last is for the rollout's statistics.
     assert learning.count == 0
 
 

@@ -1,5 +1,6 @@
 """The acting step, which every collector shares."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,6 +14,7 @@ from hotlap.nn.policy import Policy
 FEWEST_CAST_ROWS = 32  # for autocast, which casts the weights at every step
 
 Named = dict[str, Tensor]
+BoundStep = Callable[[], tuple[Any, ...]]
 
 
 class Actor:
@@ -22,15 +24,20 @@ class Actor:
         self._policy, self._accel = policy, accel
         self._act_step = accel.compile(self._act)
 
+    def bind(self, obs: Observations, valid: Tensor, noise: Tensor, context: Named) -> BoundStep:
+        """Prepare the step for inputs that stay in place, which makes each `act` on them cheaper."""
+        return self._accel.compile.bind(self._act_step, obs, valid, noise, context)
+
     def act(
-        self, obs: Observations, valid: Tensor, noise: Tensor, context: Named, step: int
+        self, obs: Observations, valid: Tensor, noise: Tensor, context: Named, step: int, bound: BoundStep | None = None
     ) -> tuple[Control, Tensor, Named]:
         """Return the control for the environment, the raw action, and what to record with it, each [slots, ...].
 
         `noise` [slots, width] is the randomness of sampling, `context` has any mask and recurrent state, and `step`
-        numbers the step in the guard's message.
+        numbers the step in the guard's message. `bound` is what `bind` returned for these very tensors. With it, the
+        next call may overwrite the results.
         """
-        control, action, extras, safe = self._act_step(obs, valid, noise, context)
+        control, action, extras, safe = self._act_step(obs, valid, noise, context) if bound is None else bound()
         if not safe.item():  # the step's only host read
             guard.explain(self._decide(obs, valid, noise, context)[-1], step)
         return control, action, extras

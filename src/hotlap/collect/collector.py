@@ -2,20 +2,25 @@
 
 import math
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hotlap.accel.hardware import using_threads
+from hotlap.collect.actor import BoundStep, Named
 from hotlap.collect.base import BaseCollector
 from hotlap.collect.episodes import EpisodeTracker
 from hotlap.data.batch import Batch
 from hotlap.data.joining import OWN_METRICS, apart_from
 from hotlap.data.offload import on_device
 from hotlap.data.rollout import Rollout
+from hotlap.data.small_arrays import cheap_view, count, read_numbers
 from hotlap.envs import guard
-from hotlap.envs.protocol import Observations, Step
+from hotlap.envs.adapters.base import Adapter
+from hotlap.envs.protocol import Control, Observations, Step
 from hotlap.errors import RunError
 from hotlap.nn.encoders.sets import drop_elements
 
@@ -31,6 +36,8 @@ class Collector(BaseCollector):
         self._rollout = Rollout(
             policy.spec, policy.groups, actions, policy.recorded, state, self._segment, self._accel.offload
         )
+        columns = (self._rollout.reward, self._rollout.terminated, self._rollout.truncated, self._rollout.acted)
+        self._outcomes = [cheap_view(column) for column in columns]
         self._episodes = EpisodeTracker(shape[1], device)
         self._noise = torch.zeros(*shape, policy.head.noise_width, device=device)
         self._noise_at = self._noise.unbind()
@@ -49,13 +56,24 @@ class Collector(BaseCollector):
         rollout, dropout = self._rollout, self._policy.config.sets.dropout
         rollout.begin()
         self._policy.head.fill_noise(self._noise, generator)
-        for t, noise in enumerate(self._noise_at):
-            inputs = (self._obs_at(t), rollout.valid_at[t], noise, rollout.context_at[t])
-            control, action, extras = self.actor.act(*inputs, self._env_steps + t)
+        # The next step overwrites the control, which an environment may keep. Adapters make a copy of their own.
+        may_keep_control = not isinstance(self.env, Adapter)
+        for t, bound in enumerate(self._bound_steps):
+            control, action, extras = self.actor.act(*self._inputs_at(t), self._env_steps + t, bound)
+            if may_keep_control:
+                control = _copied(control)
             self._latest = guard.step_env(self.env, control, self._env_steps + t + 1)
             rollout.write_step(t, action, extras, self._latest)
             drop_elements(rollout.obs_at[t + 1], dropout, generator)  # in the rollout, so that learning sees the same
             self._after_step()
+
+    @cached_property
+    def _bound_steps(self) -> list[BoundStep | None]:
+        """The acting step for each row of the rollout. Offloaded observations visit the device in new tensors."""
+        return [None if self._accel.offload else self.actor.bind(*self._inputs_at(t)) for t in range(self._horizon)]
+
+    def _inputs_at(self, t: int) -> tuple[Observations, Tensor, Tensor, Named]:
+        return self._obs_at(t), self._rollout.valid_at[t], self._noise_at[t], self._rollout.context_at[t]
 
     def _obs_at(self, t: int) -> Observations:
         obs = self._rollout.obs_at[t]
@@ -65,20 +83,23 @@ class Collector(BaseCollector):
         """Guard what no acting step has seen, and read that verdict and the rollout's statistics in one transfer."""
         rollout = self._rollout
         final_rows, final_obs, final_mask, memories = rollout.finish()
-        valid, final_obs = rollout.valid[:-1], on_device(final_obs, self._accel.device)
-        unseen = {"reward": rollout.reward, **guard.observation_fields(self._obs_at(-1))}
-        if len(final_rows):
-            unseen |= guard.observation_fields(final_obs, "final observation")
-        without_final_obs = (rollout.truncated & ~rollout.terminated).flatten().index_fill(0, final_rows, False)
-        scalars = [guard.verdict(unseen), without_final_obs.any(), valid.sum()]
-        scalars += [torch.where(valid, values, torch.nan).nanmean() for values in rollout.metrics.values()]
-        totals = self._episodes.totals(rollout.reward, rollout.terminated | rollout.truncated, valid)
-        numbers = torch.cat([totals, torch.stack([scalar.double() for scalar in scalars])]).tolist()
+        final_obs = on_device(final_obs, self._accel.device)
+        reward, terminated, truncated, valid = self._outcomes
+        safe = guard.within_limit(reward)
+        for obs in (self._obs_at(-1), final_obs) if len(final_rows) else (self._obs_at(-1),):
+            for values in guard.observation_fields(obs).values():
+                safe = safe & guard.within_limit(cheap_view(values))
+        bootstraps = (truncated & ~terminated).ravel()
+        lacking = count(bootstraps) - count(bootstraps[cheap_view(final_rows)])  # the rows without a final observation
+        averages = [torch.where(rollout.acted, values, torch.nan).nanmean() for values in rollout.metrics.values()]
+        with np.errstate(invalid="ignore"):  # An infinite reward is for the guard to report.
+            totals = self._episodes.totals(reward, terminated | truncated, valid)
+        numbers = read_numbers([*totals, safe, lacking, count(valid), *averages])
 
-        safe, lacks_final_obs, steps, *means = numbers[len(totals) :]
+        safe, lacking, steps, *means = numbers[len(totals) :]
         if not safe:
             self._explain(final_rows, final_obs)
-        if lacks_final_obs:
+        if lacking:
             raise RunError("The environment truncated an episode without giving final_obs.")
         metrics = {name: mean for name, mean in zip(rollout.metrics, means, strict=True) if math.isfinite(mean)}
         self.finished = numbers[: len(totals)]
@@ -89,7 +110,7 @@ class Collector(BaseCollector):
             reward=rollout.reward,
             terminated=rollout.terminated,
             truncated=rollout.truncated,
-            valid=valid,
+            valid=rollout.acted,
             valid_after=rollout.valid_at[-1],
             continues=self._continues,
             extras=rollout.extras,
@@ -121,3 +142,7 @@ class Collector(BaseCollector):
 
     def _continue(self, state: dict[str, Any]) -> None:
         self._rollout.load_state_dict(state)
+
+
+def _copied(control: Control) -> Control:
+    return {name: part.clone() for name, part in control.items()} if isinstance(control, dict) else control.clone()

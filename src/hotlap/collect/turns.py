@@ -15,6 +15,7 @@ from hotlap.data.batch import Batch, Memories
 from hotlap.data.decisions import Arrays, DecisionBuffer
 from hotlap.data.joining import side_by_side
 from hotlap.data.offload import on_device
+from hotlap.data.small_arrays import cheap_view, read_numbers
 from hotlap.envs import guard
 from hotlap.envs.protocol import Control, Env, Step
 from hotlap.envs.tables import Tables
@@ -108,7 +109,7 @@ class TurnCollector(BaseCollector):
         if "state" in rows:
             starts = rows["state"][:: self._segment].contiguous()
             memories = Memories(first=rows["first"], starts=starts, final=starts[0, :0])
-        self.finished = self._episodes.totals(reward, terminated, valid).tolist()
+        self.finished = read_numbers(self._episodes.totals(*map(cheap_view, (reward, terminated, valid))))
         return Batch(
             obs=obs,
             action=rows["action"][:-1],

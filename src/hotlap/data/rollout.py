@@ -7,10 +7,14 @@ from torch import Tensor
 
 from hotlap.data.batch import Memories
 from hotlap.data.offload import host_zeros, uploaded
+from hotlap.data.row_writer import RowWriter, require_shape
+from hotlap.data.small_arrays import cheap_view, known_to_be_clear
 from hotlap.envs.masks import LATE_MASK
 from hotlap.envs.protocol import Observations, Step
 from hotlap.envs.spec import MASK, Spec
 from hotlap.errors import ConfigError, RunError
+
+Finals = tuple[Tensor, Observations, Tensor | None, Memories | None]
 
 
 class Rollout:
@@ -49,6 +53,7 @@ class Rollout:
             if name in groups
         }
         self.valid, self._first = flags(horizon + 1, slots), flags(horizon + 1, slots)
+        self.acted = self.valid[:-1]  # whether each of the T steps was valid
         self.mask = flags(horizon + 1, slots, spec.mask_width) if spec.masked else None
         self.reward = action.new_zeros(horizon, slots, dtype=torch.float32)
         self.extras = {name: torch.zeros_like(self.reward) for name in extras}
@@ -63,9 +68,10 @@ class Rollout:
         self.context_at = [self._context(t) for t in range(horizon + 1)]
         ahead = [self.valid, *self.obs.values(), *([] if self.mask is None else [self.mask])]
         columns = [action, *self.extras.values(), self.reward, self.terminated, self.truncated]
-        self._rows_at = [list(row) for row in zip(*columns, *(column[1:] for column in ahead), strict=True)]
-        self._row_names = ("action", *extras, "reward", "terminated", "truncated", "valid", *self.obs, MASK)
-        self._row_shapes = [row.shape for row in self._rows_at[0]]
+        names = ("action", *extras, "reward", "terminated", "truncated", "valid", *self.obs, MASK)
+        self._writer = RowWriter(names, [*columns, *(column[1:] for column in ahead)])
+        self._carried = [cheap_view(column) for column in (*ahead, self._first)]
+        self._no_finals = self._joined_finals()
 
     def _context(self, t: int) -> dict[str, Tensor]:
         """Return the policy's arguments at step t other than the observations: the mask and the memory."""
@@ -74,23 +80,17 @@ class Rollout:
 
     def start_episodes(self, step: Step) -> None:
         """Take what `reset` returned as the place to begin from."""
-        self.valid[-1] = _require_shape("valid", step.valid, self.valid[-1].shape)
+        self.valid[-1] = require_shape("valid", step.valid, self.valid[-1].shape)
         for name, row in self.obs_at[-1].items():
-            row.copy_(_require_shape(name, step.obs[name], row.shape))
+            row.copy_(require_shape(name, step.obs[name], row.shape))
         if self.mask is not None:
-            self.mask[-1] = _require_shape(MASK, self._mask_of(step)[0], self.mask[-1].shape)
+            self.mask[-1] = require_shape(MASK, self._mask_of(step)[0], self.mask[-1].shape)
         self._first[-1] = True
 
     def write_step(self, t: int, action: Tensor, extras: dict[str, Tensor], step: Step) -> None:
         """Store action t, its outcome, and observation t + 1. With memory, `extras` has the next `state` too."""
-        given = [action, *(extras[name] for name in self.extras), step.reward, step.terminated, step.truncated]
-        given += [step.valid, *(step.obs[name] for name in self.obs), *self._mask_of(step)]
-        if [values.shape for values in given] != self._row_shapes:
-            for field in zip(self._row_names, given, self._row_shapes, strict=False):
-                _require_shape(*field)
-        if not self.action.is_cpu:
-            given = [uploaded(values, row.device) for values, row in zip(given, self._rows_at[t], strict=True)]
-        torch._foreach_copy_(self._rows_at[t], given)
+        given = [action, *map(extras.__getitem__, self.extras), step.reward, step.terminated, step.truncated]
+        self._writer.write(t, [*given, step.valid, *map(step.obs.__getitem__, self.obs), *self._mask_of(step)])
         if self.state is not None:
             self._carry(t, self.state.copy_(extras["state"]))
         if step.final_obs is not None:
@@ -140,7 +140,7 @@ class Rollout:
 
     def begin(self) -> None:
         """Start where the previous rollout ended."""
-        for column in (*self.obs.values(), self.valid, self._first, *([] if self.mask is None else [self.mask])):
+        for column in self._carried:
             column[0] = column[-1]
         if self.state is not None:
             self._starts[0] = self.state
@@ -148,13 +148,16 @@ class Rollout:
         for values in self.metrics.values():
             values.fill_(torch.nan)
 
-    def finish(self) -> tuple[Tensor, Observations, Tensor | None, Memories | None]:
+    def finish(self) -> Finals:
         """Zero every invalid row. Return the batch's `final_rows`, `final_obs`, `final_action_mask` and `memories`."""
-        if not (self.valid.is_cpu and self.valid.numpy().all()):  # On the CPU, checking first costs nothing.
+        if not known_to_be_clear(~cheap_view(self.valid)):
             for values in self.obs.values():
                 _blank(values, self.valid)
             for values in (self.reward, self.terminated, self.truncated):
-                _blank(values, self.valid[:-1])
+                _blank(values, self.acted)
+        return self._joined_finals() if self._finals else self._no_finals
+
+    def _joined_finals(self) -> Finals:
         rows = torch.cat(
             [self.valid.new_zeros(0, dtype=torch.int64), *(each[0].to(self.valid.device) for each in self._finals)]
         )
@@ -176,9 +179,3 @@ def _blank(values: Tensor, keep: Tensor) -> Tensor:
         values.numpy()[~keep.numpy(force=True)] = 0
         return values
     return values.masked_fill_(~keep.view(keep.shape + (1,) * (values.ndim - keep.ndim)), 0)
-
-
-def _require_shape(name: str, values: Tensor, shape: torch.Size) -> Tensor:
-    if values.shape != shape:  # A copy would silently broadcast.
-        raise RunError(f"The environment's '{name}' has shape {tuple(values.shape)}, not {tuple(shape)}.")
-    return values

@@ -6,7 +6,7 @@ A check is a mapping from a field's name to its values. `verdict` folds it into 
 """
 
 from collections.abc import Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -30,9 +30,13 @@ def blank_invalid(values: Tensor, valid: Tensor) -> Tensor:
 
 def verdict(fields: Mapping[str, Tensor]) -> Tensor:
     """Return whether every value is within ±LIMIT and no slot is marked. Invalid rows must be blank already."""
-    # amax propagates NaN, and NaN fails the comparison.
     sizes = [torch.where(each, torch.inf, 0.0) if each.dtype == torch.bool else each.abs() for each in fields.values()]
-    return torch.stack([size.amax() for size in sizes]).amax() <= LIMIT
+    return torch.stack([size.amax() for size in sizes]).amax() <= LIMIT  # NaN spreads to the maximum, and fails this
+
+
+def within_limit(values: Any) -> Any:
+    """Return the verdict on one field of numbers, which may be a NumPy array as well as a tensor."""
+    return abs(values).max() <= LIMIT
 
 
 def step_env(env: Env, control: Control, step: int) -> Step:

@@ -18,6 +18,8 @@ from hotlap.envs.spaces import spec_from_spaces
 from hotlap.envs.spec import CLIPS, MASK, Spec, clipped_to
 from hotlap.errors import ConfigError, GuardError, RunError
 
+FLOAT32 = np.dtype(np.float32)
+
 
 class ObservationBuffer:
     """Private copies of observations, since an environment may overwrite its own array when it steps or resets."""
@@ -33,11 +35,21 @@ class ObservationBuffer:
             name: np.zeros((spec.slots, *group.shape), group.dtype) for name, group in spec.observations.items()
         }
         self.tensors: Observations = {name: torch.from_numpy(array) for name, array in self.arrays.items()}
+        # An observation that is one array of floats, as most are, needs no check but of its shape and type.
+        self._only = self.arrays[self._layout] if isinstance(self._layout, str) and not self._integer_ranges else None
+        self._shapes = (None, None) if self._only is None else (self._only.shape[1:], self._only.shape)
         # While this is a dict, it gets the groups that came in a wider type than float32, without rounding.
         self.unrounded: dict[str, np.ndarray] | None = {}
 
     def write(self, rows: int | slice, obs: Any) -> None:
         """Check an observation against its space, and copy it into one slot, or a batch into all of them."""
+        only, shape = self._only, self._shapes[type(rows) is slice]
+        if type(obs) is np.ndarray and obs.shape == shape and obs.dtype is FLOAT32 and not self.unrounded:
+            only[rows] = obs  # type: ignore[index]
+        else:
+            self._check_and_write(rows, obs)
+
+    def _check_and_write(self, rows: int | slice, obs: Any) -> None:
         parts = parts_of(self._layout, obs)
         for name, array in self.arrays.items():
             if name not in parts:
@@ -124,7 +136,7 @@ class Adapter(Env):
 
     def _observe(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
         self._obs.write(slot, obs)
-        if (mask := self._mask_in(obs, info)) is not None or self._masked:
+        if self._takes_masks and ((mask := self._mask_in(obs, info)) is not None or self._masked):
             self._mask[slot] = flat_mask(self.spec, mask)
 
     def _observe_final(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:

@@ -45,16 +45,16 @@ class SingleEnv:
 
     def step(self, action: Any) -> Outcome:
         given: Any = self.env.step(action)
-        if not isinstance(given, tuple | list) or len(given) != 5:
+        if not isinstance(given, (tuple, list)) or len(given) != 5:
             raise RunError("The environment's step must return five values: obs, reward, terminated, truncated, info.")
         obs, reward, terminated, truncated, info = given
         if isinstance(reward, np.ndarray):
             if reward.size != 1:
                 raise RunError(f"The environment's reward must be one number, not an array of shape {reward.shape}.")
             reward = reward.item()
-        terminated, truncated = bool(terminated), bool(truncated)
         if not (terminated or truncated):
             return obs, self._masks.as_info(info), reward, False, False, None
+        terminated, truncated = bool(terminated), bool(truncated)
         # The reset may overwrite the last observation and mask.
         final = copy.deepcopy((obs, self._masks.as_info(info, ask=not terminated))) if truncated else None
         return *self.reset(), reward, terminated, truncated, final
@@ -80,8 +80,12 @@ class GymEnvs(Adapter):
         actions = native_actions(self.spec, action)
         if isinstance(action, dict):
             actions = [row_of(actions, slot) for slot in range(self.spec.slots)]
+        self._terminated.fill(False)
+        self._truncated.fill(False)
         for slot, outcome in enumerate(self._step_each(actions)):
-            obs, info, self._reward[slot], self._terminated[slot], self._truncated[slot], final = outcome
+            obs, info, self._reward[slot], terminated, truncated, final = outcome
+            if terminated or truncated:
+                self._terminated[slot], self._truncated[slot] = terminated, truncated
             if final is not None:
                 self._observe_final(slot, *final)
             self._observe(slot, obs, info)
@@ -148,6 +152,8 @@ class GymVectorEnv(Adapter):
     def _observe_all(self, obs: Any, info: Mapping[str, Any], rows: np.ndarray | slice = slice(None)) -> None:
         """Store a batch of observations, and the masks of `rows`, which are the slots that `info` speaks for."""
         self._obs.write(slice(None), obs)
+        if not self._takes_masks:
+            return
         if (given := self._mask_in(obs, self._mask_info(info))) is not None:
             masks = flat_masks(self.spec, given, self.spec.slots)
             self._mask[rows] = masks[rows]
@@ -155,7 +161,7 @@ class GymVectorEnv(Adapter):
             self._mask[rows] = True
 
     def _mask_info(self, info: Mapping[str, Any], ask: bool = True) -> Mapping[str, Any]:
-        if not self._takes_masks or self._mask_key:
+        if self._mask_key:
             return NO_INFO
         if MASK in info:
             return {MASK: _without_filler(info, MASK)}
