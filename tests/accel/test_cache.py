@@ -42,7 +42,7 @@ def replace(path, content):
 
 def test_damaged_files_are_built_again_in_a_folder_with_a_space(double):
     assert [double(), double()] == [1, 1]
-    (library,), (note,) = (list(libraries.cache_folder().glob(pattern)) for pattern in ("*.so", "*.json"))
+    (library,), (note,) = (list(cache.folder().glob(pattern)) for pattern in ("*.so", "*.json"))
     whole = library.read_bytes()
     for builds, damaged in enumerate([whole[: len(whole) // 2], b"", whole[:4096] + bytes(64) + whole[4160:]], 2):
         replace(library, damaged)
@@ -54,7 +54,7 @@ def test_damaged_files_are_built_again_in_a_folder_with_a_space(double):
 
 @pytest.mark.slow
 def test_a_cache_that_cannot_be_written_costs_only_the_next_start(double):
-    libraries.cache_folder().parent.touch()  # a file in the folder's place stops root too
+    cache.folder().parent.touch()  # a file in the folder's place stops root too
     assert [double(), double()] == [1, 2]
 
 
@@ -85,5 +85,5 @@ def test_the_caches_are_the_test_runs_own():
 
     own = Path(os.environ["TMPDIR"])
     assert own == Path(os.environ["XDG_CACHE_HOME"]) != Path(os.environ["PYTEST_DEBUG_TEMPROOT"])
-    for folder in (libraries.cache_folder(), codecache.cache_dir(), codecache._HEADER_DIR):
+    for folder in (cache.folder(), codecache.cache_dir(), codecache._HEADER_DIR):
         assert Path(folder).is_relative_to(own)

@@ -24,7 +24,7 @@ from torch.testing import assert_close
 from toys import Aim, Echo, Scripted, box
 
 import hotlap
-from hotlap.accel import hardware, inductor, libraries
+from hotlap.accel import hardware, inductor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Compiler
 from hotlap.accel.fingerprint import fingerprint
@@ -285,7 +285,7 @@ def test_the_cache_ignores_the_temporary_folder_that_pytorch_chooses(monkeypatch
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
-    assert libraries.cache_folder() == tmp_path / "hotlap"
+    assert cache.folder() == tmp_path / "hotlap"
 
 
 def test_bf16_is_scoped_to_the_forward_passes():

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from hotlap.accel.compiler import Compiler, StepFunction
+from hotlap.accel.compiler import Compiler, Step, StepFunction
 from hotlap.accel.precision import bf16_scope
-from hotlap.accel.update import FusedUpdate, Step
+from hotlap.accel.update import FusedUpdate
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 
 
@@ -52,9 +52,9 @@ class Accelerator:
         """Join the two halves of an optimiser step. Algorithms use `hotlap.Update`, which is built on this."""
         return FusedUpdate(gradients, apply, self.compile, self.group)
 
-    def compile_alone(self, step: StepFunction) -> StepFunction:
+    def compile_alone(self, step: StepFunction, name: str | None = None) -> StepFunction:
         """Compile a step if there is only one learner. With more, a step that calls the group must run eagerly."""
-        return self.compile(step) if self.group.world_size == 1 else step
+        return self.compile(step, name) if self.group.world_size == 1 else step
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Return the context that gives forward passes the run's precision. Weights and optimisers stay in float32."""

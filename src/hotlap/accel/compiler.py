@@ -7,23 +7,28 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from hotlap.accel import libraries
 from hotlap.accel.constants import Constants
-from hotlap.accel.cuda_graphs import KERNEL_MODES, Code, Replayed, refusal, summary
+from hotlap.accel.cuda_graphs import GRAPH_MODES, Code, Replayed, refusal, summary
 from hotlap.accel.fingerprint import fingerprint
+from hotlap.accel.kernels.program import Unsupported
 from hotlap.errors import ConfigError
+
+if TYPE_CHECKING:
+    from hotlap.accel.kernels.kernel import Kernel
 
 logger = logging.getLogger(__name__)
 
 STRICT_VARIABLE = "HOTLAP_STRICT_COMPILE"  # Set to 1, it makes a failure to compile an error, with no fallback.
 
 Argument = Tensor | dict[str, Tensor]
-StepFunction = TypeVar("StepFunction", bound=Callable[..., tuple[Any, ...]])
+Step = Callable[..., tuple[Any, ...]]
+StepFunction = TypeVar("StepFunction", bound=Step)
 
 
 class Compiler:
@@ -40,85 +45,126 @@ class Compiler:
         self.mode = mode
         self.seconds = 0.0
         self.graphs = 0
+        # These are the steps that generated kernels don't cover, by name, each with the operation that is the cause.
+        self.left_to_inductor: dict[str, str] = {}
         # This is told "compiling" and then "working", so that other learners know why they wait.
         self.announce: Callable[[str], None] = lambda state: None
         # A compiled step refuses to run once an attribute of these, which it read, has been given another value.
         self.watched: list[object] = []
 
-    def __call__(self, step: StepFunction) -> StepFunction:
-        return step if self.mode == "off" else cast(StepFunction, _CompiledStep(step, self))
+    def __call__(self, step: StepFunction, name: str | None = None) -> StepFunction:
+        """`name` is what messages call the step."""
+        name = name or getattr(step, "__qualname__", "a step")
+        return step if self.mode == "off" else cast(StepFunction, _CompiledStep(step, str(name), self))
 
-    def bind(self, step: Callable[..., tuple[Any, ...]], *arguments: Argument) -> Callable[[], tuple[Any, ...]]:
+    def bind(self, step: Step, *arguments: Argument) -> Callable[[], tuple[Any, ...]]:
         """Return a cheaper way to call a compiled step on arguments that stay in place, and only change their values.
 
         The results of a call may be overwritten by the next bound call of the same step.
         """
-        return partial(step, *arguments)
+        return _BoundStep(step, arguments) if isinstance(step, _CompiledStep) else partial(step, *arguments)
 
-    def repeat(
-        self, step: Callable[..., tuple[Any, ...]], each: Sequence[Argument], *fixed: Argument
-    ) -> tuple[Any, ...]:
+    def repeat(self, step: Step, each: Sequence[Argument], *fixed: Argument) -> tuple[Any, ...]:
         """Call a compiled step once for every row of `each`, in order, and return its results stacked.
 
-        Call i is `step(*each[i], *fixed)`. One call passes values to the next through tensors that it changes in place.
+        Call i is `step(*each[i], *fixed)`. One call passes values to the next in tensors that it changes in place.
         """
-        results = [step(*unflatten(row, each), *fixed) for row in zip(*flatten(each), strict=True)]
+        rows = flatten(each)
+        if len({len(tensor) for tensor in rows}) != 1:
+            raise ValueError(f"A step is repeated over tensors of different lengths: {_layout(rows)}")
+        first = (*unflatten([tensor[0] for tensor in rows], each), *fixed)
+        if isinstance(step, _CompiledStep) and (kernel := step.kernel_for(first)):
+            return unflatten(kernel.repeat(rows, flatten(fixed)), step.outputs)
+        results = [step(*unflatten(row, each), *fixed) for row in zip(*rows, strict=True)]
         return unflatten(map(torch.stack, zip(*map(flatten, results), strict=True)), results[0])
 
 
 class _CompiledStep:
     """Stands in for a step: it compiles at the first call, and runs the compiled code from then on."""
 
-    def __init__(self, step: Callable[..., tuple[Argument, ...]], compiler: Compiler) -> None:
-        self._step, self._compiler = step, compiler
-        self._code: Callable[..., Any] | None = None
+    def __init__(self, step: Step, name: str, compiler: Compiler) -> None:
+        self._step, self._name, self._compiler = step, name, compiler
+        self._code: Code | None = None
+        self._kernel: Kernel | None = None
+        self._tries_kernel = compiler.mode == "kernels"
+        self._failure: Exception | None = None  # This is still to be reported.
         self._state: list[Tensor] = []
         self._layout: list[tuple] = []
-        self._outputs: list[Any] = []  # This is how the outputs are nested, from `nesting`.
-        self._constants = Constants()
+        self.outputs: list[Any] = []  # This is how the outputs are nested, from `nesting`.
+        self.constants = Constants()
 
     def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
-        if self._code is None:
-            return self._step(*arguments) if self._compiler.mode == "off" else self._first_call(arguments)
-        self._constants.require_unchanged()
+        if self._code is not None or self.kernel_for(arguments):
+            return unflatten(cast(Code, self._code)(self._checked(arguments) + self._state), self.outputs)
+        if self._compiler.mode != "off":
+            with self._compiling():
+                return self._through_inductor(arguments)
+        outputs = self._step(*arguments)  # This comes first, as a mistake in the step itself is no compiler's failure.
+        if self._failure is not None:
+            logger.warning("Compiling failed, so this run continues eagerly. %s", summary(self._failure))
+            logger.debug("The compiler's traceback:", exc_info=self._failure)
+            self._failure = None
+        return outputs
+
+    def kernel_for(self, arguments: tuple[Argument, ...]) -> "Kernel | None":
+        """Return the step's generated kernel if it has one, which the first call builds."""
+        if self._tries_kernel and self._compiler.mode != "off":
+            from hotlap.accel.kernels.kernel import Kernel
+
+            with self._compiling():
+                try:
+                    self._code = self._kernel = Kernel(self._flat(arguments), flatten(arguments))
+                    self._layout = _layout(flatten(arguments))
+                except Unsupported as error:
+                    self._compiler.left_to_inductor[self._name] = str(error)
+            self._tries_kernel = False
+        if self._kernel is not None:
+            self._checked(arguments)
+        return self._kernel
+
+    def _checked(self, arguments: tuple[Argument, ...]) -> list[Tensor]:
+        self.constants.require_unchanged()
         tensors = flatten(arguments)
         if _layout(tensors) != self._layout:  # The generated code would not notice.
-            raise ValueError(f"{self._step.__qualname__} was compiled for {self._layout}, not {_layout(tensors)}")
-        return unflatten(self._code(tensors + self._state), self._outputs)
+            raise ValueError(f"{self._name} was compiled for {self._layout}, not {_layout(tensors)}")
+        return tensors
 
-    def _first_call(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
-        started = time.perf_counter()
-        self._compiler.announce("compiling")
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Time an attempt to compile. If it fails, and may, go on after the block with compiling turned off."""
+        started, compiler = time.perf_counter(), self._compiler
+        compiler.announce("compiling")
         try:
-            with _garbage_kept(), self._constants.recorded(self._compiler.watched):
-                outputs = self._compile_and_run(arguments)
+            with _garbage_kept(), self.constants.recorded(compiler.watched):
+                yield
+            compiler.graphs += self._code is not None
         except ConfigError:
             raise
         except Exception as error:
-            if self._compiler.mode in KERNEL_MODES:
+            if compiler.mode in GRAPH_MODES:
                 raise refusal(error) from error
             if _is_strict():
                 raise
-            self._compiler.mode = "off"
-            logger.warning("Compiling failed, so this run continues eagerly. %s", summary(error))
-            logger.debug("The compiler's traceback:", exc_info=True)
-            return self._step(*arguments)
+            compiler.mode, self._failure = "off", error
         finally:
-            self._compiler.seconds += time.perf_counter() - started
-            self._compiler.announce("working")
-        self._compiler.graphs += 1
-        return outputs
+            compiler.seconds += time.perf_counter() - started
+            compiler.announce("working")
 
-    def _compile_and_run(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
-        """Try the cache, then building a library for the CPU, and then `torch.compile`."""
+    def _flat(self, like: tuple[Argument, ...]) -> Callable[..., tuple[Tensor, ...]]:
+        """Return the step as a function from tensors to tensors."""
 
         def flat_step(*tensors: Tensor) -> tuple[Tensor, ...]:
-            outputs = self._step(*unflatten(tensors, arguments))
-            self._outputs = nesting(outputs)
+            outputs = self._step(*unflatten(tensors, like))
+            self.outputs = nesting(outputs)
             return tuple(flatten(outputs))
 
-        tensors, mode = flatten(arguments), self._compiler.mode
-        as_library = tensors[0].is_cpu and mode not in KERNEL_MODES
+        return flat_step
+
+    def _through_inductor(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
+        """Try the cache, then building a library for the CPU, and then `torch.compile`. Run the result once."""
+        flat_step, tensors = self._flat(arguments), flatten(arguments)
+        mode = "default" if self._compiler.mode == "kernels" else self._compiler.mode
+        as_library = tensors[0].is_cpu and mode not in GRAPH_MODES
         identity = fingerprint(flat_step, tensors) if as_library else None
         if identity and (cached := libraries.recall(identity, mode)):
             return self._adopt(*cached, tensors)
@@ -138,15 +184,33 @@ class _CompiledStep:
                 if _is_strict():
                     raise
                 logger.debug("Building a library failed; trying torch.compile.", exc_info=True)
-        code = torch_compile(graph, tensors + state, KERNEL_MODES.get(mode, mode))
-        return self._adopt(Replayed(code, len(tensors)) if mode in KERNEL_MODES else code, state, tensors)
+        code = torch_compile(graph, tensors + state, GRAPH_MODES.get(mode, mode))
+        return self._adopt(Replayed(code, len(tensors)) if mode in GRAPH_MODES else code, state, tensors)
 
     def _adopt(self, code: Code, state: list[Tensor], tensors: list[Tensor]) -> tuple[Argument, ...]:
         """Run the code once and, if that works, keep it for all later calls."""
         with _restored_on_failure(state):
-            outputs = unflatten(code(tensors + state), self._outputs)
+            outputs = unflatten(code(tensors + state), self.outputs)
         self._code, self._state, self._layout = code, state, _layout(tensors)
         return outputs
+
+
+class _BoundStep:
+    """A step with its arguments. If it has a kernel, all but running that is done once, at the first call."""
+
+    def __init__(self, step: _CompiledStep, arguments: tuple[Argument, ...]) -> None:
+        self._step, self._arguments = step, arguments
+        self._run: Callable[[], None] | None = None
+
+    def __call__(self) -> tuple[Argument, ...]:
+        if self._run is None:
+            if (kernel := self._step.kernel_for(self._arguments)) is None:
+                return self._step(*self._arguments)
+            self._run = kernel.bind(flatten(self._arguments))
+            self._results = unflatten(kernel.results, self._step.outputs)
+        self._step.constants.require_unchanged()
+        self._run()
+        return self._results
 
 
 def _is_strict() -> bool:

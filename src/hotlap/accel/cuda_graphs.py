@@ -10,7 +10,7 @@ from hotlap.errors import ConfigError
 Code = Callable[[list[Tensor]], Sequence[Tensor]]
 
 # Each mode that captures CUDA graphs maps to the mode that generates its kernels.
-KERNEL_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 def refusal(error: Exception) -> ConfigError:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from hotlap.accel.cuda_graphs import KERNEL_MODES
+from hotlap.accel.cuda_graphs import GRAPH_MODES
 from hotlap.errors import ConfigError
 
 # Rough seconds that compiling saves on a 2.6 GHz Xeon. The first three are from timings. The last is generous:
@@ -69,9 +69,9 @@ def choose_precision(setting: str, device: str, work: Workload) -> str:
 
 
 def require_capturable(setting: str, device: str) -> None:
-    if setting in KERNEL_MODES and device != "cuda":
+    if setting in GRAPH_MODES and device != "cuda":
         raise ConfigError(
-            f"compile={setting} replays CUDA graphs, and this run is on the CPU. Use compile={KERNEL_MODES[setting]}."
+            f"compile={setting} replays CUDA graphs, and this run is on the CPU. Use compile={GRAPH_MODES[setting]}."
         )
 
 

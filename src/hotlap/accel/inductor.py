@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from hotlap.accel import libraries
+from hotlap.accel import cache, libraries
 from hotlap.accel.cuda_graphs import Code
 from hotlap.accel.trace import graphs_of
 
@@ -30,7 +30,7 @@ CPU_OPTIONS: dict[str, Any] = {
 def shared_library(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) -> Code:
     """Build the graph as a CPU library, or find it in the cache. A call then runs no Python and no guards."""
     path = library_path(graph, inputs, mode)
-    with suppress(*libraries.MISSES):
+    with suppress(*cache.MISSES):
         return libraries.load(path)
     with _build_folder() as scratch:
         return libraries.keep(_build(graph, inputs, mode, scratch), path)

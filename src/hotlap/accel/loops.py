@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from hotlap.accel.kernels.program import RECORDING, Unsupported
+
 
 def scan(
     body: Callable[..., tuple[Tensor, ...]], carry: Tensor, rows: Sequence[Tensor], weight: Tensor
@@ -13,6 +15,8 @@ def scan(
 
     Returns the last carry and the stacked outputs. It has no gradient, and `body` reaches no tensor by itself.
     """
+    if RECORDING.get():  # Generated kernels would unroll it.
+        raise Unsupported("a recurrent layer")
     tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     if carry.is_cpu and tracing:  # On a GPU the loop is unrolled, which keeps the host out of it.
         from torch._higher_order_ops.scan import scan_op

@@ -1,15 +1,13 @@
 """An optimiser step in three parts: gradients, their sum over the learners, and applying that."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hotlap.accel.compiler import Argument, Compiler, flatten, nesting, unflatten
+from hotlap.accel.compiler import Argument, Compiler, Step, flatten, nesting, unflatten
 from hotlap.distributed.group import LearnerGroup
-
-Step = Callable[..., tuple[Any, ...]]
 
 
 class FusedUpdate:
@@ -17,14 +15,19 @@ class FusedUpdate:
 
     def __init__(self, gradients: Step, apply: Step, compiler: Compiler, group: LearnerGroup) -> None:
         """`gradients` returns float32 sums over its rows, which become the arguments of `apply`."""
-        self._gradients, self._apply, self._group = gradients, apply, group
+        self._gradients, self._apply, self._group, self._compiler = gradients, apply, group, compiler
         self._nesting: list[Any] = []
         self._shapes: list[torch.Size] = []
-        self._fused_step = compiler(self._fused)
-        self._packed_step, self._apply_step = compiler(self._packed), compiler(self._unpack)
+        self._fused_step = compiler(self._fused, "updating")
+        self._packed_step = compiler(self._packed, "computing gradients")
+        self._apply_step = compiler(self._unpack, "applying gradients")
 
     def __call__(self, *arguments: Argument) -> tuple[Any, ...]:
         return self._fused_step(*arguments) if self._group.world_size == 1 else self.in_pieces([arguments])
+
+    def repeat(self, each: Tensor, *fixed: Argument) -> tuple[Any, ...]:
+        """Take an optimiser step for every row of `each`, which is its first argument. Return the results stacked."""
+        return self._compiler.repeat(self._fused_step if self._group.world_size == 1 else self, [each], *fixed)
 
     def in_pieces(self, pieces: Iterable[tuple[Argument, ...]]) -> tuple[Any, ...]:
         """Take one optimiser step on the summed gradients of several pieces, each of which is a call's arguments."""

@@ -119,7 +119,9 @@ class RunConfig(Settings):
     """`auto` takes CUDA if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the networks' forward and backward passes."""
-    compile: Literal["auto", "off", "default", "max-autotune-no-cudagraphs", "reduce-overhead", "max-autotune"] = "auto"
+    compile: Literal[
+        "auto", "off", "kernels", "default", "max-autotune-no-cudagraphs", "reduce-overhead", "max-autotune"
+    ] = "auto"
     """How whole steps are compiled. The last two replay CUDA graphs."""
     threads: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
     """PyTorch's CPU threads during the run."""

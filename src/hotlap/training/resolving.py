@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hotlap.accel import hardware
-from hotlap.accel.cuda_graphs import KERNEL_MODES
+from hotlap.accel.cuda_graphs import GRAPH_MODES
 from hotlap.algos.registry import allows_several_learners
 from hotlap.config.run_config import RunConfig
 from hotlap.config.targets import Target
@@ -139,7 +139,7 @@ def resolve_acting(config: RunConfig, placement: Placement, policy: Policy, rows
     """Return the arguments of each worker's `Accelerator`, and its threads. A worker acts on `rows` slots at once."""
     device = "cuda" if placement.worker_gpus else "cpu"
     precision = config.precision if device == config.device else "fp32"
-    mode = config.compile if device == "cuda" else KERNEL_MODES.get(config.compile, config.compile)
+    mode = config.compile if device == "cuda" else GRAPH_MODES.get(config.compile, config.compile)
     work = replace(_workload(config, policy, int(config.num_envs) * policy.spec.agents, 1), rows=rows)
     threads = hardware.choose_threads("auto", work, placement.worker_cores)
     return {"device": device, "precision": precision, "compile_mode": mode}, threads

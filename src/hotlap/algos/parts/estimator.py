@@ -47,7 +47,7 @@ class Estimator:
         self._estimate, self._policy, self._gamma, self._scales, self._accel = estimate, policy, gamma, scales, accel
         self._running_return = torch.zeros(policy.spec.slots, device=accel.device)
         self._spikes = SpikeLimit(accel.device)
-        self._step = accel.compile_alone(self._outcomes_and_estimate)
+        self._step = accel.compile_alone(self._outcomes_and_estimate, "estimating")
 
     def __call__(self, batch: Batch) -> Named:
         policy, accel = self._policy, self._accel
