@@ -5,26 +5,29 @@ import json
 import math
 import os
 import time
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic_core import to_json
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
 
+from hotlap.store.events import record
 from hotlap.store.files import written_atomically
 from hotlap.store.folder import METRICS
 
-# TensorBoard's checksum is pure Python, and would take a tenth of a fast iteration.
+# An event's checksum is pure Python, and would take longer than a fast iteration.
 EVENT_SECONDS = 0.25
 
 Metrics = Mapping[str, float | None]
 T = TypeVar("T")
 
 
-def renamed(metrics: Mapping[str, T], taken: Container[str], prefix: str) -> dict[str, T]:
+def renamed(metrics: Mapping[str, T], taken: Collection[str], prefix: str) -> dict[str, T]:
     """Return a user's metrics, with `prefix` before each name that hotlap has taken, so that both are kept."""
+    if metrics.keys().isdisjoint(taken):
+        return {**metrics}
     kept = {}
     for name, value in metrics.items():
         if name in taken:
@@ -82,8 +85,8 @@ class MetricsLog:
         mend_log(folder / METRICS, step)
         with ExitStack() as files:
             self._lines = files.enter_context(_WholeWrites(folder / METRICS, "ab"))
-            events = files.enter_context(_WholeWrites(folder / f"events.out.tfevents.{time.time_ns()}.hotlap", "xb"))
-            self._events = RecordWriter(events)
+            name = f"events.out.tfevents.{time.time_ns()}.hotlap"
+            self._events = files.enter_context(_WholeWrites(folder / name, "xb"))
             self._write(Event(file_version="brain.Event:2"))
             # This hides the later, stale points of earlier files.
             self._write(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
@@ -92,11 +95,9 @@ class MetricsLog:
         self._next_event = 0.0
 
     def append(self, metrics: Metrics) -> None:
-        finite = {
-            name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()
-        }
-        self._lines.write(json.dumps(finite).encode() + b"\n")
-        self._pending = finite
+        """A number that is not finite is written as null."""
+        self._lines.write(to_json(metrics, inf_nan_mode="null", ensure_ascii=True) + b"\n")
+        self._pending = metrics
         if time.monotonic() >= self._next_event:
             self.flush()
 
@@ -104,7 +105,7 @@ class MetricsLog:
         if self._pending is not None:
             event = Event(step=self._pending["step"])
             for name, value in self._pending.items():
-                if value is not None and name != "step":
+                if value is not None and math.isfinite(value) and name != "step":
                     event.summary.value.add(tag=name, simple_value=value)
             self._write(event)
             self._pending, self._next_event = None, time.monotonic() + EVENT_SECONDS
@@ -113,5 +114,4 @@ class MetricsLog:
         self._files.close()
 
     def _write(self, event: Event) -> None:
-        event.wall_time = time.time()
-        self._events.write(event.SerializeToString())
+        self._events.write(record(event))

@@ -14,6 +14,7 @@ from hotlap.deploy.agent import Agent
 from hotlap.errors import ConfigError
 from hotlap.nn.encoders.base import EncoderSource
 from hotlap.store.folder import RunFolder
+from hotlap.store.metrics import Metrics
 from hotlap.training.loop import Loop
 
 logger = logging.getLogger(__name__)
@@ -120,7 +121,7 @@ class Callbacks:
             if takes_the_run and (on_start := getattr(callback, "on_start", None)) is not None:
                 on_start(self._run)
 
-    def __call__(self, metrics: dict[str, Any]) -> bool:
+    def __call__(self, metrics: Metrics) -> bool:
         """Call them all, each with its own copy of the metrics, and return whether the run should go on."""
         answers = [each(dict(metrics), *[self._run] * takes_the_run) for each, takes_the_run in self._callbacks]
         return not any(answer is False or answer is np.False_ for answer in answers)

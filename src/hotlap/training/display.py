@@ -5,17 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TextIO
-
-from rich.console import Console, Group
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
+from typing import TYPE_CHECKING, Any, TextIO
 
 from hotlap.config.run_config import RunConfig
 from hotlap.envs.spec import MASK
 from hotlap.nn.policy import Policy
 from hotlap.store.metrics import Metrics
+
+if TYPE_CHECKING:
+    from rich.console import Console, Group
 
 LINE_SECONDS = 5.0
 NOT_IN_PANEL = (
@@ -57,14 +55,14 @@ class Display:
     """Writes a run's progress to a stream. With no stream, it shows nothing."""
 
     def __init__(self, stream: TextIO | None) -> None:
-        file: Any = None if stream is None else _ForgivingStream(stream)
-        self._console = Console(file=file, quiet=stream is None, markup=False, highlight=False, emoji=False)
+        self._console = None if stream is None else _console_on(stream)
         self._metrics: Metrics = {}
         self._total = 0
         self._next_line = 0.0
 
     def say(self, message: str) -> None:
-        self._console.print(message, soft_wrap=True)
+        if self._console is not None:
+            self._console.print(message, soft_wrap=True)
 
     def announce(self, config: RunConfig, policy: Policy, folder: Path) -> None:
         """Say what is about to be trained, where and how."""
@@ -83,15 +81,19 @@ class Display:
     @contextmanager
     def showing(self, step: int, total: int) -> Iterator[None]:
         self._metrics, self._total = {"step": step}, total
-        if not self._console.is_interactive:
+        if self._console is None or not self._console.is_interactive:
             yield
             return
+        from rich.live import Live
+
         with Live(console=self._console, get_renderable=self._panel, refresh_per_second=2):
             yield
 
     def update(self, metrics: Metrics, last: bool) -> None:
+        if self._console is None:
+            return
         evaluated = metrics.get("eval_return_mean")
-        self._metrics = {**metrics, **{name: value for name, value in self._metrics.items() if name not in metrics}}
+        self._metrics = {**metrics, **self._metrics, **metrics}  # Those that this iteration lacks stay, at the end.
         if not self._console.is_interactive and (last or evaluated is not None or time.monotonic() >= self._next_line):
             self._next_line = time.monotonic() + LINE_SECONDS
             evaluation = "" if evaluated is None else f"  evaluation {_number(evaluated)}"
@@ -105,7 +107,11 @@ class Display:
             text += f"  {rate:,.0f} steps/s  {_clock(seconds)} elapsed  {_clock(left)} left"
         return text
 
-    def _panel(self) -> Group:
+    def _panel(self) -> "Group":
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+
         metrics = self._metrics
         cells = [
             (name, _number(value)) for name, value in metrics.items() if name not in NOT_IN_PANEL and "/" not in name
@@ -119,6 +125,13 @@ class Display:
             table.add_row(*left, *right)
         bar = ProgressBar(total=self._total, completed=metrics["step"] or 0, width=64)
         return Group(Group(bar, ""), self._pace(), table)
+
+
+def _console_on(stream: TextIO) -> "Console":
+    from rich.console import Console  # A quiet run is spared the time that rich takes to import.
+
+    file: Any = _ForgivingStream(stream)
+    return Console(file=file, markup=False, highlight=False, emoji=False)
 
 
 def _readers(policy: Policy) -> str:

@@ -5,7 +5,7 @@ import shlex
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from typing import Any, Protocol
@@ -37,7 +37,7 @@ COLLECTED = {"return_mean", "length_mean", "episodes", "policy_lag", "restarts",
 EVALUATED = {"eval_return_mean", "eval_return_sem", "eval_length_mean"}
 
 
-Callbacks = Callable[[dict[str, Any]], bool]  # It gets an iteration's metrics, and says whether to go on.
+Callbacks = Callable[[Metrics], bool]  # It gets an iteration's metrics, and says whether to go on.
 
 
 class Source(Protocol):
@@ -227,10 +227,11 @@ class Loop:
                 for metrics in self._iterations(folder, stop):
                     stop.deferring = True
                     try:
-                        with self._untimed():
-                            if results := self._evaluated(since=last_step):
-                                metrics = renamed(metrics, results, "env/") | results
-                            going_on = callbacks(dict(metrics))
+                        paused = time.perf_counter()
+                        if results := self._evaluated(since=last_step):
+                            metrics = renamed(metrics, results, "env/") | results
+                        going_on = callbacks(metrics)
+                        self._untimed_seconds += time.perf_counter() - paused
                     except BaseException:  # The iteration itself is whole, so it is kept.
                         self._write_line(folder, log, metrics)
                         self.save(folder)
@@ -259,21 +260,16 @@ class Loop:
 
     def _write_line(self, folder: RunFolder, log: MetricsLog, metrics: Metrics) -> Metrics:
         """Log an iteration's metrics together with the callbacks' numbers, and return them all."""
-        taken = {*metrics, *COLLECTED, *EVALUATED, *self._learned_names}
-        line, self._logged = {**metrics, **renamed(self._logged, taken, "callback/")}, {}
+        if self._logged:
+            taken = {*metrics, *COLLECTED, *EVALUATED, *self._learned_names}
+            metrics, self._logged = {**metrics, **renamed(self._logged, taken, "callback/")}, {}
         with writing_to(folder.path):
-            log.append(line)
-        return line
+            log.append(metrics)
+        return metrics
 
     def _clock(self) -> float:
         """Return a time in seconds, which stands still during compiling, evaluations and callbacks."""
         return time.perf_counter() - self.compiler.seconds - self._untimed_seconds
-
-    @contextmanager
-    def _untimed(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._untimed_seconds += time.perf_counter() - started
 
     def _evaluated(self, since: int) -> dict[str, float]:
         """Evaluate, if the steps after `since` passed a multiple of `eval_every` or ended the run."""
@@ -336,7 +332,7 @@ class Loop:
         if self._evaluate is not None:
             taken |= {f"eval_{name}" for name in collected}
         learned = renamed(learned, taken | COLLECTED, "algo/")
-        self._learned_names |= learned.keys()
+        self._learned_names.update(learned)
         return renamed(collected, taken | self._learned_names, "env/") | learned
 
 
@@ -352,14 +348,20 @@ def _require_learning(learned: dict[str, float], progress: Progress) -> None:
         )
 
 
-def _to_host(metrics: dict[str, Tensor]) -> dict[str, float]:
+def _to_host(metrics: Mapping[str, Any]) -> dict[str, float]:
     """Turn metrics into plain numbers, with one transfer for all those that are on a GPU."""
+    numbers, remote = {**metrics}, {}
     try:
-        tensors = {name: torch.as_tensor(value) for name, value in metrics.items()}
-        remote = {name: value.reshape(()).double() for name, value in tensors.items() if not value.is_cpu}
-        numbers = {name: value.item() for name, value in tensors.items() if value.is_cpu}
+        for name, value in metrics.items():
+            if type(value) is not float and type(value) is not int:
+                tensor = value if type(value) is Tensor else torch.as_tensor(value)
+                if tensor.is_cpu:
+                    numbers[name] = tensor.item() + 0  # Adding makes a flag a number.
+                else:
+                    remote[name] = tensor.reshape(())
     except (AttributeError, TypeError, ValueError, RuntimeError):
         raise ConfigError(f"An algorithm's `update` must return a dict of single numbers, not {metrics!r}.") from None
     if remote:
-        numbers |= zip(remote, torch.stack(list(remote.values())).tolist(), strict=True)
-    return {name: numbers[name] if value.is_floating_point() else int(numbers[name]) for name, value in tensors.items()}
+        for name, number in zip(remote, torch.stack([each.double() for each in remote.values()]).tolist(), strict=True):
+            numbers[name] = number if remote[name].is_floating_point() else int(number)
+    return numbers
