@@ -197,3 +197,19 @@ def test_a_typed_config_chooses_its_algorithm_and_the_saved_config_repeats_the_r
     saved = Path("run/config.yaml").read_text()
     assert f"name: {config().name}" in saved and "auto" not in saved
     assert_same_state(hotlap.train("run/config.yaml", quiet=True), first)
+
+
+def test_learn_may_replace_observations_and_hold_several_draws_of_noise():
+    collector, learner = off_policy(Aim, "sac", horizon=1)
+    seen = []
+
+    def learn(rows):
+        (name,) = rows.obs
+        seen.extend(each.clone() for each in (rows.obs[name], learner.normal(), learner.normal()))
+        rows.obs[name] = torch.full_like(rows.obs[name], torch.nan)
+
+    learner.learn = learn
+    for _ in range(3):
+        iterate(collector, learner)
+    assert all(each.isfinite().all() for each in seen)
+    assert len({each.sum().item() for each in seen}) == 9

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_adapters import MODES, counters
 from test_export import Noise
-from toys import Aim, Scripted, box
+from toys import Aim, Echo, Scripted, box
 
 import hotlap
+from hotlap.algos.parts import replay_sampler
 from hotlap.data import replay, ring
 
 
@@ -122,3 +123,13 @@ def test_a_damaged_block_costs_only_the_buffer(caplog):
     hotlap.resume("run", steps=128, quiet=True)
     assert "the replay buffer starts empty" in caplog.text
     assert [line["replay_rows"] for line in read_metrics("run")] == [32, 64, 96, 32]
+
+
+@pytest.mark.parametrize(("name", "make_env", "n"), [("sac", Aim, 1), ("dqn", Echo, 3)])
+def test_rings_of_tensors_as_on_a_gpu_learn_and_resume_alike(name, make_env, n, monkeypatch):
+    settings = tiny(name, n_step=n, buffer_size=110)
+    expected = hotlap.train(make_env, **settings, steps=256)
+    for module in (ring, replay, replay_sampler):
+        monkeypatch.setattr(module, "as_array", lambda values: values)
+    hotlap.train(make_env, **settings, steps=160, out="run")
+    assert_same_state(hotlap.resume("run", steps=256, quiet=True), expected)

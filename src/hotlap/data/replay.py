@@ -1,23 +1,27 @@
 """Replay: a ring of observations, each stored once, and a ring of n-step transitions that point into it.
 
-Only the learner writes and reads it, between one another, so no reader meets a half-written row.
+Only the learner writes and reads it, between one another, so no reader meets a half-written row. The rings are on
+the learner's device. What goes into which row is worked out on the host, in NumPy, as that takes many tiny operations.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hotlap.data.batch import Batch
-from hotlap.data.ring import Columns, Ring
+from hotlap.data.ring import Array, Columns, Ring, as_array
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.ops.returns import n_step_returns, whole_returns
 
 MASK_COLUMN = ""  # Masks are kept beside the observations, under a name that no group has.
+
+Steps = dict[str, np.ndarray]  # Each is [steps, slots, ...].
 
 
 class Transitions(NamedTuple):
@@ -47,6 +51,12 @@ class Transitions(NamedTuple):
     def next_mask(self) -> Tensor | None:
         """The legal actions at `next_obs`."""
         return self.next_obs.get(MASK_COLUMN)
+
+
+def map_rows(change: Callable[[Any], Any], rows: Transitions) -> Transitions:
+    """Return the transitions with `change` applied to each of their tensors."""
+    obs, next_obs = ({name: change(values) for name, values in each.items()} for each in (rows.obs, rows.next_obs))
+    return Transitions(obs, change(rows.action), change(rows.reward), change(rows.discount), next_obs)
 
 
 def row_bytes(spec: Spec, groups: Iterable[str], action_bytes: int) -> int:
@@ -89,8 +99,8 @@ class Replay:
         self._observations, self._transitions = Ring(obs, capacity), Ring({"action": action, **pairs}, capacity)
         self._first = 0  # This is the oldest transition whose observation is still there.
         # These are the rows [slots] of the observations that the next batch starts from.
-        self._latest: Tensor | None = None
-        self._waiting: Columns = {}  # These are the steps [steps, slots, ...] whose returns are not complete yet.
+        self._latest: np.ndarray | None = None
+        self._waiting: Steps = {}  # These are the steps whose returns are not complete yet.
 
     def __len__(self) -> int:
         """Return the number of transitions that can be drawn."""
@@ -104,77 +114,81 @@ class Replay:
         steps = self._store_observations(batch)
         self._forget(self._observations.written - before)
         if self._waiting:
-            steps = {name: torch.cat([self._waiting[name], column]) for name, column in steps.items()}
+            steps = {name: np.concatenate([self._waiting[name], column]) for name, column in steps.items()}
         ready, returns = self._complete(steps)
-        self._waiting = {name: column[ready:].clone() for name, column in steps.items()} if self._n != 1 else {}
+        self._waiting = {name: column[ready:].copy() for name, column in steps.items()} if self._n != 1 else {}
         if ready:
-            *sums, last = returns
-            columns = {
-                "action": steps["action"][:ready],
-                "rows": torch.stack([steps["row"][:ready], steps["successor"].gather(0, last)], -1),
-                "sums": torch.stack(sums, -1),
-            }
+            total, discount, successor = returns
+            rows, sums = _paired(steps["row"][:ready], successor, np.int64), _paired(total, discount, np.float32)
+            columns = {"action": steps["action"][:ready], "rows": rows, "sums": sums}
             self._transitions.append(_where(steps["valid"][:ready], columns))
 
-    def _complete(self, steps: Columns) -> tuple[int, tuple[Tensor, ...]]:
+    def _complete(self, steps: Steps) -> tuple[int, tuple[np.ndarray, ...]]:
         """Return how many of the first steps have their whole return in every slot, and those returns.
 
         A step whose episode has outlasted the ring is marked invalid, as its observation is gone.
         """
-        outcomes = (steps["reward"], steps["terminated"], steps["done"], self._gamma)
+        outcomes = (steps["reward"], steps["terminated"], steps["done"], steps["successor"], self._gamma)
         if self._n is not None:
             ready = max(len(steps["valid"]) - self._n + 1, 0)
             return ready, n_step_returns(*outcomes, self._n) if ready else ()
         steps["valid"] = steps["valid"] & (steps["row"] >= self._observations.oldest)
-        total, discount, last = whole_returns(*outcomes)
-        ready = int((~(steps["valid"] & (last == len(last))).any(1)).cumprod(0).sum())
-        return ready, (total[:ready], discount[:ready], last[:ready].clamp(max=len(last) - 1))
+        *returns, ended = whole_returns(*outcomes)
+        ready = int((ended | ~steps["valid"]).all(1).cumprod().sum())
+        return ready, tuple(each[:ready] for each in returns)
 
     def sample(self, count: int, generator: torch.Generator) -> Transitions:
         """Draw `count` transitions, uniformly and with replacement."""
-        return self.read(self.choose(count, generator))
+        chosen, rows = torch.empty(count, dtype=torch.int64, device=generator.device), self.empty(count)
+        self.read(as_array(self.choose(chosen, generator).to(rows.reward.device)), map_rows(as_array, rows))
+        return rows
 
-    def choose(self, count: int, generator: torch.Generator) -> Tensor:
-        """Draw the numbers [count] of such transitions, for `read`."""
-        end = self._transitions.written
-        return torch.randint(self._first, end, (count,), generator=generator, device=generator.device)
+    def empty(self, count: int) -> Transitions:
+        """Return room for `count` transitions, for `read`."""
+        own, obs, next_obs = self._transitions.empty(count), *map(self._observations.empty, (count, count))
+        return Transitions(obs, own["action"], own["sums"].new_empty(count), own["sums"].new_empty(count), next_obs)
 
-    def read(self, chosen: Tensor) -> Transitions:
-        """Return the transitions with the numbers [n] that `choose` drew."""
-        found = self._transitions.read(chosen)
-        obs, next_obs = map(self._observations.read, found["rows"].unbind(1))
-        reward, discount = found["sums"].T.contiguous()
-        return Transitions(obs, found["action"], reward, discount, next_obs)
+    def choose(self, chosen: Tensor, generator: torch.Generator) -> Tensor:
+        """Fill `chosen` with the numbers of transitions that are drawn as in `sample`, and return it."""
+        return chosen.random_(self._first, self._transitions.written, generator=generator)
 
-    def _store_observations(self, batch: Batch) -> Columns:
+    def read(self, chosen: Array, out: Transitions) -> None:
+        """Copy the transitions with those numbers [n] into `out`. All have been passed through `as_array`."""
+        found = self._transitions.read(chosen, {"action": out.action})
+        self._observations.read(found["rows"][:, 0], out.obs)
+        self._observations.read(found["rows"][:, 1], out.next_obs)
+        out.reward[:], out.discount[:] = found["sums"][:, 0], found["sums"][:, 1]
+
+    def _store_observations(self, batch: Batch) -> Steps:
         """Store the batch's observations. Return its steps [T, slots, ...], with row numbers in their place."""
         ring, stored = self._observations, 0 if self._latest is None else 1
-        present = torch.cat([batch.valid, batch.valid_after[None]])
-        obs, final = dict(batch.obs), dict(batch.final_obs)
+        given = (batch.action, batch.reward, batch.terminated, batch.truncated, batch.valid, batch.valid_after)
+        action, reward, terminated, truncated, valid, valid_after = [each.numpy(force=True) for each in given]
+        present = np.concatenate([valid, valid_after[None]])
+        obs, final = batch.obs, batch.final_obs
         if batch.action_mask is not None and batch.final_action_mask is not None:
-            obs[MASK_COLUMN], final[MASK_COLUMN] = batch.action_mask, batch.final_action_mask
-        rows = (ring.written - 1 + present[stored:].flatten().cumsum(0)).view(-1, present.shape[1])
-        rows = rows if self._latest is None else torch.cat([self._latest[None], rows])
+            obs, final = obs | {MASK_COLUMN: batch.action_mask}, final | {MASK_COLUMN: batch.final_action_mask}
+        rows = (present[stored:].cumsum() + (ring.written - 1)).reshape(-1, len(valid_after))
+        rows = rows if self._latest is None else np.concatenate([self._latest[None], rows])
         self._latest = rows[-1]
-        ring.append(_where(present[stored:], {name: values[stored:] for name, values in obs.items()}))
+        ring.append(_where(present[stored:], {name: as_array(obs[name])[stored:] for name in ring.columns}))
 
         # An agent that vanishes in mid-episode leaves nothing to bootstrap from.
-        terminated = batch.terminated | ~(batch.truncated | present[1:])
-        successor = torch.where(terminated, rows[:-1], rows[1:])
-        if len(batch.final_rows):
-            needed = (batch.truncated & ~terminated).flatten()[batch.final_rows]
-            places = batch.final_rows[needed]
-            successor.view(-1)[places] = ring.written + torch.arange(len(places), device=places.device)
-            ring.append(_where(needed, final))
-        steps = {"valid": batch.valid, "row": rows[:-1], "successor": successor, "action": batch.action}
-        return steps | {"reward": batch.reward, "terminated": terminated, "done": terminated | batch.truncated}
+        terminated = terminated | ~(truncated | present[1:])
+        successor = np.where(terminated, rows[:-1], rows[1:])
+        if batch.final_rows.numel():
+            final_rows = batch.final_rows.numpy(force=True)
+            needed = (truncated & ~terminated).flat[final_rows]
+            successor.flat[final_rows[needed]] = ring.written + np.arange(np.count_nonzero(needed))
+            ring.append(_where(needed, {name: as_array(final[name]) for name in ring.columns}))
+        steps = {"valid": valid, "row": rows[:-1], "successor": successor, "action": action}
+        return steps | {"reward": reward, "terminated": terminated, "done": terminated | truncated}
 
     def _forget(self, at_most: int) -> None:
         """Drop the transitions whose observations were just overwritten. They are in order, so those come first."""
-        if self._observations.oldest:
-            rows = self._transitions.columns["rows"]
-            oldest = torch.arange(self._first, self._first + min(at_most, len(self)), device=rows.device)
-            self._first += int((rows[oldest % len(rows), 0] < self._observations.oldest).sum())
+        if oldest := self._observations.oldest:
+            rows = self._transitions.span("rows", self._first, self._first + min(at_most, len(self)))
+            self._first += int((rows[:, 0] < oldest).sum())
 
     def state_dict(self) -> dict[str, Any]:
         """Return the buffer's state. Its rows are read only when a checkpoint needs them."""
@@ -182,8 +196,8 @@ class Replay:
         return {
             **rings,
             "first": self._first,
-            "latest": self._latest,
-            "waiting": self._waiting,
+            "latest": None if self._latest is None else torch.tensor(self._latest, device="cpu"),
+            "waiting": {name: torch.tensor(column, device="cpu") for name, column in self._waiting.items()},
             "settings": self._settings,
         }
 
@@ -196,13 +210,19 @@ class Replay:
             return
         self._observations.load_state_dict(state["observations"], self.group)
         self._transitions.load_state_dict(state["transitions"], self.group)
-        device = self._transitions.columns["rows"].device
-        self._first, self._latest = state["first"], None if state["latest"] is None else state["latest"].to(device)
-        self._waiting = {name: column.to(device) for name, column in state["waiting"].items()}
+        self._first, self._latest = state["first"], None if state["latest"] is None else state["latest"].numpy()
+        self._waiting = {name: column.numpy() for name, column in state["waiting"].items()}
 
 
-def _where(keep: Tensor, columns: Columns) -> Columns:
+def _paired(first: np.ndarray, second: np.ndarray, dtype: type) -> np.ndarray:
+    """Stack two arrays along a new last dimension, several times faster than `np.stack` does small ones."""
+    pairs: np.ndarray = np.empty((*first.shape, 2), dtype)
+    pairs[..., 0], pairs[..., 1] = first, second
+    return pairs
+
+
+def _where(keep: np.ndarray, columns: dict[str, Array]) -> dict[str, Array]:
     """Return the rows that `keep` marks, with as many leading dimensions as it has flattened into one."""
-    rows = {name: column.flatten(0, keep.ndim - 1) for name, column in columns.items()}
-    index = keep.flatten().nonzero().flatten()
-    return rows if len(index) == keep.numel() else {name: column[index] for name, column in rows.items()}
+    if np.count_nonzero(keep) < keep.size:
+        return {name: column[keep] for name, column in columns.items()}
+    return {name: column.reshape(keep.size, *column.shape[keep.ndim :]) for name, column in columns.items()}

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,12 @@ from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 BLOCK_BYTES = 16 << 20
 
 Columns = dict[str, Tensor]
+Array = Any  # This is what `as_array` returns: a NumPy array on the CPU, and a tensor on any other device.
+
+
+def as_array(values: Tensor) -> Array:
+    """View a tensor of the CPU as a NumPy array, on which a small operation costs a fraction as much."""
+    return values.numpy(force=True) if values.is_cpu else values
 
 
 class Ring:
@@ -20,7 +27,9 @@ class Ring:
 
     def __init__(self, like: Mapping[str, Tensor], capacity: int) -> None:
         """`like` has an example [any, ...] of each column, of the right type and on the right device."""
-        self.columns = {name: column.new_empty(capacity, *column.shape[1:]) for name, column in like.items()}
+        self._like = like
+        self.columns = {name: as_array(column) for name, column in self.empty(capacity).items()}
+        self._in_numpy = all(isinstance(column, np.ndarray) for column in self.columns.values())
         self.capacity, self.written = capacity, 0
 
     @property
@@ -28,18 +37,34 @@ class Ring:
         """The number of the oldest row that has not been overwritten."""
         return max(self.written - self.capacity, 0)
 
-    def append(self, columns: Mapping[str, Tensor]) -> None:
+    def empty(self, count: int) -> Columns:
+        """Return room for `count` rows of each column."""
+        return {name: example.new_empty(count, *example.shape[1:]) for name, example in self._like.items()}
+
+    def append(self, columns: Mapping[str, Array]) -> None:
+        """Write rows [n, ...] of every column. They may be NumPy arrays wherever the ring is."""
         count, start = len(next(iter(columns.values()))), self.written % self.capacity
         before_end = min(count, self.capacity - start)
         for name, column in self.columns.items():
-            column[start : start + before_end] = columns[name][:before_end]
+            rows = columns[name] if self._in_numpy else torch.as_tensor(columns[name])
+            column[start : start + before_end] = rows[:before_end]
             if count > before_end:
-                column[: count - before_end] = columns[name][before_end:]
+                column[: count - before_end] = rows[before_end:]
         self.written += count
 
-    def read(self, rows: Tensor) -> Columns:
-        places = rows % self.capacity
-        return {name: column.index_select(0, places) for name, column in self.columns.items()}
+    def read(self, rows: Array, out: Mapping[str, Array]) -> dict[str, Array]:
+        """Return the rows with those numbers [n]. A column that `out` has room [n, ...] for is copied there."""
+        places = rows % self.capacity if self.written > self.capacity else rows
+        if self._in_numpy:  # In its default mode, `take` would copy everything twice.
+            return {name: column.take(places, 0, out.get(name), "clip") for name, column in self.columns.items()}
+        return {name: torch.index_select(column, 0, places, out=out.get(name)) for name, column in self.columns.items()}
+
+    def span(self, name: str, start: int, end: int) -> Array:
+        """Return one column of the rows from `start` up to `end`. It may be a view, which later rows overwrite."""
+        column, first = self.columns[name], start % self.capacity
+        if (beyond := first + end - start - self.capacity) <= 0:
+            return column[first : first + end - start]
+        return column[np.r_[first : self.capacity, :beyond]]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the rows in blocks, each named after its end. Rows never change, so a block is saved only once."""
@@ -47,7 +72,7 @@ class Ring:
         size = min(size, self.capacity)
         starts = range(self.oldest // size * size, self.written, size)
         spans = [(max(start, self.oldest), min(start + size, self.written)) for start in starts]
-        return {"blocks": Blocks({f"{end:015d}": partial(self._span, start, end) for start, end in spans})}
+        return {"blocks": Blocks({f"{end:015d}": partial(self._block, start, end) for start, end in spans})}
 
     def load_state_dict(self, state: dict[str, Any], group: LearnerGroup = SINGLE_LEARNER) -> None:
         """Only the first learner reads the files, so the others needn't reach them."""
@@ -55,12 +80,11 @@ class Ring:
             saved = [values for _, values in sorted(group.broadcast(read).items())]
             # The last column is the mask, and without one every action was legal.
             if len(saved) == len(self.columns) - 1:
-                last = list(self.columns.values())[-1]
+                last = list(self._like.values())[-1]
                 saved.append(last.new_ones(len(saved[0]), *last.shape[1:]))
-            columns = dict(zip(self.columns, saved, strict=True))
-            self.written = int(end) - len(next(iter(columns.values())))
-            self.append(columns)
+            self.written = int(end) - len(saved[0])
+            self.append(dict(zip(self.columns, map(as_array, saved), strict=True)))
 
-    def _span(self, start: int, end: int) -> Columns:
-        rows = torch.arange(start, end, device=next(iter(self.columns.values())).device)
-        return {f"{index:04d}": values for index, values in enumerate(self.read(rows).values())}
+    def _block(self, start: int, end: int) -> Columns:
+        spans = (torch.as_tensor(self.span(name, start, end)) for name in self.columns)
+        return {f"{index:04d}": values.clone() for index, values in enumerate(spans)}

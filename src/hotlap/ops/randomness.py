@@ -8,7 +8,10 @@ import torch
 
 def derive_seed(seed: int, purpose: str, index: int = 0) -> int:
     """Return a 31-bit seed for one purpose. It is unrelated to those of other purposes, indices and run seeds."""
-    return int(np.random.SeedSequence([seed, zlib.crc32(purpose.encode()), index]).generate_state(1)[0]) >> 1
+    numbers = (seed, zlib.crc32(purpose.encode()), index)
+    # NumPy splits the numbers into words of 32 bits. That is half of the cost, and is spared if they are words already.
+    entropy = np.array(numbers, np.uint32) if 0 <= seed | index < 2**32 else numbers
+    return np.random.SeedSequence(entropy).generate_state(1).item() >> 1
 
 
 class RandomStream:

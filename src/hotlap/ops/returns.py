@@ -1,5 +1,6 @@
 """Returns and advantages. Time is the first dimension throughout."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,27 +76,35 @@ def generalized_advantages(
     return sum_backward(errors, gamma * gae_lambda * torch.where(continues, c, 0.0).to(errors.dtype))
 
 
-def n_step_returns(reward: Tensor, terminated: Tensor, done: Tensor, gamma: float, n: int) -> tuple[Tensor, ...]:
+def n_step_returns(
+    reward: np.ndarray, terminated: np.ndarray, done: np.ndarray, successor: np.ndarray, gamma: float, n: int
+) -> tuple[np.ndarray, ...]:
     """Sum the next n rewards of each step, or those before its episode ends: R[t] = sum of gamma^k * reward[t + k].
 
-    The arguments are [T + n - 1, slots]. The three results are [T, slots]: the sum R, the discount of the value that
-    follows it (zero after termination), and the last step that was summed.
+    The arguments are [T + n - 1, slots], and on the host, where replay keeps its books. The three results are
+    [T, slots]: the sum R, the discount of the value that follows it (zero after termination), and the `successor` of
+    the last step that was summed.
     """
-    rows = len(reward) - n + 1
-    total, length, running = reward[:rows], torch.ones_like(reward[:rows], dtype=torch.int64), ~done[:rows]
+    rows, base = len(reward) - n + 1, np.float32(gamma)
+    total, discount, following = reward[:rows], ~terminated[:rows] * base, successor[:rows]
+    ended = done[:rows]
     for ahead in range(1, n):
-        total = total + torch.where(running, gamma**ahead * reward[ahead : ahead + rows], 0.0)
-        length, running = length + running, running & ~done[ahead : ahead + rows]
-    last = torch.arange(rows, device=reward.device)[:, None] + length - 1
-    return total, torch.where(terminated.gather(0, last), 0.0, gamma**length), last
+        step = slice(ahead, ahead + rows)
+        total = np.where(ended, total, total + gamma**ahead * reward[step])
+        discount = np.where(ended, discount, ~terminated[step] * base ** (ahead + 1))
+        following, ended = np.where(ended, following, successor[step]), ended | done[step]
+    return total, discount, following
 
 
-def whole_returns(reward: Tensor, terminated: Tensor, done: Tensor, gamma: float) -> tuple[Tensor, ...]:
-    """Return what `n_step_returns` does, but summed to the end of each episode. Every tensor is [T, slots].
+def whole_returns(
+    reward: np.ndarray, terminated: np.ndarray, done: np.ndarray, successor: np.ndarray, gamma: float
+) -> tuple[np.ndarray, ...]:
+    """Return what `n_step_returns` does, but summed to the end of each episode. Every array is [T, slots].
 
-    Where the episode has not ended within these steps, the last step is given as T.
+    A fourth result says whether the episode ends within these steps. Where it doesn't, the others mean nothing.
     """
-    steps = torch.arange(len(reward), device=reward.device)[:, None]
-    last = torch.where(done, steps, len(reward)).flip(0).cummin(0).values.flip(0)
-    ended = terminated.gather(0, last.clamp(max=len(reward) - 1))
-    return sum_backward(reward, gamma * ~done), torch.where(ended, 0.0, gamma ** (last - steps + 1)), last
+    steps, slots = np.arange(len(reward))[:, None], np.arange(reward.shape[1])
+    last = np.minimum.accumulate(np.where(done, steps, len(reward) - 1)[::-1])[::-1]
+    total = sum_backward(torch.from_numpy(reward), gamma * torch.from_numpy(~done)).numpy()
+    discount = ~terminated[last, slots] * np.float32(gamma) ** (last - steps + 1)
+    return total, discount, successor[last, slots], done[last, slots]

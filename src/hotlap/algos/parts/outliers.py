@@ -20,7 +20,7 @@ class Outliers:
 
     def observe(self, reward: Tensor) -> None:
         """Note the rewards [T, slots]. A glitch often strikes all slots at once, so a step counts once."""
-        sizes = reward.abs().amax(1).topk(min(RECURRENCES, len(reward))).values.tolist()
+        sizes = abs(reward.numpy(force=True)).max(1).tolist()
         self.largest = sorted(self.largest + sizes, reverse=True)[:RECURRENCES]
 
     def cap(self, summed: float = 1) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.algos.parts.outliers import Outliers
 from hotlap.data.batch import Batch
 from hotlap.nn.policy import Policy
@@ -17,10 +18,11 @@ LARGEST_RETURN = 10.0  # with normalize_reward, in the critic's units
 class RewardScale:
     """Follows the largest discounted return, with freak rewards capped, and sets the policy's unit of value by it."""
 
-    def __init__(self, policy: Policy, gamma: float, normalizes: bool, measures: bool, device: torch.device) -> None:
+    def __init__(self, policy: Policy, config: OffPolicyConfig, measures: bool, device: torch.device) -> None:
         """`measures` asks for `largest_return` even if rewards are not normalised by it."""
-        self._unit, self._gamma, self._normalizes = policy.return_scale.unit, gamma, normalizes
-        self._measures, self.outliers = measures or normalizes, Outliers()
+        self._unit, self._gamma, self._normalizes = policy.return_scale.unit, config.gamma, config.normalize_reward
+        self._measures, self.outliers = measures or self._normalizes, Outliers()
+        self._summed_steps = config.summed_steps or 1 / max(1 - config.gamma, 1e-9)
         self._running_return = torch.zeros(policy.spec.slots, device=device)
         self.largest_return = torch.zeros((), device=device)
 
@@ -43,10 +45,11 @@ class RewardScale:
                 self._unit.copy_(torch.where(largest > 1e-12, largest / LARGEST_RETURN, 1.0))
         return reward, afresh
 
-    def scaled(self, summed: Tensor, steps: int | None) -> Tensor:
-        """Turn sums of that many rewards, or of whole episodes, into the critic's units."""
-        cap = self.outliers.cap(steps or 1 / max(1 - self._gamma, 1e-9))
-        return (summed if cap == math.inf else summed.clamp(-cap, cap)) / self._unit
+    def scale(self, summed: Tensor) -> None:
+        """Turn the summed rewards [n] of transitions into the critic's units, in place."""
+        if (cap := self.outliers.cap(self._summed_steps)) < math.inf:
+            summed.clamp_(-cap, cap)
+        summed.div_(self._unit)
 
     def state_dict(self) -> dict[str, Any]:
         returns = {"running_return": self._running_return, "largest_return": self.largest_return}
