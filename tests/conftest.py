@@ -92,7 +92,7 @@ def command(monkeypatch, capsys):
     """Runs the command line in this process, which is quicker than starting one."""
     logger = logging.getLogger("hotlap")
     monkeypatch.setattr(logger, "propagate", True)
-    monkeypatch.setattr(cli.gc, "freeze", lambda: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
 
     def run(*arguments):
         monkeypatch.setattr(logger, "handlers", [])

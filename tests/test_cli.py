@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import TINY, TINY_ARGUMENTS, assert_same_state, read_metrics
+from helpers import TINY, TINY_ARGUMENTS, assert_same_state, finish, read_metrics, start
 from toys import Aim, Constant, Scripted
 
 import hotlap
@@ -230,6 +230,28 @@ def test_a_terminal_gets_a_live_panel_in_which_text_stays_text(monkeypatch):
     with display.showing(0, 1000):
         display.update({"step": 500, "seconds": 2.0, "steps_per_second": 250.0, "[bold]mine": 0.125}, last=False)
     assert all(text in terminal.getvalue() for text in ("step 500/1,000", "00:02 left", "[bold]mine", "0.125", "\x1b["))
+
+
+LEAVES_A_FILE_OPEN = """
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+LOG = open("log.txt", "w")
+
+class Logging(CartPoleEnv):
+    def close(self):
+        LOG.write("closed")
+
+gymnasium.register("Logging-v0", Logging)
+"""
+
+
+@pytest.mark.slow
+def test_a_file_that_an_environment_leaves_open_is_written_at_exit():
+    Path("leaving.py").write_text(LEAVES_A_FILE_OPEN)
+    result = finish(start("train", "gym:leaving:Logging-v0", *TINY_ARGUMENTS, "steps=32", "compile=off"))
+    assert result.returncode == 0, result.stderr
+    assert Path("log.txt").read_text() == 4 * "closed"
 
 
 def test_help_imports_no_torch():

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hotlap.errors import ConfigError, GuardError, HotlapError, RunError
+from hotlap.importing import quick_imports
 
 if TYPE_CHECKING:
     from hotlap.accel.accelerator import Accelerator
@@ -177,7 +178,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for module, names in _LAZY.items():
         if name in names:
-            return getattr(importlib.import_module(f"hotlap.{module}"), name)
+            with quick_imports():
+                globals()[name] = getattr(importlib.import_module(f"hotlap.{module}"), name)
+            return globals()[name]
     raise AttributeError(f"module 'hotlap' has no attribute '{name}'")
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import gc
 import io
 import json
 import logging
@@ -16,6 +15,7 @@ from typing import Annotated
 import typer
 
 from hotlap.errors import ConfigError, HotlapError, RunError
+from hotlap.importing import quick_imports
 
 UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
@@ -39,7 +39,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 @app.command("list")
 def list_recipes() -> None:
     """List the recipes."""
-    from hotlap.config.recipes import load_recipe, recipe_names
+    with quick_imports(for_good=True):
+        from hotlap.config.recipes import load_recipe, recipe_names
 
     for name in recipe_names():
         print(f"{name:<18}{load_recipe(name).description}")
@@ -48,9 +49,10 @@ def list_recipes() -> None:
 @app.command()
 def train(target: Target, overrides: Overrides = None) -> None:
     """Train a policy, for example: hotlap train gym:CartPole-v1 steps=1e5 algo.lr=3e-4 out=runs/cartpole"""
-    from hotlap.config.overrides import parse_overrides
-    from hotlap.training.display import Display
-    from hotlap.training.running import start_run
+    with quick_imports(for_good=True):
+        from hotlap.config.overrides import parse_overrides
+        from hotlap.training.display import Display
+        from hotlap.training.running import start_run
 
     start_run(target, parse_overrides(overrides or ()), Display(sys.stdout))
 
@@ -58,9 +60,10 @@ def train(target: Target, overrides: Overrides = None) -> None:
 @app.command()
 def resume(run: Run, overrides: Overrides = None) -> None:
     """Continue a run from its last checkpoint. steps=N sets a new total."""
-    from hotlap.config.overrides import parse_overrides
-    from hotlap.training.display import Display
-    from hotlap.training.running import continue_run
+    with quick_imports(for_good=True):
+        from hotlap.config.overrides import parse_overrides
+        from hotlap.training.display import Display
+        from hotlap.training.running import continue_run
 
     with _repeating_the_command():
         continue_run(run, None, parse_overrides(overrides or ()), Display(sys.stdout))
@@ -75,8 +78,9 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run's deterministic policy. It takes seed=N, opponent=X, target=X and env.KEY=VALUE."""
-    from hotlap.config.overrides import parse_overrides
-    from hotlap.evaluation.scoring import evaluate_run
+    with quick_imports(for_good=True):
+        from hotlap.config.overrides import parse_overrides
+        from hotlap.evaluation.scoring import evaluate_run
 
     # Whatever an environment prints stays out of the result.
     with contextlib.redirect_stdout(sys.stderr), _repeating_the_command():
@@ -94,8 +98,9 @@ def play(
     checkpoint: Checkpoint = "last",
 ) -> None:
     """Watch a run's policy in a window, or mahjong in the terminal. It takes the settings that eval does."""
-    from hotlap.config.overrides import parse_overrides
-    from hotlap.evaluation.playback import play_run
+    with quick_imports(for_good=True):
+        from hotlap.config.overrides import parse_overrides
+        from hotlap.evaluation.playback import play_run
 
     values = ({} if episodes is None else {"episodes": episodes}) | parse_overrides(overrides or ())
     with _repeating_the_command():
@@ -113,9 +118,10 @@ def export(
     checkpoint: Checkpoint = "last",
 ) -> None:
     """Write the policy as a file that runs without hotlap, after checking it."""
-    from hotlap.config.modules import take_modules
-    from hotlap.config.overrides import parse_overrides
-    from hotlap.deploy import exporting
+    with quick_imports(for_good=True):
+        from hotlap.config.modules import take_modules
+        from hotlap.config.overrides import parse_overrides
+        from hotlap.deploy import exporting
 
     values = parse_overrides([encoder] if encoder else [])
     modules = take_modules(values)
@@ -133,8 +139,9 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Train for a few seconds, saving nothing, and say where the time goes and what would help."""
-    from hotlap.analysis import profiling
-    from hotlap.config.overrides import parse_overrides
+    with quick_imports(for_good=True):
+        from hotlap.analysis import profiling
+        from hotlap.config.overrides import parse_overrides
 
     with contextlib.redirect_stdout(sys.stderr):
         report = profiling.profile_target(target, parse_overrides(overrides or ()), seconds, trace)
@@ -144,8 +151,9 @@ def profile(
 @app.command()
 def check(target: Target, overrides: Overrides = None) -> None:
     """Try an environment with random actions, and say what would spoil training. Exits with 1 if anything would."""
-    from hotlap.analysis.checking import check_target
-    from hotlap.config.overrides import parse_overrides
+    with quick_imports(for_good=True):
+        from hotlap.analysis.checking import check_target
+        from hotlap.config.overrides import parse_overrides
 
     report = check_target(target, parse_overrides(overrides or ()))
     print(report)
@@ -159,7 +167,8 @@ def report(
     episodes: Annotated[int | None, typer.Option(help="Evaluate each run first, as `eval` does.")] = None,
 ) -> None:
     """Compare runs on one HTML page: curves over seeds, throughput, evaluations and the settings that differ."""
-    from hotlap.analysis.reports import reporting
+    with quick_imports(for_good=True):
+        from hotlap.analysis.reports import reporting
 
     with contextlib.redirect_stdout(sys.stderr):
         written = reporting.report(runs, output=output, episodes=episodes)
@@ -229,4 +238,3 @@ def main() -> None:
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     finally:
         _drop_unwritable_output()
-        gc.freeze()  # or the interpreter spends half a second collecting PyTorch's objects on its way out
