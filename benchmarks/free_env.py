@@ -51,4 +51,4 @@ class FreeEnv(VectorEnv):
         reward = obs[:, 0] - np.abs(actions[:, 0])
         if self._t % EPISODE_STEPS:
             return obs, reward, self._never, self._never, {}
-        return obs, reward, self._never, self._always, {"final_obs": obs}
+        return obs, reward, self._never, self._always, {"final_obs": obs.copy()}

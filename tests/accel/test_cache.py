@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hotlap.accel import inductor, libraries
+from hotlap.accel import cache, inductor, libraries
 from hotlap.accel.compiler import Compiler
 
 

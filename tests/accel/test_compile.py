@@ -24,7 +24,7 @@ from torch.testing import assert_close
 from toys import Aim, Echo, Scripted, box
 
 import hotlap
-from hotlap.accel import hardware, inductor
+from hotlap.accel import cache, hardware, inductor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Compiler
 from hotlap.accel.fingerprint import fingerprint

@@ -34,15 +34,17 @@ def on_vectors(statement: Statement) -> bool:
 
 
 def fuse(statements: list[Statement]) -> list[Loop]:
-    """Let each statement join the loop of the last one that it must follow, or else the latest loop of its kind."""
+    """Let each statement join the loop of the last one that it must follow, or else the latest loop of its kind.
+
+    None moves back past a call. Otherwise the forward pass would work out parts of the backward one, and store them.
+    """
     loops: list[Loop] = []
     kinds: list[object] = []
     place: dict[Statement, int] = {}
+    after_calls = 0
     for statement, earlier in conflicts(map(_rows_last, statements)):
         kind = statement if statement.call else (statement.shape, on_vectors(statement))
-        first = max(
-            (place[other] + _needs_whole(other, theirs, statement, own) for other, theirs, own in earlier), default=0
-        )
+        first = max([after_calls, *(place[other] + _needs_whole(theirs, own) for other, theirs, own in earlier)])
         fitting = [at for at in range(first, len(loops)) if kinds[at] == kind]
         follows = any(place[other] == first for other, _, _ in earlier)
         place[statement] = first if follows and first in fitting else fitting[-1] if fitting else len(loops)
@@ -50,12 +52,13 @@ def fuse(statements: list[Statement]) -> list[Loop]:
             loops.append([])
             kinds.append(kind)
         loops[place[statement]].append(statement)
+        after_calls = len(loops) if statement.call else after_calls
     return loops
 
 
-def _needs_whole(earlier: Statement, theirs: View, later: Statement, own: View) -> bool:
-    """Tell whether the earlier statement must have finished, and not only have reached the same point."""
-    return theirs != own or bool(own.lookup) or not all(own.strides) or earlier.call or later.call
+def _needs_whole(theirs: View, own: View) -> bool:
+    """Tell whether an earlier statement must have finished, and not only have reached the same point."""
+    return theirs != own or bool(own.lookup) or not all(own.strides)
 
 
 def _rows_last(statement: Statement) -> Statement:
