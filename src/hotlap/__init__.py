@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from hotlap.deploy.exporting import export
     from hotlap.envs.protocol import Env, Step
     from hotlap.envs.spec import ContinuousAction, DiscreteAction, Group, MultiDiscreteAction, Spec
+    from hotlap.envs.tensor.env import TensorEnv
+    from hotlap.envs.tensor.noise import Noise
     from hotlap.evaluation.playback import play
     from hotlap.evaluation.scoring import evaluate
     from hotlap.nn.config import ModelConfig
@@ -90,6 +92,8 @@ _LAZY = {
     "deploy.exporting": ("export",),
     "envs.protocol": ("Env", "Step"),
     "envs.spec": ("ContinuousAction", "DiscreteAction", "Group", "MultiDiscreteAction", "Spec"),
+    "envs.tensor.env": ("TensorEnv",),
+    "envs.tensor.noise": ("Noise",),
     "evaluation.playback": ("play",),
     "evaluation.scoring": ("evaluate",),
     "nn.config": ("ModelConfig",),
@@ -138,6 +142,7 @@ __all__ = [
     "MultiDiscreteAction",
     "Needs",
     "Networks",
+    "Noise",
     "OffPolicy",
     "OffPolicyConfig",
     "OnPolicy",
@@ -159,6 +164,7 @@ __all__ = [
     "Step",
     "TD3Config",
     "TargetNetwork",
+    "TensorEnv",
     "Transitions",
     "TwinCritic",
     "Update",

@@ -11,6 +11,7 @@ from hotlap.collect.actor import Named
 from hotlap.collect.base import BaseCollector
 from hotlap.collect.collector import Collector
 from hotlap.collect.episodes import EpisodeTracker
+from hotlap.collect.fused import tensor_collector
 from hotlap.data.batch import Batch, Memories
 from hotlap.data.decisions import Arrays, DecisionBuffer
 from hotlap.data.joining import side_by_side
@@ -19,6 +20,7 @@ from hotlap.data.small_arrays import cheap_view, read_numbers
 from hotlap.envs import guard
 from hotlap.envs.protocol import Control, Env, Step
 from hotlap.envs.tables import Tables
+from hotlap.envs.tensor.env import TensorEnv
 from hotlap.nn.encoders.sets import drop_elements
 
 NOISE_STEPS = 32  # the steps whose sampling noise is drawn at once
@@ -146,4 +148,6 @@ class TurnCollector(BaseCollector):
 
 def make_collector(env: Env, *arguments: Any) -> BaseCollector:
     """Return the kind of collector that suits the environment. `arguments` are the rest of `BaseCollector`'s."""
+    if isinstance(env, TensorEnv):
+        return tensor_collector(env, *arguments)
     return TurnCollector(env, *arguments) if isinstance(env, Tables) else Collector(env, *arguments)

@@ -150,6 +150,18 @@ class RecipeTarget(Target):
         return getattr(validate(self.env_config, env, "env."), "input_files", dict)()
 
 
+class BatchedTarget(RecipeTarget):
+    """`batched:ID`, one of Gymnasium's classic-control tasks as a `TensorEnv`."""
+
+    def __init__(self, name: str) -> None:
+        from hotlap.envs.tensor.classic import TASKS  # Other runs needn't wait for these classes to be built.
+
+        if (task := TASKS.get(name.removeprefix("batched:"))) is None:
+            known = ", ".join(f"batched:{each}" for each in TASKS)
+            raise ConfigError(f"Unknown target '{name}'. The batched tasks are {known}. For any other, use gym:ID.")
+        super().__init__(name, Recipe(description=name, make_env=task, env_config=task.Config))
+
+
 class GymTarget(Target):
     """`gym:ID` or `gym:module:ID`, whose `env.*` settings are keyword arguments of `gymnasium.make`."""
 
@@ -346,6 +358,8 @@ def resolve_target(target: object) -> Target:
         if not names_no_code(target):
             search_working_folder()
         return GymTarget(target)
+    if target.startswith("batched:"):
+        return BatchedTarget(target)
     if target.startswith("envpool:"):
         return EnvPoolTarget(target)
     if ":" in target:
@@ -369,8 +383,8 @@ def evaluation_target(config: RunConfig, trained: Target, modules: Modules) -> t
 
 
 def names_no_code(target: str) -> bool:
-    """Tell whether it is a recipe or a plain Gymnasium id, which only choose among what is installed."""
-    return ":" not in target.removeprefix("gym:")
+    """Tell whether it is a recipe, `batched:ID` or a plain Gymnasium id, which only choose among what is installed."""
+    return target.startswith("batched:") or ":" not in target.removeprefix("gym:")
 
 
 def _model_file(env: Mapping[str, Any]) -> Path | None:

@@ -18,6 +18,7 @@ from hotlap.envs.adapters.statistics import refuse_learned_statistics
 from hotlap.envs.adapters.subprocesses import SubprocessEnvs
 from hotlap.envs.copies import describe_copy, further_copies
 from hotlap.envs.protocol import Env
+from hotlap.envs.tensor.env import TensorEnv, give_size
 from hotlap.errors import ConfigError
 
 ONLY_GYMNASIUM = "subprocesses=true is for a target that makes one Gymnasium Env, which this one does not."
@@ -26,12 +27,15 @@ ONLY_GYMNASIUM = "subprocesses=true is for a target that makes one Gymnasium Env
 def adapt(make_env: Callable[[], Any], copies: int, subprocesses: bool = False, scoring: bool = False) -> Env:
     """Call the factory, and return its environments as one `Env`.
 
-    A single Gymnasium or PettingZoo environment is made `copies` times, and a batched one keeps its own size.
-    For `scoring`, only one copy of a user's own environment is kept, unless they differ. `scoring_copies` says why.
+    A single Gymnasium or PettingZoo environment is made `copies` times, a `TensorEnv` is given that size, and any other
+    batch keeps its own. For `scoring`, only one copy of a user's own environment is kept, unless they differ.
+    `scoring_copies` says why.
     """
     made = make_env()
     opened = [made]
     try:
+        if isinstance(made, TensorEnv):
+            give_size(made, copies)
         refuse_learned_statistics(made)
         single = isinstance(made, gymnasium.Env) and not isinstance(made, VectorEnv)
         if all(hasattr(made, name) for name in rsl_rl.INTERFACE):
@@ -106,5 +110,5 @@ def _is_pettingzoo(made: object, apis: tuple[str, ...] = ("ParallelEnv", "AECEnv
 def _not_an_environment(made: object) -> str:
     return (
         f"The factory returned a {type(made).__name__}. It must return a Gymnasium Env or VectorEnv, "
-        "a PettingZoo ParallelEnv or AECEnv, an rsl_rl VecEnv or a hotlap.Env."
+        "a PettingZoo ParallelEnv or AECEnv, an rsl_rl VecEnv, a hotlap.TensorEnv or a hotlap.Env."
     )
