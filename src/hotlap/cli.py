@@ -30,7 +30,10 @@ app = typer.Typer(
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to override.")]
 Target = Annotated[
-    str, typer.Argument(metavar="TARGET", help="A recipe, gym:ID, envpool:ID, package.module:factory or FILE.yaml.")
+    str,
+    typer.Argument(
+        metavar="TARGET", help="A recipe, gym:ID, batched:ID, envpool:ID, package.module:factory or FILE.yaml."
+    ),
 ]
 Checkpoint = Annotated[str, typer.Option(metavar="last|best", help="Which checkpoint to use.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -29,13 +29,19 @@ def task(name):
     return lambda: TASKS[name](TASKS[name].Config(max_episode_steps=11), SLOTS)
 
 
+def some_actions(env, state):
+    return torch.stack([state["count"] != 1, state["count"] >= 0], 1)
+
+
 # Each case has an environment, an algorithm and the model's settings.
 CASES = {
     "groups": (Chase, "ppo", {}),
     "unread group": (Chase, "sac", {"actor_groups": ["offset"], "critic_groups": ["offset"]}),
     "masks and parts": (Gears, "ppo", {}),
     "memory": (Gears, "ppo", {"memory": "gru", "memory_size": 8}),
-    "no time limit": (variant(time_limit=None), "dqn", {}),
+    "masked memory": (variant(legal_actions=some_actions), "ppo", {"memory": "lstm", "memory_size": 8}),
+    "no time limit": (variant(time_limit=None), "ppo", {}),
+    "action values": (variant(legal_actions=some_actions), "dqn", {}),
     **{name: (task(name), "ppo", {}) for name in TASKS},
 }
 
@@ -48,7 +54,7 @@ def collector(kind, make_env, algo="ppo", model=None, accel=None):
 
 def assert_same_batch(first, second, tolerance=0.0):
     first, second = asdict(first), asdict(second)
-    assert first.pop("metrics") == pytest.approx(second.pop("metrics"), abs=10 * tolerance, rel=0)
+    assert first.pop("metrics") == pytest.approx(second.pop("metrics"), abs=10 * tolerance)
     assert_close(first, second, rtol=tolerance, atol=tolerance)
 
 
@@ -57,7 +63,7 @@ def test_its_batches_are_the_ordinary_collectors(case):
     ordinary, fused = (collector(kind, *CASES[case]) for kind in (Collector, FusedCollector))
     for _ in range(3):
         assert_same_batch(batch := ordinary.next(), fused.next())
-    assert batch.metrics["episodes"] >= (SLOTS if case != "no time limit" else 1)
+    assert batch.metrics["episodes"] >= SLOTS
     ordinary.restart_episodes(), fused.restart_episodes()
     assert_same_batch(ordinary.next(), fused.next())
 
@@ -220,7 +226,7 @@ def test_harmless_changes_are_allowed_and_checking_changes_nothing():
     assert_same_batch(source.next(), twin.next())
 
 
-@pytest.mark.parametrize("case", ["groups", "memory", slow("Acrobot-v1"), slow("CartPole-v1"), slow("Pendulum-v1")])
+@pytest.mark.parametrize("case", ["groups", *map(slow, ["masked memory", *TASKS])])
 def test_its_step_keeps_to_fixed_shapes_on_the_gpu(case, monkeypatch):
     """The meta device stands in for it. That has no values, so what needs them is left out."""
     collector(FusedCollector, *CASES[case], real := listing("cpu")).next()

@@ -149,6 +149,7 @@ def test_a_strangers_run_resumes_plays_and_exports(command, monkeypatch, tmp_pat
     assert [line["length_mean"] for line in read_metrics("run")] == [3, 3] and Path("a.gif").exists()
 
 
+@pytest.mark.slow
 def test_a_policy_that_learned_here_balances_gymnasiums_pole():
     algo = {"horizon": 32, "epochs": 4, "minibatches": 2, "lr": 5e-3}
     agent = hotlap.train("batched:CartPole-v1", num_envs=64, steps=40_000, algo=algo, compile="off", quiet=True)

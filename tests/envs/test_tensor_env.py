@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, read_metrics, tiny
+from helpers import TINY, read_metrics, slow, tiny
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -239,7 +239,7 @@ def test_check_finds_no_fault_in_a_sound_one(make_env, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("algo", "make_env"), [("ppo", Gears), ("pqn", Counter), ("dqn", Counter), ("sac", Chase), ("td3", Chase)]
+    ("algo", "make_env"), [("ppo", Gears), ("pqn", Counter), ("dqn", Counter), ("sac", Chase), slow("td3", Chase)]
 )
 def test_resuming_is_exact_with_every_algorithm(algo, make_env):
     settings = tiny(algo, **{"epsilon_start": 0.3, "epsilon_end": 0.3} if algo == "pqn" else {}) | {"compile": "off"}

@@ -82,7 +82,7 @@ class TensorEnv(Env):
         for name in ("observations", "action"):
             if not hasattr(self, name):
                 raise ConfigError(f"{type(self).__name__} is a TensorEnv, so it must set the attribute `{name}`.")
-        values = {"slots": self.num_envs, "observations": self.observations, "action": self.action}
+        values: dict[str, Any] = {"slots": self.num_envs, "observations": self.observations, "action": self.action}
         if isinstance(self.observations, Group):
             values |= {"observations": {SINGLE_GROUP: self.observations}, "observation_layout": SINGLE_GROUP}
         return validate(Spec, values, f"{type(self).__name__}.")

@@ -76,7 +76,8 @@ class NoiseStream:
     def __init__(self, widths: Mapping[str, int], slots: int, device: torch.device) -> None:
         self._widths, self._slots, self._device = widths, slots, device
         self._block_steps = max(1, BLOCK_NUMBERS // (slots * max(1, sum(widths.values()))))
-        self.load_state_dict({"seed": 0, "steps": 0})
+        self._seed, self._steps, self._drawn_index = 0, 0, -1
+        self._drawn: dict[str, Tensor] = {}
 
     def take(self, steps: int) -> dict[str, Tensor]:
         """Return the numbers of the next steps by distribution, each [steps, slots, width]."""

@@ -66,7 +66,7 @@ class Stepper:
 
     def action_if(self, allowed: Tensor, action: Control) -> Control:
         """Return the action if `allowed` [] is true, and else an idle one that is within the spec."""
-        return self._each_part(action, partial(torch.where, allowed))
+        return self._each_part(action, lambda part, idle: torch.where(allowed, part, idle))
 
     def try_step(self, state: State) -> tuple[list[Tensor], dict[str, int]]:
         """Compute a step with made-up inputs, and keep nothing. Return all its results, and the widths of its noise."""
@@ -127,7 +127,7 @@ class Stepper:
             raise ConfigError(
                 f"{self._name}.transition must return (state, reward, terminated), optionally followed by metrics."
             )
-        reached, reward, terminated, metrics = (*result, {})[:4]
+        (reached, reward, terminated), metrics = result[:3], result[3] if len(result) == 4 else {}
         if not (isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)):
             raise ConfigError(
                 f"The fourth item that {self._name}.transition returns must be a dict of metrics, not "
