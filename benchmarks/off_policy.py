@@ -50,7 +50,7 @@ def run_hotlap(name: str, seed: int, steps: int) -> tuple[float, float]:
 
     task = TASKS[name][0]
     with tempfile.TemporaryDirectory() as out:
-        settings = f"algo={name} {OURS[name]} model.hidden=256,256 steps={steps} seed={seed} device=cpu compile=default"
+        settings = f"algo={name} {OURS[name]} model.hidden=256,256 steps={steps} seed={seed} device=cpu"
         seconds = timed("-m", "hotlap", "train", f"gym:{task}", *settings.split(), f"out={out}")
         return seconds, hotlap.evaluate(out, episodes=EPISODES)["return_mean"]
 

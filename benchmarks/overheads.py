@@ -18,7 +18,7 @@ import hotlap
 
 FIRST_ITERATION = """
 import os, sys, hotlap
-hotlap.train("gym:Pendulum-v1", {settings}, compile="default", out=sys.argv[1], quiet=True, callback={callback})
+hotlap.train("gym:Pendulum-v1", {settings}, compile="auto", out=sys.argv[1], quiet=True, callback={callback})
 """
 STARTS = {
     "PPO": "algo={'horizon': 8}",

@@ -25,7 +25,7 @@ def hotlap_settings(shape: Shape) -> dict:
     """With the guard, both normalisers and logging, and with every option that rsl_rl's loss has."""
     algo = {"horizon": shape.horizon, "epochs": shape.epochs, "minibatches": MINIBATCHES}
     algo |= {"value_clip": 0.2, "entropy_coef": 0.01, "normalize_advantage": True}
-    return {"algo": algo, "model": {"hidden": shape.hidden, "activation": "elu"}, "device": "cpu", "compile": "default"}
+    return {"algo": algo, "model": {"hidden": shape.hidden, "activation": "elu"}, "device": "cpu", "compile": "auto"}
 
 
 def hotlap_rate(shape: Shape, iterations: int, learners: int = 1, make_env=FreeEnv, **settings) -> float:

@@ -43,7 +43,7 @@ def rate(name: str, seconds: float, **settings) -> float:
     with tempfile.TemporaryDirectory() as out:
         make_env = partial(Busy, seconds)
         hotlap.train(
-            make_env, **SETUPS[name], num_envs=ENVS, device="cpu", compile="default", out=out, quiet=True, **settings
+            make_env, **SETUPS[name], num_envs=ENVS, device="cpu", compile="auto", out=out, quiet=True, **settings
         )
         _, _, first, *_, last = read_metrics(Path(out))
     return (last["step"] - first["step"]) / (last["seconds"] - first["seconds"])

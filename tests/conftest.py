@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from hotlap import cli
 from hotlap.accel.compiler import STRICT_VARIABLE
+from hotlap.accel.hardware import EAGER_VARIABLE
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,6 +19,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="Run the slow tests too, and build every traced step.")
+    parser.addoption("--kernels", action="store_true", help="Let compile=auto compile, as it does for users.")
     parser.addoption("--compile-cache", metavar="DIR", help="Keep what is compiled here, for the next run of tests.")
 
 
@@ -28,6 +30,8 @@ def pytest_configure(config):
     patch, usual = pytest.MonkeyPatch(), tempfile.gettempdir()
     config.add_cleanup(patch.undo)
     patch.setenv(STRICT_VARIABLE, "1")
+    if not config.getoption("--kernels"):  # Most tests train for less time than a build takes.
+        patch.setenv(EAGER_VARIABLE, "1")
     if folder := config.getoption("--compile-cache"):
         Path(folder).mkdir(parents=True, exist_ok=True)
     else:

@@ -1,5 +1,6 @@
 """The tests here share a few shapes, since each new one takes seconds to build."""
 
+import dataclasses
 import logging
 import signal
 
@@ -301,7 +302,14 @@ def test_bf16_is_scoped_to_the_forward_passes():
 def test_auto_follows_from_shapes_and_hardware(monkeypatch):
     small = hardware.Workload(acts=6_400, updates=2_000, rows=256, multiplies=9_000, activations=256)
     large = hardware.Workload(acts=24_000, updates=20_000, rows=6_144, multiplies=47_000, activations=512)
-    assert [hardware.choose_compile_mode("auto", work) for work in (small, large)] == ["off", "default"]
+    mlp = dataclasses.replace(small, mlp=True)
+    monkeypatch.setenv(hardware.EAGER_VARIABLE, "1")
+    assert hardware.choose_compile_mode("auto", "cpu", mlp) == "off"
+    monkeypatch.delenv(hardware.EAGER_VARIABLE)
+    for device, expected in (("cpu", ["off", "default", "kernels"]), ("cuda", ["off", "default", "off"])):
+        assert [hardware.choose_compile_mode("auto", device, work) for work in (small, large, mlp)] == expected
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert {hardware.choose_compile_mode("auto", "cpu", work) for work in (large, mlp)} == {"off"}
     assert hardware.choose_threads("auto", small, cores=8) == 1
     for capable, expected in ((True, ["fp32", "bf16"]), (False, ["fp32", "fp32"])):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda capable=capable: {"avx512_bf16": capable})

@@ -12,10 +12,12 @@ from pathlib import Path
 import torch
 
 from hotlap.accel.cuda_graphs import GRAPH_MODES
+from hotlap.accel.kernels.machine import cxx_command
 from hotlap.errors import ConfigError
 
-# Rough seconds that compiling saves on a 2.6 GHz Xeon. The first three are from timings. The last is generous:
-# it is set so that go1-walk compiles and a default Gymnasium run does not.
+EAGER_VARIABLE = "HOTLAP_EAGER"  # Set to 1, it makes `compile=auto` mean `off`, as suits a suite of tiny tests.
+
+# These are rough seconds that Inductor saves, from timings on a 2.6 GHz Xeon, and the seconds that it takes to build.
 SAVED_PER_ACT = 2e-4
 SAVED_PER_UPDATE = 2e-3
 SAVED_PER_UNROLLED_STEP = 5e-4
@@ -44,6 +46,8 @@ class Workload:
     """The numbers that the layers output for one row."""
     unrolled: int = 0
     """The steps of recurrent cells in each update."""
+    mlp: bool = False
+    """Whether the networks are plain layers, with no encoder and no memory."""
 
 
 def choose_device(setting: str, key: str = "device") -> str:
@@ -68,17 +72,26 @@ def choose_precision(setting: str, device: str, work: Workload) -> str:
     return "bf16" if work.rows * work.multiplies >= smallest and has_fast_bf16(device) else "fp32"
 
 
-def require_capturable(setting: str, device: str) -> None:
+def require_mode_fits(setting: str, device: str) -> None:
     if setting in GRAPH_MODES and device != "cuda":
         raise ConfigError(
             f"compile={setting} replays CUDA graphs, and this run is on the CPU. Use compile={GRAPH_MODES[setting]}."
         )
+    if setting == "kernels" and device != "cpu":
+        raise ConfigError("compile=kernels generates code for the CPU, and this run is on a GPU. Use compile=default.")
 
 
-def choose_compile_mode(setting: str, work: Workload) -> str:
-    """Compile if that should save more time than it takes. `auto` never takes CUDA graphs, as none has run on a GPU."""
+def choose_compile_mode(setting: str, device: str, work: Workload) -> str:
+    """Take generated kernels for an MLP on the CPU, and otherwise compile if that saves more than Inductor takes.
+
+    `auto` never takes CUDA graphs, as none has run on a GPU.
+    """
     if setting != "auto":
         return setting
+    if os.environ.get(EAGER_VARIABLE) == "1" or (device == "cpu" and cxx_command() is None):
+        return "off"
+    if device == "cpu" and work.mlp:
+        return "kernels"
     per_update = SAVED_PER_UPDATE + SAVED_PER_ACTIVATION * work.rows * work.activations
     per_update += SAVED_PER_UNROLLED_STEP * work.unrolled
     return "default" if work.acts * SAVED_PER_ACT + work.updates * per_update > COMPILE_SECONDS else "off"

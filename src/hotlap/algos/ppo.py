@@ -103,8 +103,7 @@ class PPO(OnPolicy):
         """Pass over the rollout `epochs` times, with one optimiser step for each minibatch."""
         self._follow_schedules(progress)  # here too, as a subclass or a wrapper may pass a progress of its own
         for _ in range(self.config.epochs):
-            for rows in self.minibatches():
-                self._gradient_step(rows)
+            self._gradient_step.for_each(self.minibatches())
         return self.update_metrics() | {"lr": self._gradient_step.optimizer.lr}
 
     def loss(self, rows: Minibatch) -> tuple[Tensor, dict[str, Tensor]]:

@@ -68,8 +68,7 @@ class PQN(hotlap.OnPolicy):
 
     def update(self, progress: float) -> dict[str, Tensor]:
         for _ in range(self.config.epochs):
-            for rows in self.minibatches():
-                self.step(rows)
+            self.step.for_each(self.minibatches())
         return {"lr": self.step.optimizer.lr}
 
     def loss(self, rows: hotlap.Rows) -> tuple[Tensor, dict[str, Tensor]]:

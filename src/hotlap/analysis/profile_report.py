@@ -31,6 +31,8 @@ class Profile:
     """How long those steps took."""
     compile_seconds: float
     """How long compiling took, which is part of no other time."""
+    left_to_inductor: dict[str, str]
+    """The steps that generated kernels don't cover, such as `acting`, each with the operation that is the cause."""
     stages: dict[str, float]
     """The seconds spent in `env`, `encode`, `transfer`, `forward`, `select`, `store` and `update`."""
     bottleneck: str
@@ -55,6 +57,10 @@ class Profile:
                 lines.append(f"{title:<24}" + "".join(f"{rate:>11,.0f}" for rate in rates if rate is not None))
         if self.compile_seconds:
             lines.append(f"Compiling took {self.compile_seconds:.1f} s, which is in none of these figures.")
+        lines += [
+            f"The step for {step} went to Inductor, as generated kernels don't cover {cause}."
+            for step, cause in self.left_to_inductor.items()
+        ]
         lines += ["", f"The bottleneck is {self.bottleneck}: {STAGES[self.bottleneck]}."]
         return "\n".join([*lines, *(f"- {each}" for each in self.advice)])
 
@@ -75,7 +81,8 @@ def advise(stages: Mapping[str, float], steps_per_second: Mapping[str, float], c
     }[bottleneck]
     gain = steps_per_second.get("compiled", 0.0) / max(steps_per_second["eager"], 1e-9)
     if config.compile == "off" and gain >= WORTH_COMPILING:
-        advice.append(f"compile=default trains {gain:.1f} times as fast, once it has compiled.")
+        mode = "kernels" if config.device == "cpu" else "default"
+        advice.append(f"compile={mode} trains {gain:.1f} times as fast, once it has compiled.")
     if config.workers:
         advice.append(f"This was measured in one process. workers={config.workers} collects beside learning.")
     elif WORTH_OVERLAPPING <= learning <= 1 - WORTH_OVERLAPPING:

@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium
 
 from hotlap.accel.accelerator import Accelerator
+from hotlap.accel.compiler import Compiler
 from hotlap.accel.hardware import using_threads
 from hotlap.analysis.profile_report import STAGES, Profile, advise
 from hotlap.analysis.stopwatch import Stopwatch
@@ -45,7 +46,7 @@ class Pass:
     steps: int
     seconds: float
     collecting_seconds: float
-    compile_seconds: float
+    compiler: Compiler
 
 
 def profile(
@@ -80,7 +81,8 @@ def profile_target(target: object, settings: Mapping[str, Any], seconds: float, 
     configured = _measure(config, source, modules, seconds)
     passes = {"eager" if configured.config.compile == "off" else "compiled": configured}
     if given.compile != "off":
-        name, mode = ("compiled", "default") if "eager" in passes else ("eager", "off")
+        mode = "kernels" if configured.config.device == "cpu" else "default"
+        name, mode = ("compiled", mode) if "eager" in passes else ("eager", "off")
         passes[name] = _measure(configured.config.model_copy(update={"compile": mode}), source, modules, seconds)
     collection = {name: each.steps / each.collecting_seconds for name, each in passes.items()}
     if (alone := _rate_of_one_env(passes["eager"], source, modules, seconds / 2)) is not None:
@@ -91,13 +93,15 @@ def profile_target(target: object, settings: Mapping[str, Any], seconds: float, 
 
     stages = _stages(configured.stopwatch.seconds, passes["eager"].stopwatch.seconds)
     training = {name: each.steps / each.seconds for name, each in passes.items()}
+    compiler = passes.get("compiled", configured).compiler
     return Profile(
         settings=configured.config.model_dump(
             include={"target", "num_envs", "device", "precision", "compile", "threads"}
         ),
         steps=configured.steps,
         wall_seconds=configured.seconds,
-        compile_seconds=passes["compiled"].compile_seconds if "compiled" in passes else 0.0,
+        compile_seconds=compiler.seconds,
+        left_to_inductor=compiler.left_to_inductor,
         stages=stages,
         bottleneck=max(stages, key=stages.__getitem__),
         advice=advise(stages, training, configured.config.model_copy(update={"workers": given.workers})),
@@ -118,9 +122,7 @@ def _measure(config: RunConfig, target: Target, modules: Modules, seconds: float
             batch = loop.source.next()
             steps, collecting = steps + batch.steps, collecting + stopwatch.now() - before
             loop.algorithm.run_iteration(batch, 0.0)
-        return Pass(
-            loop.config, loop.algorithm.policy, stopwatch, steps, before - started, collecting, loop.compiler.seconds
-        )
+        return Pass(loop.config, loop.algorithm.policy, stopwatch, steps, before - started, collecting, loop.compiler)
 
 
 def _instrumented(loop: Loop) -> Stopwatch:

@@ -22,7 +22,7 @@ class Actor:
 
     def __init__(self, policy: Policy, accel: Accelerator) -> None:
         self._policy, self._accel = policy, accel
-        self._act_step = accel.compile(self._act)
+        self._act_step = accel.compile(self._act, "acting")
 
     def bind(self, obs: Observations, valid: Tensor, noise: Tensor, context: Named) -> BoundStep:
         """Prepare the step for inputs that stay in place, which makes each `act` on them cheaper."""

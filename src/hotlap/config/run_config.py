@@ -122,7 +122,7 @@ class RunConfig(Settings):
     compile: Literal[
         "auto", "off", "kernels", "default", "max-autotune-no-cudagraphs", "reduce-overhead", "max-autotune"
     ] = "auto"
-    """How whole steps are compiled. The last two replay CUDA graphs."""
+    """How whole steps are compiled. `kernels` generates C++, the rest use Inductor, and the last two CUDA graphs."""
     threads: Annotated[Count, Field(le=1024)] | Literal["auto"] = "auto"
     """PyTorch's CPU threads during the run."""
     workers: Annotated[Integer, Field(ge=0, le=4096)] = 0

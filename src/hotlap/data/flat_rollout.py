@@ -107,3 +107,24 @@ class Selection:
         rollout = self._rollout
         obs = fetch(rollout.obs, rollout.layout.rows_of(index)[1]) if rollout.layout.offloaded else rollout.obs
         return index, obs, rollout.columns, rollout.starts
+
+
+class Epoch(Iterator[Selection]):
+    """Minibatches that are all known beforehand, so that one call of a compiled step can take a step on each."""
+
+    def __init__(self, rollout: FlatRollout, indices: Tensor) -> None:
+        """`indices` [minibatches, size] has the numbers of their segments."""
+        self._rollout, self._indices, self._taken, self.unpack = rollout, indices, 0, rollout.layout.unpack
+
+    def __next__(self) -> Selection:
+        if self._taken == len(self._indices):
+            raise StopIteration
+        self._taken += 1
+        return Selection(self._rollout, self._indices[self._taken - 1])
+
+    def together(self) -> tuple[Tensor, Observations, Named, Named] | None:
+        """Return the arguments of all its steps, with a row of the first for each, or None if they differ in more."""
+        rollout = self._rollout
+        if self._taken or rollout.layout.offloaded or self._indices.shape[1] > rollout.segments_per_pass:
+            return None
+        return self._indices, rollout.obs, rollout.columns, rollout.starts

@@ -47,7 +47,7 @@ def place(config: RunConfig, algorithm: type, group: LearnerGroup, cluster: Clus
         )
     if 0 < (rows := config.algo.needs.batch_size) < learners:
         raise ConfigError(f"algo.batch_size={rows} is a total, and leaves some of {learners} learners no row.")
-    hardware.require_capturable(config.compile, device)
+    hardware.require_mode_fits(config.compile, device)
 
     sharded = learners > 1 and config.algo.needs.divides_envs
     collecting = learners if sharded else 1
@@ -128,7 +128,7 @@ def resolve(config: RunConfig, placement: Placement, target: Target, policy: Pol
         "env": target.complete(config.env),
         "device": placement.device,
         "precision": hardware.choose_precision(config.precision, placement.device, work),
-        "compile": hardware.choose_compile_mode(config.compile, work),
+        "compile": hardware.choose_compile_mode(config.compile, placement.device, work),
         "threads": hardware.choose_threads(config.threads, work, cores),
         "eval_every": config.eval_every or (max(1, config.steps // EVALUATIONS) if config.eval_env else None),
     }
@@ -141,6 +141,8 @@ def resolve_acting(config: RunConfig, placement: Placement, policy: Policy, rows
     precision = config.precision if device == config.device else "fp32"
     mode = config.compile if device == "cuda" else GRAPH_MODES.get(config.compile, config.compile)
     work = replace(_workload(config, policy, int(config.num_envs) * policy.spec.agents, 1), rows=rows)
+    if device == "cuda" and mode == "kernels":
+        mode = hardware.choose_compile_mode("auto", device, work)
     threads = hardware.choose_threads("auto", work, placement.worker_cores)
     return {"device": device, "precision": precision, "compile_mode": mode}, threads
 
@@ -158,4 +160,5 @@ def _workload(config: RunConfig, policy: Policy, slots: int, learners: int) -> h
         multiplies=multiplies,
         activations=activations,
         unrolled=needs.segment_length * len(policy.memories),
+        mlp=not (policy.encoders or policy.memories),
     )

@@ -3,8 +3,6 @@
 import ctypes
 import hashlib
 import os
-import shlex
-import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from hotlap.accel import cache as files
-from hotlap.accel.kernels.machine import Machine
+from hotlap.accel.kernels.machine import Machine, cxx_command
 from hotlap.accel.kernels.source import Source
 
 HERE = Path(__file__).parent
@@ -23,15 +21,8 @@ FLAGS += " -fno-strict-aliasing -fno-exceptions -fopenmp -fPIC -fvisibility=hidd
 CHARACTERS_PER_PROCESS = 8000  # Less source than this compiles in about the time that starting a compiler takes.
 
 
-def compiler() -> list[str] | None:
-    """Return the command of the C++ compiler, which `CXX` may name, or None if there is none."""
-    named = os.environ.get("CXX") or "g++"
-    program, *options = [named] if shutil.which(named) else shlex.split(named)
-    return [path, *options] if (path := shutil.which(program)) else None
-
-
 def library(source: Source, machine: Machine) -> ctypes.CDLL:
-    if (found := compiler()) is None:
+    if (found := cxx_command()) is None:
         raise RuntimeError("No C++ compiler was found. Install g++, or name another in CXX.")
     command = [*found, *FLAGS.split(), *machine.flags, f"-DVECTOR_LANES={machine.lanes}"]
     path = files.path_for((source, command, _runtime_checksum()), ".so")

@@ -1,5 +1,8 @@
-"""The vector instructions that kernels are generated for."""
+"""The vector instructions that kernels are generated for, and the compiler that builds them."""
 
+import os
+import shlex
+import shutil
 from typing import NamedTuple
 
 import torch
@@ -13,6 +16,13 @@ class Machine(NamedTuple):
     flags: tuple[str, ...]
     """What tells the C++ compiler to use these instructions."""
     threads: int
+
+
+def cxx_command() -> list[str] | None:
+    """Return the command of the C++ compiler, which `CXX` may name, or None if there is none."""
+    named = os.environ.get("CXX") or "g++"
+    program, *options = [named] if shutil.which(named) else shlex.split(named)
+    return [path, *options] if (path := shutil.which(program)) else None
 
 
 def this_machine() -> Machine:

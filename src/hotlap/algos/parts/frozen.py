@@ -21,7 +21,7 @@ class FrozenPolicy:
     def __init__(self, policy: Policy, slots: int, accel: Accelerator) -> None:
         self.policy, self._accel = policy.to(accel.device).eval().requires_grad_(False), accel
         self._state = policy.initial_state(slots)
-        self._forward_step = accel.compile(self._forward)
+        self._forward_step = accel.compile(self._forward, "running a frozen policy")
 
     @classmethod
     def copy_of(cls, policy: Policy, accel: Accelerator) -> Self:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.parts.estimator import Outcomes
-from hotlap.data.flat_rollout import FlatRollout, Layout, Selection
+from hotlap.data.flat_rollout import Epoch, FlatRollout, Layout, Selection
 from hotlap.data.minibatches import dealt, shuffled_minibatches
 from hotlap.ops.masked import masked_mean, standardize
 from hotlap.ops.priorities import importance_weights, priority_shares, sample_distinct
@@ -41,9 +41,8 @@ class Sampler:
         self.rollout, self._generator = rollout, self._shuffles.next()
 
     def epoch(self, progress: float) -> Iterator[Selection]:
-        """Yield the minibatches of one pass, after that share of the run."""
-        for index in self._indices():
-            yield Selection(self.rollout, index)
+        """Return the minibatches of one pass, after that share of the run."""
+        return Epoch(self.rollout, self._indices())
 
     def record(self, index: Tensor, used: Tensor, value: Tensor, ratio: Tensor) -> None:
         """Within each compiled update: note what the policy now makes of the rows in `index`."""
@@ -54,10 +53,10 @@ class Sampler:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._shuffles.uses = state["shuffles"]
 
-    def _indices(self) -> Iterator[Tensor]:
-        """Yield the numbers [size] of each minibatch's segments, padded with `segments`."""
+    def _indices(self) -> Tensor:
+        """Return the numbers [minibatches, size] of the segments, padded with `segments`."""
         minibatches = shuffled_minibatches(self.segments, self._config.minibatches, self._generator)
-        yield from minibatches.roll(self._dealt_before, 0) if self._dealt_before else minibatches
+        return minibatches.roll(self._dealt_before, 0) if self._dealt_before else minibatches
 
 
 class FilteredSampler(Sampler):
@@ -90,9 +89,9 @@ class FilteredSampler(Sampler):
         super().load_state_dict(state)
         self._average_maximum.fill_(state.get("average_maximum", 0.0))  # config.yaml may have gained the filter
 
-    def _indices(self) -> Iterator[Tensor]:
+    def _indices(self) -> Tensor:
         order = self._kept[torch.randperm(len(self._kept), generator=self._generator, device=self._kept.device)]
-        yield from dealt(order, self._count, self.size, self.segments)
+        return dealt(order, self._count, self.size, self.segments)
 
 
 class RefreshingSampler(Sampler):
@@ -106,7 +105,8 @@ class RefreshingSampler(Sampler):
         # These are flat, with room after the rollout's rows. Padding writes to the very last element.
         self._value, self._ratio = (numbers.new_zeros(numbers.numel() + layout.slots + 1) for _ in range(2))
         self._beta, self._segment_length = numbers.new_zeros(()), layout.segment_length
-        self._refresh_step = (accel.compile_alone if config.normalize_advantage else accel.compile)(self._refresh)
+        compiled = accel.compile_alone if config.normalize_advantage else accel.compile
+        self._refresh_step = compiled(self._refresh, "estimating again")
 
     def select(self, advantage: Tensor, outcomes: Outcomes) -> Tensor:
         for name, kept in self._outcomes.items():
@@ -119,17 +119,18 @@ class RefreshingSampler(Sampler):
         if self._config.priority:
             first = self._config.priority_beta
             self.metrics["priority_beta"] = self._beta.fill_(first + (1 - first) * progress)
-        return super().epoch(progress)
+        return (Selection(self.rollout, index) for index in self._refreshed())
 
     def record(self, index: Tensor, used: Tensor, value: Tensor, ratio: Tensor) -> None:
         index = torch.where(used & value.isfinite() & ratio.isfinite(), index, len(self._value) - 1)
         self._value.index_copy_(0, index, value)
         self._ratio.index_copy_(0, index, ratio)
 
-    def _indices(self) -> Iterator[Tensor]:
+    def _refreshed(self) -> Iterator[Tensor]:
+        """Yield each minibatch's segments [size], once the rollout's columns are up to date for it."""
         columns, generator = self.rollout.columns, self._generator
         if not self._config.priority:
-            for index in super()._indices():
+            for index in self._indices():
                 _, columns["advantage"], columns["target"] = self._refresh_step(index)
                 yield index
             return

@@ -10,7 +10,7 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Argument
 from hotlap.algos.parts.adam import Adam
 from hotlap.algos.parts.added import AddedModules
-from hotlap.data.flat_rollout import Selection
+from hotlap.data.flat_rollout import Epoch, Selection
 from hotlap.data.replay import Transitions
 from hotlap.errors import ConfigError
 
@@ -78,6 +78,16 @@ class Update:
             (report,) = self._step(*rows, *others) if isinstance(rows, Transitions) else self._step(rows, *others)
         self._reports.append(report)
 
+    def for_each(self, minibatches: Iterable[Any]) -> None:
+        """Take a step on each minibatch in turn. For those of `OnPolicy.minibatches`, that is a single call."""
+        if not isinstance(minibatches, Epoch) or (arguments := minibatches.together()) is None:
+            for rows in minibatches:
+                self(rows)
+            return
+        if self._unpack is None:
+            self._prepare(minibatches)
+        self._reports += self._step.repeat(*arguments)[0].unbind()
+
     @property
     def taken(self) -> Tensor:
         """The steps taken in the whole run."""
@@ -111,7 +121,7 @@ class Update:
                 "parameter to one hotlap.Adam, after moving its module to accel.device."
             )
         self._others = self.added.parameters()
-        if isinstance(rows, Selection):
+        if isinstance(rows, Selection | Epoch):
             self._unpack = rows.unpack
         elif isinstance(rows, Transitions):
             self._total_rows, fields = sum(self._accel.group.all_gather(len(rows.reward))), len(rows)

@@ -71,7 +71,6 @@ CARTPOLE_DQN = _recipe(
     num_envs=8,
     algo=_dqn(lr=2e-3, n_step=10),
     model={"hidden": (64, 64)},
-    compile="default",
 )
 ACROBOT_DQN = _recipe(
     "Acrobot-v1",
@@ -96,7 +95,6 @@ PENDULUM_SAC = _recipe(
     algo={"name": "sac", "lr": 3e-3, "gamma": 0.98, "tau": 0.02, "batch_size": 128, "updates_per_step": 4}
     | {"warmup_steps": 400, "initial_alpha": 0.2},
     model={"hidden": (64, 64)},
-    compile="default",
 )
 HALFCHEETAH_SAC = _recipe(
     "HalfCheetah-v5",
