@@ -213,3 +213,18 @@ def test_learn_may_replace_observations_and_hold_several_draws_of_noise():
         iterate(collector, learner)
     assert all(each.isfinite().all() for each in seen)
     assert len({each.sum().item() for each in seen}) == 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("horizon", "compiled"), [(2, 1), (32, 0)])
+def test_short_iterations_count_observations_in_a_kernel(horizon, compiled):
+    collector, eager = off_policy(Aim, "sac", horizon=horizon, warmup_steps=1000)
+    accel = Accelerator(compile_mode="kernels")
+    _, learner = off_policy(Aim, "sac", horizon=horizon, warmup_steps=1000, accel=accel)
+    for _ in range(3):
+        batch = collector.next()
+        for each in (eager, learner):
+            each.run_iteration(batch, 0)
+    assert (accel.compile.graphs, accel.compile.left_to_inductor) == (compiled, {})
+    assert learner.policy.inputs[0].normalizer.moments.count == 3 * horizon * 4
+    assert_close(learner.policy.inputs.state_dict(), eager.policy.inputs.state_dict())

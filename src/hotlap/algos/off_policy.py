@@ -45,10 +45,10 @@ class OffPolicy(Algorithm):
         has_atoms = policy.networks.atoms > 1
         self._rewards = RewardScale(policy, config, has_atoms, accel.device)
         self._draws = ReplaySampler(policy, config.batch_size, accel, seed)
-        self._normalizes = any(each.normalizer is not None for each in policy.input_of.values())
+        self._has_normalizers = any(each.normalizer is not None for each in policy.input_of.values())
         # Only generated kernels are built quickly enough to repay so small a step.
         compiles = accel.compile.mode == "kernels" and config.horizon * config.updates_per_step < FEW_UPDATES
-        self._count = accel.compile(self._count_and_refresh) if compiles else self._count_and_refresh
+        self._counting_step = accel.compile(self._count_and_refresh) if compiles else self._count_and_refresh
         self.minibatches_drawn = 0
 
     @abstractmethod
@@ -102,8 +102,8 @@ class OffPolicy(Algorithm):
 
     def _count_observations(self, batch: Batch) -> None:
         """Every learner has the whole batch. Replay holds no probabilities, so the statistics can apply at once."""
-        if self._normalizes:
-            self._count(batch.obs, batch.valid)
+        if self._has_normalizers:
+            self._counting_step(batch.obs, batch.valid)
 
     @torch.no_grad()
     def _count_and_refresh(self, obs: Observations, valid: Tensor) -> tuple[()]:
