@@ -1,4 +1,4 @@
-# Each target makes its own virtual environment, and installs again only when pyproject.toml changes.
+# Each target makes its own virtual environment, and installs again only when its requirements may have changed.
 PYTHON ?= python3
 # The release that the benchmarks were measured with. The README says how to choose a CPU or CUDA build.
 TORCH ?= torch==2.13.0
@@ -12,7 +12,14 @@ EXTRAS_demo = robots,export
 EXTRAS_test = classic,robots,driving,mahjong,export,pettingzoo,envpool,ray,dev
 EXTRAS_bench = classic,robots,driving,mahjong,ray,bench
 
-.PHONY: demo test types pytest bench test-gpu bench-gpu test-release docs manual
+# The peers of benchmarks/races.py. Each has its own environment, as RLtools' MKL clashes with PyTorch's.
+PEERS ?= .venv-peers
+JAX = jax==0.10.2 jaxlib==0.10.2 flax==0.12.8 optax==0.2.9
+PACKAGES_rltools = "rltools[mkl]==2.2.1" mkl==2026.2.2 mkl-include==2026.2.2 pybind11==3.1.0
+PACKAGES_sbx = sbx-rl==0.28.0 stable-baselines3==2.9.2 $(TORCH) $(JAX)
+PACKAGES_rejax = rejax==0.1.3 gymnax==0.0.9 distrax==0.1.9 $(JAX)
+
+.PHONY: demo test types pytest bench peers races test-gpu bench-gpu test-release docs manual
 
 demo: .venv-demo/installed
 	.venv-demo/bin/hotlap train go1-walk "out=$(RUN)"
@@ -50,8 +57,15 @@ test-gpu: .venv-test/installed
 bench-gpu: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/gpu.py
 
-bench: .venv-bench/installed
+peers: $(PEERS)/rltools/installed $(PEERS)/sbx/installed $(PEERS)/rejax/installed
+
+races: .venv-bench/installed peers
+	.venv-bench/bin/python benchmarks/races.py --peers $(PEERS)
+
+bench: .venv-bench/installed peers
 	.venv-bench/bin/python benchmarks/shapes.py
+	.venv-bench/bin/python benchmarks/races.py --peers $(PEERS)
+	.venv-bench/bin/python benchmarks/cold_start.py
 	.venv-bench/bin/python benchmarks/limits.py
 	.venv-bench/bin/python benchmarks/overheads.py
 	.venv-bench/bin/python benchmarks/cartpole.py
@@ -72,6 +86,11 @@ bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/crashes.py
 	tests/loopback-only .venv-bench/bin/python benchmarks/cluster.py
 	tests/loopback-only .venv-bench/bin/python benchmarks/kills.py
+
+$(PEERS)/%/installed: Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install gymnasium==1.4.0 numpy==2.4.6 $(PACKAGES_$*)
+	touch $@
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -3,8 +3,11 @@
 import json
 import multiprocessing
 import os
+import shlex
 import statistics
+import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -23,13 +26,32 @@ def in_fresh_process(function, *arguments, **keywords):
         return pool.submit(function, *arguments, **keywords).result()
 
 
+def environment_with_cache(folder: Path | str) -> dict[str, str]:
+    """Return the variables for a timed process that keeps all that it compiles in `folder`."""
+    # Python's bytecode is no part of a compile cache, as pip writes it when it installs a package.
+    unset = ("TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE")
+    variables = {name: value for name, value in os.environ.items() if name not in unset}
+    # hotlap's cache follows XDG_CACHE_HOME, and those of Inductor and RLtools follow TMPDIR.
+    variables |= {"XDG_CACHE_HOME": str(folder), "TMPDIR": str(folder)}
+    return variables | {"HOTLAP_STRICT_COMPILE": "1"}  # A run that fell back to eager steps must not be timed.
+
+
+def run_timed(command: list, variables: dict[str, str]) -> tuple[float, str]:
+    """Return the seconds from launching a process until it exits, and what it printed."""
+    started = time.perf_counter()
+    process = subprocess.run(command, env=variables, capture_output=True, text=True)
+    if process.returncode:
+        sys.exit(f"This failed: {shlex.join(map(str, command))}\n{process.stdout}{process.stderr}")
+    return time.perf_counter() - started, process.stdout
+
+
 def require_loopback_only() -> None:
     if "HOTLAP_LOOPBACK_ONLY" not in os.environ:
         sys.exit("This starts Ray, so run it under tests/loopback-only.")
 
 
-def spread(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+def spread(values: list[float], digits: int = 2) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def read_metrics(run: Path | str) -> list[dict]:
