@@ -85,10 +85,10 @@ class Collector(BaseCollector):
         final_rows, final_obs, final_mask, memories = rollout.finish()
         final_obs = on_device(final_obs, self._accel.device)
         reward, terminated, truncated, valid = self._outcomes
+        unseen = [*self._obs_at(-1).values(), *(final_obs.values() if len(final_rows) else ())]
         safe = guard.within_limit(reward)
-        for obs in (self._obs_at(-1), final_obs) if len(final_rows) else (self._obs_at(-1),):
-            for values in guard.observation_fields(obs).values():
-                safe = safe & guard.within_limit(cheap_view(values))
+        for values in filter(Tensor.is_floating_point, unseen):
+            safe = safe & guard.within_limit(cheap_view(values))
         bootstraps = (truncated & ~terminated).ravel()
         lacking = count(bootstraps) - count(bootstraps[cheap_view(final_rows)])  # the rows without a final observation
         averages = [torch.where(rollout.acted, values, torch.nan).nanmean() for values in rollout.metrics.values()]
