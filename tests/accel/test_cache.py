@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from hotlap.accel import cache, inductor, libraries
+from hotlap.accel import cache, inductor
 from hotlap.accel.compiler import Compiler
 
 
 @pytest.fixture
 def double(monkeypatch, tmp_path):
     """Compiles one step as a new process would. Returns how often it has been built so far."""
-    monkeypatch.setattr(libraries, "cache_folder", lambda: tmp_path / "my cache's" / "hotlap")
+    monkeypatch.setattr(cache, "folder", lambda: tmp_path / "my cache's" / "hotlap")
     build, built = inductor._build, []
 
     def build_once(graph, inputs, mode, folder):

@@ -306,7 +306,7 @@ def test_auto_follows_from_shapes_and_hardware(monkeypatch):
     monkeypatch.setenv(hardware.EAGER_VARIABLE, "1")
     assert hardware.choose_compile_mode("auto", "cpu", mlp) == "off"
     monkeypatch.delenv(hardware.EAGER_VARIABLE)
-    for device, expected in (("cpu", ["off", "default", "kernels"]), ("cuda", ["off", "default", "off"])):
+    for device, expected in (("cpu", ["off", "kernels", "kernels"]), ("cuda", ["off", "default", "off"])):
         assert [hardware.choose_compile_mode("auto", device, work) for work in (small, large, mlp)] == expected
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert {hardware.choose_compile_mode("auto", "cpu", work) for work in (large, mlp)} == {"off"}

@@ -94,7 +94,9 @@ def choose_compile_mode(setting: str, device: str, work: Workload) -> str:
         return "kernels"
     per_update = SAVED_PER_UPDATE + SAVED_PER_ACTIVATION * work.rows * work.activations
     per_update += SAVED_PER_UNROLLED_STEP * work.unrolled
-    return "default" if work.acts * SAVED_PER_ACT + work.updates * per_update > COMPILE_SECONDS else "off"
+    if work.acts * SAVED_PER_ACT + work.updates * per_update <= COMPILE_SECONDS:
+        return "off"
+    return "kernels" if device == "cpu" else "default"
 
 
 def choose_threads(setting: int | str, work: Workload, cores: int) -> int:
