@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import slow
+from helpers import TINY, read_metrics, slow
 from test_cuda_graphs import listing, require_capturable
 from test_tensor_env import Chase, Gears, sized, variant
 from torch.testing import assert_close
 
+import hotlap
 from hotlap import ConfigError, Group, GuardError, ModelConfig
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Compiler
@@ -91,7 +92,7 @@ def test_a_run_fuses_only_what_it_can():
 
 
 class Poisoned(Chase):
-    """Slot 3 gives NaN in one field at its tenth step, which is a truncation."""
+    """Slot 3 gives NaN in one field, at or after its tenth step, which is a truncation. NaN fails as an index."""
 
     def __init__(self, field):
         super().__init__()
@@ -101,8 +102,9 @@ class Poisoned(Chase):
         return super().start(noise) | {"age": torch.zeros(SLOTS)}
 
     def transition(self, state, action, noise):
-        state, reward, *_ = super().transition(state, action, noise)
+        state, reward, *_ = super().transition(state, action + 0 * self.table[state["position"].long()], noise)
         state["age"] += 1
+        state["position"] += self.bad("state", state["age"] == 1)[:, None]
         return state, reward + self.bad("reward", state["age"] == 5), False
 
     def observe(self, state):
@@ -113,8 +115,8 @@ class Poisoned(Chase):
         return torch.where(rows & (field == self.field), self.poison, 0.0)
 
 
-def error_of(kind, make_env, spoil, model=None):
-    source = collector(kind, make_env, model=model)
+def error_of(kind, make_env, spoil, model=None, accel=None):
+    source = collector(kind, make_env, model=model, accel=accel)
     source.next()
     with torch.no_grad():
         spoil(source)
@@ -129,16 +131,15 @@ def error_of(kind, make_env, spoil, model=None):
     ("field", "message"),
     [
         ("obs", "Non-finite observation 'offset' at step 11, slot 3, element 0: nan."),
+        ("state", "Non-finite observation 'offset' at step 11, slot 3, element 0: nan."),
         ("final", "Non-finite final observation 'offset' at step 10, slot 3, element 0: nan."),
         ("reward", "Non-finite reward at step 10, slot 3: nan."),
     ],
 )
 def test_the_guard_names_the_step_slot_and_field(field, message, model):
     for kind in (Collector, FusedCollector):
-        said, state = error_of(
-            kind, lambda: Poisoned(field), lambda source: source.env.poison[3].fill_(torch.nan), model
-        )
-        assert said == message and state["position"].isfinite().all()
+        said, _ = error_of(kind, lambda: Poisoned(field), lambda source: source.env.poison[3].fill_(torch.nan), model)
+        assert said == message
 
 
 @pytest.mark.parametrize("make_env", [Chase, Gears])
@@ -163,7 +164,7 @@ def test_an_empty_mask_is_named():
 class Pretending(Compiler):
     """Claims to compile, so that changes are watched for, and runs eagerly."""
 
-    def __call__(self, step):
+    def __call__(self, step, name=None):
         return step
 
 
@@ -247,6 +248,41 @@ def test_its_step_keeps_to_fixed_shapes_on_the_gpu(case, monkeypatch):
 
     collector(on_meta, *CASES[case], fake := listing("meta"))
     require_capturable(fake.compile.steps[-1][0], real.compile.steps[-1][1])
+
+
+@pytest.mark.parametrize("case", [each if each == "Pendulum-v1" else slow(each) for each in CASES])
+def test_it_runs_as_one_generated_kernel(case):
+    accel = Accelerator(compile_mode="kernels")
+    ordinary, fused = collector(Collector, *CASES[case]), collector(make_collector, *CASES[case], accel)
+    for _ in range(3):
+        assert_same_batch(ordinary.next(), fused.next(), 1e-4)
+    assert accel.compile.graphs == 1 and not accel.compile.left_to_inductor
+
+
+def test_the_guard_works_within_a_kernel():
+    def spoil(source):
+        source.env.poison[3] = torch.nan
+
+    said, _ = error_of(make_collector, lambda: Poisoned("state"), spoil, accel=Accelerator(compile_mode="kernels"))
+    assert said == "Non-finite observation 'offset' at step 11, slot 3, element 0: nan."
+
+
+@pytest.mark.slow
+def test_a_compiled_curriculum_resumes_exactly_and_a_stale_one_is_refused():
+    def raise_level(metrics, run):
+        if run.step in (32, 160):
+            run.call_envs("set_level", 20.0, bonus=1.0 if run.step == 32 else 2.0)
+
+    settings = TINY | {"compile": "kernels", "callback": raise_level}
+    hotlap.train(Chase, **settings, steps=128, out="whole")
+    hotlap.train(Chase, **settings, steps=64, out="parts")
+    hotlap.resume("parts", steps=128, quiet=True)
+    assert_close(*(hotlap.load(run)._policy.state_dict() for run in ("whole", "parts")), rtol=0, atol=0)
+    assert read_metrics("parts")[0]["return_mean"] > -10 and read_metrics("parts")[-1]["return_mean"] < -50
+    with pytest.raises(ConfigError, match="`bonus` has changed"):
+        hotlap.resume("parts", steps=256, quiet=True, callback=raise_level)
+    hotlap.resume("parts", steps=256, quiet=True)
+    assert [line["step"] for line in read_metrics("parts")] == list(range(32, 257, 32))
 
 
 @pytest.mark.traced

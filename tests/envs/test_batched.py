@@ -158,7 +158,7 @@ def test_a_policy_that_learned_here_balances_gymnasiums_pole():
 
 @pytest.mark.parametrize("spread", [slow({"workers": 2}), slow({"learners": 2})], ids=str)
 def test_resuming_is_exact_over_processes(spread):
-    settings = TINY | spread | {"env": {"max_episode_steps": 5}}
+    settings = TINY | spread | {"compile": "kernels", "env": {"max_episode_steps": 5}}
     hotlap.train("batched:Pendulum-v1", **settings, steps=128, out="whole")
     hotlap.train("batched:Pendulum-v1", **settings, steps=64, out="parts")
     hotlap.resume("parts", steps=128, quiet=True)

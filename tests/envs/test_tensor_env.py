@@ -193,6 +193,7 @@ MISTAKES = [
     ({"observations": (3,)}, "Faulty.observations"),
     ({"__init__": lambda self: print(self.num_envs)}, "has no num_envs yet"),
     ({"step": lambda *_: None}, "define `transition` in place of `step`"),
+    ({"spec": None}, "define `observations` and `action` in place of `spec`"),
     ({"action_mask": lambda *_: None}, "define `legal_actions` in place of `action_mask`"),
 ]
 
@@ -264,11 +265,34 @@ def test_a_checkpoint_keeps_the_attributes_that_changed_and_no_others():
     assert {name.rpartition("/")[2] for name in saved if "/attributes/" in name} == {"wind"}
 
 
+class Nested(Counter):
+    def __init__(self):
+        self.costs, self.network, self.unknown = {"a": [torch.ones(2)]}, torch.nn.Linear(1, 1), float("nan")
+        torch.nn.init.zeros_(self.network.bias)
+
+
+def test_tensors_within_attributes_are_saved_and_moved():
+    changed, fresh, moved = (sized(Nested(), 2) for _ in range(3))
+    changed.reset(0), fresh.reset(0)
+    changed.costs["a"][0].fill_(3), changed.network.bias.data.fill_(4)
+    fresh.load_state_dict(state := changed.state_dict())
+    assert list(state["attributes"]) == ["costs['a'][0]", "network.bias"]
+    assert fresh.costs["a"][0].tolist() == [3, 3] and fresh.network.bias.item() == 4
+    moved.to("meta")
+    assert moved.costs["a"][0].is_meta and moved.network.weight.is_meta
+
+
 def test_a_checkpoint_of_another_state_is_refused():
     hotlap.train(Counter, **TINY, steps=32, compile="off", out="run")
     other = variant(start=lambda self, noise: {"count": torch.zeros(self.num_envs), "more": noise.uniform()})
     with pytest.raises(ConfigError, match=r"state of \{'count': \(4,\)\}, but Faulty has"):
         hotlap.resume("run", other, steps=64)
+
+
+def test_it_can_be_imitated():
+    settings = {"algo": {"name": "bc", "horizon": 8, "lr": 0.02, "teacher": lambda obs: obs[:, 0] < 9}}
+    agent = hotlap.train(Counter, **TINY | settings, steps=256, compile="off")
+    assert hotlap.evaluate(agent, Counter, episodes=2)["pushed"] == 1
 
 
 def test_evaluation_counts_whole_episodes_and_their_metrics():

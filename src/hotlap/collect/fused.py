@@ -26,8 +26,8 @@ def tensor_collector(env: TensorEnv, policy: Policy, horizon: int, accel: Accele
 class FusedCollector(Collector):
     """Fills the rollout of an ordinary collector all at once.
 
-    The guard can't stop a rollout midway. So a step that fails it gives the environment an idle action in place of the
-    policy's, and the error is raised afterwards. As after any interrupted rollout, the state is then never saved.
+    The guard can't stop a rollout midway. So a step that fails it gives the environment stand-ins for the action and
+    the state, and the error is raised afterwards. As after any interrupted rollout, the state is then never saved.
     """
 
     env: TensorEnv
@@ -38,15 +38,14 @@ class FusedCollector(Collector):
         # These are the policy's inputs, which each step overwrites for the next.
         self._obs = {name: row.clone() for name, row in self._rollout.obs_at[0].items()}
         self._context = {name: row.clone() for name, row in self._rollout.context_at[0].items()}
-        self._compiled_step = self._accel.compile(self._step)
+        self._compiled_step = self._accel.compile(self._step, "acting with the environment")
 
     def _step(self, action_noise: Tensor, env_noise: Named) -> tuple[Named, ...]:
         """Act, and step the environment. Return the arguments of `_store` for this one step, each [slots, ...]."""
-        control, action, extras, fields = self.actor._decide(
-            self._obs, self._stepper.valid, action_noise, self._context
-        )
+        stepper = self._stepper
+        control, action, extras, fields = self.actor._decide(self._obs, stepper.valid, action_noise, self._context)
         safe = guard.verdict(fields)
-        step = self._stepper.advance(self._stepper.action_if(safe, control), Noise(env_noise))
+        step = stepper.advance(control, Noise(env_noise), safe)
         outcome = {"action": action, "reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
         obs, final_obs = ({name: each[name] for name in self._obs if each} for each in (step.obs, step.final_obs or {}))
         context = {} if step.action_mask is None else {"mask": step.action_mask}
@@ -85,10 +84,8 @@ class FusedCollector(Collector):
         if rollout.mask is not None:
             rollout.mask[1:] = context["mask"]
         if rollout.state is not None:
-            rollout._first[1:], rollout._starts[1:] = (
-                context["first"],
-                context["state"][self._segment - 1 :: self._segment],
-            )
+            rollout._first[1:] = context["first"]
+            rollout._starts[1:] = context["state"][self._segment - 1 :: self._segment]
         if not outcome["safe"].all():
             self._explain_acting(int(outcome["safe"].int().argmin()), context)
         if rollout.state is not None:

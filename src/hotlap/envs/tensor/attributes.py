@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
 NUMBER = bool | int | float | None
 
@@ -28,32 +29,55 @@ def _equal_numbers(first: Any, second: Any) -> bool:
     return isinstance(first, NUMBER) and isinstance(second, NUMBER) and first == second
 
 
+def move_attributes(env: object, device: torch.device) -> None:
+    """Move the tensors and modules among the attributes, including those in lists, tuples and dicts."""
+    for name, value in attributes_of(env).items():
+        if any(tensor.device != device for tensor in tensors_in(name, value).values()):
+            setattr(env, name, tree_map_only((Tensor, nn.Module), lambda each: each.to(device), value))
+
+
+def tensors_in(name: str, value: Any) -> dict[str, Tensor]:
+    """Return an attribute's tensors by their paths. They may lie in lists, tuples, dicts and modules."""
+    found = {}
+    for path, leaf in tree_flatten_with_path(value)[0]:
+        if isinstance(leaf, Tensor):
+            found[name + keystr(path)] = leaf
+        elif isinstance(leaf, nn.Module):
+            own = (*leaf.named_parameters(), *leaf.named_buffers())
+            found |= {f"{name}{keystr(path)}.{key}": tensor for key, tensor in own}
+    return found
+
+
 class ChangedAttributes:
-    """Saves and restores the numbers and tensors among an environment's attributes that have changed since now.
+    """Saves and restores those of an environment's tensors and numbers that have changed since now.
 
     The others are left out, so that tables don't fill checkpoints, and a resumed run gets them from its factory.
     """
 
     def __init__(self, env: object) -> None:
         self._env = env
-        found = attributes_of(env).items()
-        self._first = {name: _copy(value) for name, value in found if isinstance(value, Tensor | NUMBER)}
+        self._first = {path: _copy(value) for path, value in self._values().items()}
+
+    def _values(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for name, value in attributes_of(self._env).items():
+            values |= {name: value} if isinstance(value, NUMBER) else tensors_in(name, value)
+        return values
 
     def state_dict(self) -> dict[str, Any]:
-        now = {name: getattr(self._env, name) for name in self._first}
-        return {
-            name: _copy(value)
-            for name, value in now.items()
-            if isinstance(value, Tensor | NUMBER) and not _equal(value, self._first[name])
-        }
+        now = self._values()
+        changed = [path for path, first in self._first.items() if path in now and not _equal(now[path], first)]
+        return {path: _copy(now[path]) for path in changed}
 
+    @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
-        for name in self._first.keys() & state.keys():
-            own, saved = getattr(self._env, name), state[name]
+        now = self._values()
+        for path in now.keys() & state.keys():
+            own, saved = now[path], state[path]
             if isinstance(own, Tensor) and isinstance(saved, Tensor) and own.shape == saved.shape:
                 own.copy_(saved)  # A compiled step reads it in this place.
-            elif isinstance(saved, Tensor | NUMBER):
-                setattr(self._env, name, saved.to(device) if isinstance(saved, Tensor) else saved)
+            elif path.isidentifier() and isinstance(saved, Tensor | NUMBER):
+                setattr(self._env, path, saved.to(device) if isinstance(saved, Tensor) else saved)
 
 
 def _copy(value: Any) -> Any:
@@ -62,4 +86,4 @@ def _copy(value: Any) -> Any:
 
 def _equal(first: Any, second: Any) -> bool:
     both_tensors = isinstance(first, Tensor) and isinstance(second, Tensor)
-    return torch.equal(first, second) if both_tensors else _equal_numbers(first, second)
+    return torch.equal(first, second) if both_tensors else first is second or _equal_numbers(first, second)

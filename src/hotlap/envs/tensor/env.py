@@ -6,18 +6,24 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hotlap.envs.protocol import Env, Step
 from hotlap.envs.spec import Action, Group, Spec
-from hotlap.envs.tensor.attributes import attributes_of
+from hotlap.envs.tensor.attributes import move_attributes
 from hotlap.envs.tensor.noise import Noise
 from hotlap.envs.tensor.stepper import SINGLE_GROUP, State, Stepper
 from hotlap.errors import ConfigError
 from hotlap.settings import validate
 
-# A subclass's own methods of these names would be passed over. Each is listed with the method that was meant.
-MISNAMED = {"reset": "start", "step": "transition", "action_mask": "legal_actions", "action_masks": "legal_actions"}
+# A subclass's own members of these names would be passed over. Each is listed with what was meant.
+MISNAMED = {
+    "reset": "`start`",
+    "step": "`transition`",
+    "action_mask": "`legal_actions`",
+    "action_masks": "`legal_actions`",
+    "spec": "`observations` and `action`",
+}
 
 
 class TensorEnv(Env):
@@ -44,7 +50,7 @@ class TensorEnv(Env):
         super().__init_subclass__(**options)
         for name, meant in MISNAMED.items():
             if name in vars(cls):
-                raise ConfigError(f"{cls.__name__} is a TensorEnv, so it must define `{meant}` in place of `{name}`.")
+                raise ConfigError(f"{cls.__name__} is a TensorEnv, so it must define {meant} in place of `{name}`.")
 
     @abstractmethod
     def start(self, noise: Noise) -> State:
@@ -98,11 +104,9 @@ class TensorEnv(Env):
         return self._stepper.state
 
     def to(self, device: str | torch.device) -> None:
-        """Move the attributes that are tensors or modules to the device. This must come before the first `reset`."""
+        """Move the tensors and modules among the attributes to the device. This must come before the first `reset`."""
         self.device = torch.device(device)
-        for name, value in attributes_of(self).items():
-            if isinstance(value, Tensor | nn.Module) and (moved := value.to(self.device)) is not value:
-                setattr(self, name, moved)
+        move_attributes(self, self.device)
 
     @cached_property
     def _stepper(self) -> Stepper:
@@ -123,7 +127,7 @@ class TensorEnv(Env):
         return answers
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state, and those attributes that are numbers or tensors and have changed since the first reset."""
+        """Return the state, and the numbers and tensors among the attributes that changed after the first reset."""
         return self._stepper.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

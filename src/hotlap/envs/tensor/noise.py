@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class Noise:
         return mean + std * self._take("normal", shape)
 
     def _take(self, kind: str, shape: tuple[int, ...]) -> Tensor:
-        if not all(isinstance(size, int) and size > 0 for size in shape):
+        if not all(isinstance(size, Integral) and size > 0 for size in shape):
             raise ConfigError(
                 f"noise.{kind} takes the sizes of one environment's numbers, as in noise.{kind}(2, 3), but got "
                 f"{', '.join(map(repr, shape))}. Give its other arguments by name."

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hotlap.envs.tensor.attributes import attributes_of, reassigned
+from hotlap.envs.tensor.attributes import attributes_of, reassigned, tensors_in
 from hotlap.errors import ConfigError
 from hotlap.ops.global_generators import generator_states
 
@@ -62,7 +62,7 @@ def _on_host(value: Any) -> Any:
 
 def _versions(value: Any) -> list[int]:
     """PyTorch counts the changes that are made to each tensor in place."""
-    return [each._version for each in tree_leaves(value) if isinstance(each, Tensor)]
+    return [each._version for each in tensors_in("", value).values()]
 
 
 class _Operations(TorchDispatchMode):

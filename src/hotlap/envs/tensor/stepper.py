@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import fields
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class Stepper:
         """Try the environment's functions, to refuse mistakes now and to learn what state and noise they have."""
         self._env, self._name, self._device = env, type(env).__name__, torch.device(env.device)
         self._spec: Spec = env.spec
-        if not (env.time_limit is None or (type(env.time_limit) is int and env.time_limit > 0)):
+        if not (env.time_limit is None or (isinstance(env.time_limit, Integral) and int(env.time_limit) > 0)):
             raise ConfigError(f"{self._name}.time_limit must be None or a positive integer, not {env.time_limit!r}.")
         slots = self._spec.slots
         self.valid = torch.ones(slots, dtype=torch.bool, device=self._device)
@@ -38,7 +39,8 @@ class Stepper:
         self._idle = {name: _idle(part, slots, self._device) for name, part in self._spec.action_parts.items()}
         self._state_layout: dict[str, Layout] | None = None
         self._caller: Callable[..., Any] = partial(call_purely, env)
-        self.state = _copied(self._start(CountingNoise(slots, self._device)))
+        self._idle_state = _copied(self._start(CountingNoise(slots, self._device)))
+        self.state = _copied(self._idle_state)
         results, widths = self.try_step(self.state)
         self._caller = lambda method, *arguments: getattr(env, method)(*arguments)
         if not same_values(results, self.try_step(self.state)[0]):
@@ -58,15 +60,19 @@ class Stepper:
     def step(self, action: Control) -> Step:
         return self.advance(self._each_part(action, lambda part, idle: part.to(idle, copy=True)), self._next_noise())
 
-    def advance(self, action: Control, noise: Noise) -> Step:
-        """Take one step, with no host read, so that it can be compiled."""
-        state, age, step = self._outcome(self.state, action, noise)
+    def advance(self, action: Control, noise: Noise, safe: Tensor | None = None) -> Step:
+        """Take one step, with no host read, so that it can be compiled.
+
+        If `safe` [] is false, the functions get an idle action and a first state in place of numbers that may not be
+        finite, and on which they might fail before the guard can say where those came from.
+        """
+        state = self.state
+        if safe is not None:
+            action = self._each_part(action, lambda part, idle: torch.where(safe, part, idle))
+            state = _chosen(safe, state, self._idle_state)
+        state, age, step = self._outcome(state, action, noise)
         self._keep(state, age)
         return step
-
-    def action_if(self, allowed: Tensor, action: Control) -> Control:
-        """Return the action if `allowed` [] is true, and else an idle one that is within the spec."""
-        return self._each_part(action, lambda part, idle: torch.where(allowed, part, idle))
 
     def try_step(self, state: State) -> tuple[list[Tensor], dict[str, int]]:
         """Compute a step with made-up inputs, and keep nothing. Return all its results, and the widths of its noise."""
@@ -195,7 +201,7 @@ class Stepper:
 def _chosen(
     condition: Tensor, where_true: Mapping[str, Tensor], where_false: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Choose between the rows of two dicts of tensors [slots, ...], by a `condition` [slots]."""
+    """Choose between the rows of two dicts of tensors [slots, ...], by a `condition` [slots], or [] for all rows."""
     return {
         name: torch.where(condition.reshape(-1, *(1,) * (values.ndim - 1)), values, where_false[name])
         for name, values in where_true.items()
