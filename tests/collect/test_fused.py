@@ -286,10 +286,12 @@ def test_a_compiled_curriculum_resumes_exactly_and_a_stale_one_is_refused():
 
 
 @pytest.mark.traced
-@pytest.mark.parametrize("case", ["groups", slow("memory")])
-def test_it_can_be_traced_for_inductor(case):
+def test_it_can_be_traced_for_inductor():
     accel = Accelerator(compile_mode="default")
-    ordinary, fused = collector(Collector, *CASES[case]), collector(make_collector, *CASES[case], accel)
+    ordinary, fused = (
+        collector(Collector, *CASES["masked memory"]),
+        collector(make_collector, *CASES["masked memory"], accel),
+    )
     for _ in range(2):
         assert_same_batch(ordinary.next(), fused.next(), 1e-4)
     assert accel.compile.graphs == 1
