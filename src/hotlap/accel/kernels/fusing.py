@@ -34,7 +34,7 @@ def on_vectors(statement: Statement) -> bool:
 
 
 def fuse(statements: list[Statement]) -> list[Loop]:
-    """Let each statement join the loop of the last one that it must follow, or else the latest loop of its kind.
+    """Let each statement join the latest loop of its kind, if all that it must follow is done by then.
 
     None moves back past a call. Otherwise the forward pass would work out parts of the backward one, and store them.
     """
@@ -46,8 +46,7 @@ def fuse(statements: list[Statement]) -> list[Loop]:
         kind = statement if statement.call else (statement.shape, on_vectors(statement))
         first = max([after_calls, *(place[other] + _needs_whole(theirs, own) for other, theirs, own in earlier)])
         fitting = [at for at in range(first, len(loops)) if kinds[at] == kind]
-        follows = any(place[other] == first for other, _, _ in earlier)
-        place[statement] = first if follows and first in fitting else fitting[-1] if fitting else len(loops)
+        place[statement] = fitting[-1] if fitting else len(loops)
         if not fitting:
             loops.append([])
             kinds.append(kind)
