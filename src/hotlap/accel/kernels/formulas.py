@@ -42,7 +42,7 @@ LOGIC = {
     "bitwise_or": "{0} | {1}",
     "bitwise_xor": "{0} ^ {1}",
     "bitwise_not": "inverse({0})",
-    "where": "{0} ? {1} : {2}",
+    "where": "choose({0}, {1}, {2})",
 }
 
 # These are rare in a loss, so they take one number at a time, mostly through the C library.

@@ -77,26 +77,33 @@ class LoopWriter:
                 self._values[out] = value
             if out.buffer in self._stored:
                 self._store(out, value, index)
-        elif self._step(out) or not self._vector:
+        elif self._step(out):
             self._store(out, self._named(dtype, f"{statement.reduction}::of({self._load(out)}, {value})"))
-        else:  # Each lane keeps its own total, and those are combined after the innermost loop.
-            total, start, combine = f"total_{value}", identity(statement.reduction, dtype), statement.reduction
-            self._before.append(f"{VECTOR_TYPES[dtype]} {total} = splat({start});")
-            value = f"lanes_below(count) ? {value} : splat({start})" if self._count == "count" else value
-            self._body.append(f"{total} = {combine}::of({total}, {value});")
-            self._after.append(f"{self._element(out)} = {combine}::of({self._element(out)}, fold<{combine}>({total}));")
+        else:
+            self._total(statement.reduction, out, value)
+
+    def _total(self, reduction: str, out: View, value: str) -> None:
+        """Reduce along the innermost loop. Each lane keeps its own total, and those are combined afterwards."""
+        start, element = identity(reduction, out.buffer.dtype), self._element(out)
+        start = f"splat({start})" if self._vector else start
+        total = self._named(out.buffer.dtype, start, self._before)
+        value = f"lanes_below(count) ? {value} : {start}" if self._count == "count" else value
+        self._body.append(f"{total} = {reduction}::of({total}, {value});")
+        total = f"fold<{reduction}>({total})" if self._vector else self._as_stored(out, total)
+        self._after.append(f"{element} = {reduction}::of<{stored_type(out.buffer)}>({element}, {total});")
 
     def _load(self, view: View, index: str = "") -> str:
         if view in self._values:
             return self._values[view]
-        element = self._element(view, index)
-        if self._vector and not self._step(view):
-            element = f"splat({element})"
+        element, step = self._element(view, index), self._step(view)
+        if self._vector and step:
+            element = f"load(&{element}, {part})" if (part := self._part(view)) else f"at(&{element})"
         elif self._vector:
-            element = (
-                f"at(&{element})" if self._is_whole(view) else f"load(&{element}, {self._step(view)}, {self._count})"
-            )
-        value = self._named(view.buffer.dtype, element)
+            element = f"splat({element})"
+        # The C++ compiler vectorises a loop only if what doesn't vary in it is read beforehand.
+        value = self._named(
+            view.buffer.dtype, element, self._body if self._vector or step or view.lookup else self._before
+        )
         if not view.lookup:
             self._values[view] = value
         return value
@@ -104,25 +111,29 @@ class LoopWriter:
     def _store(self, view: View, value: str, index: str = "") -> None:
         element = self._element(view, index)
         if not self._vector:
-            self._body.append(f"{element} = {'-' * (stored_type(view.buffer) != TYPES[view.buffer.dtype])}{value};")
-        elif self._is_whole(view):
-            self._body.append(f"at(&{element}) = {value};")
+            self._body.append(f"{element} = {self._as_stored(view, value)};")
+        elif part := self._part(view):
+            self._body.append(f"store(&{element}, {part}, {value});")
         else:
-            self._body.append(f"store(&{element}, {self._step(view)}, {self._count}, {value});")
+            self._body.append(f"at(&{element}) = {value};")
 
-    def _named(self, dtype: torch.dtype, expression: str) -> str:
-        name = f"v{len(self._body)}"
-        self._body.append(f"{(VECTOR_TYPES if self._vector else TYPES)[dtype]} {name} = {expression};")
+    def _as_stored(self, view: View, value: str) -> str:
+        return value if stored_type(view.buffer) == TYPES[view.buffer.dtype] else f"-{value}"
+
+    def _named(self, dtype: torch.dtype, expression: str, lines: list[str] | None = None) -> str:
+        name, kind = f"v{len(self._before) + len(self._body)}", (VECTOR_TYPES if self._vector else TYPES)[dtype]
+        (self._body if lines is None else lines).append(f"{kind} {name} = {expression};")
         return name
 
     def _step(self, view: View) -> int:
         """Return the view's stride in the innermost loop."""
         return view.strides[self._axes[-1]] if self._axes else 0
 
-    def _is_whole(self, view: View) -> bool:
-        """Tell whether a vector lies in memory as it is. A tile's own buffers have room past its last row."""
-        room = view.buffer.kind == "tile" or self._count == "LANES"
-        return self._step(view) == 1 and room and stored_type(view.buffer) != "bool"
+    def _part(self, view: View) -> str:
+        """Return which lanes `load` and `store` are to move, or nothing if a whole vector lies there as it is."""
+        if self._step(view) != 1 or stored_type(view.buffer) == "bool":
+            return f"{self._step(view)}, {self._count}"
+        return "count" if self._count == "count" and view.buffer.kind != "tile" else ""  # A tile has room to spare.
 
     def _element(self, view: View, index: str = "") -> str:
         key = (view.buffer, view.strides[-1:] if self._tiled else ())

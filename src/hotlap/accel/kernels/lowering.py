@@ -172,7 +172,13 @@ class Lowering:
         if (own := operand[0].buffer.dtype) == dtype:
             return operand
         cast = self._temporary(dtype, value.shape)
-        formula = "{0} != 0" if dtype == torch.bool else "{0} ? 1.f : 0.f" if own == torch.bool else "+{0}"
+        formula = (
+            "{0} != 0"
+            if dtype == torch.bool
+            else "{0} ? 1.f : 0.f"
+            if (own, dtype) == (torch.bool, torch.float32)
+            else "+{0}"
+        )
         self._assign(cast, formula, [operand])
         return cast
 

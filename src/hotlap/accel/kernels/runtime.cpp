@@ -33,8 +33,7 @@ template <class Vector, class T> static INLINE Vector load_lanes(const T* p, lon
   return x;
 }
 template <class Vector, class T> static INLINE void store_lanes(T* p, long stride, long count, Vector x) {
-  if (sizeof(T) == 4 && stride == 1 && count == LANES) __builtin_memcpy(p, &x, sizeof x);
-  else for (long lane = 0; lane < count; lane++) p[lane * stride] = x[lane];
+  for (long lane = 0; lane < count; lane++) p[lane * stride] = x[lane];
 }
 Floats load(const float* p, long stride, long count) { return load_lanes<Floats>(p, stride, count); }
 Mask load(const int* p, long stride, long count) { return load_lanes<Mask>(p, stride, count); }

@@ -33,6 +33,12 @@ Mask load(const bool* p, long stride, long count);
 void store(float* p, long stride, long count, Floats x);
 void store(int* p, long stride, long count, Mask x);
 void store(bool* p, long stride, long count, Mask x);
+// These are for lanes that lie together, in a loop whose last vector is not whole.
+template <class T> INLINE auto load(const T* p, long count) { return __builtin_expect(count == LANES, 1) ? at(p) : load(p, 1, count); }
+template <class T, class Vector> INLINE void store(T* p, long count, Vector x) {
+  if (__builtin_expect(count == LANES, 1)) at(p) = x;
+  else store(p, 1, count, x);
+}
 INLINE Mask lanes_below(long count) {
   static const int numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return at(numbers) < (int)count;
@@ -61,6 +67,10 @@ INLINE Lane fold_lanes(const void* lanes) {
 template <class Reduction> INLINE float fold(Floats x) { return fold_lanes<Reduction, float, LANES>(&x); }
 template <class Reduction> INLINE int fold(Mask x) { return fold_lanes<Reduction, int, LANES>(&x); }
 
+template <class Flag, class T> INLINE T choose(Flag flag, T a, T b) { return flag ? a : b; }
+INLINE double choose(bool flag, double a, double b) {  // GCC vectorises this form even if the flag doesn't vary.
+  return __builtin_bit_cast(double, (__builtin_bit_cast(long, a) & -(long)flag) | (__builtin_bit_cast(long, b) & (flag - 1L)));
+}
 template <class T> INLINE T inverse(T x) { return ~x; }
 INLINE bool inverse(bool x) { return !x; }
 template <class T> INLINE T absolute(T x) { return x <= 0 ? 0 - x : x; }
