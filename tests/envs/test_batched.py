@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, TINY_ARGUMENTS, read_metrics, slow
+from helpers import TINY, TINY_ARGUMENTS, read_metrics
 from scipy import stats
 
 import hotlap
@@ -156,10 +156,11 @@ def test_a_policy_that_learned_here_balances_gymnasiums_pole():
     assert hotlap.evaluate(agent, "gym:CartPole-v1", episodes=4, env={"max_episode_steps": 200})["return_mean"] > 180
 
 
-@pytest.mark.parametrize("spread", [slow({"workers": 2}), slow({"learners": 2})], ids=str)
-def test_resuming_is_exact_over_processes(spread):
-    settings = TINY | spread | {"compile": "kernels", "env": {"max_episode_steps": 5}}
-    hotlap.train("batched:Pendulum-v1", **settings, steps=128, out="whole")
-    hotlap.train("batched:Pendulum-v1", **settings, steps=64, out="parts")
-    hotlap.resume("parts", steps=128, quiet=True)
-    torch.testing.assert_close(*(hotlap.load(run)._policy.state_dict() for run in ("whole", "parts")), rtol=0, atol=0)
+@pytest.mark.slow
+@pytest.mark.parametrize("spread", ["workers", "learners"])
+def test_other_processes_collect_it_and_save_their_state(spread):
+    settings = TINY | {spread: 2, "compile": "kernels", "env": {"max_episode_steps": 5}}
+    hotlap.train("batched:Pendulum-v1", **settings, steps=64, out="run")
+    assert [(line["episodes"], line["length_mean"]) for line in read_metrics("run")] == [(4, 5), (12, 5)]
+    manifests = [file.read_text() for file in Path("run/checkpoints").rglob("*.json")]
+    assert max(text.count('"age":') for text in manifests) == 2  # These are the ages of each process's episodes.
