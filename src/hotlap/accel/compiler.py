@@ -16,7 +16,7 @@ from hotlap.accel import libraries
 from hotlap.accel.constants import Constants
 from hotlap.accel.cuda_graphs import GRAPH_MODES, Code, Replayed, refusal, summary
 from hotlap.accel.fingerprint import fingerprint
-from hotlap.accel.kernels.program import Unsupported
+from hotlap.accel.kernels.program import RECORDING, Unsupported
 from hotlap.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -94,6 +94,8 @@ class _CompiledStep:
         self.constants = Constants()
 
     def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
+        if RECORDING.get():  # Called from within another step, this one becomes part of that one's kernel.
+            return self._step(*arguments)
         if self._code is not None or self.kernel_for(arguments):
             return unflatten(cast(Code, self._code)(self._checked(arguments) + self._state), self.outputs)
         if self._compiler.mode != "off":
@@ -108,6 +110,8 @@ class _CompiledStep:
 
     def kernel_for(self, arguments: tuple[Argument, ...]) -> "Kernel | None":
         """Return the step's generated kernel if it has one, which the first call builds."""
+        if RECORDING.get():
+            return None
         if self._tries_kernel and self._compiler.mode != "off":
             from hotlap.accel.kernels.kernel import Kernel
 
@@ -203,7 +207,7 @@ class _BoundStep:
         self._run: Callable[[], None] | None = None
 
     def __call__(self) -> tuple[Argument, ...]:
-        if self._run is None:
+        if self._run is None or RECORDING.get():
             if (kernel := self._step.kernel_for(self._arguments)) is None:
                 return self._step(*self._arguments)
             self._run = kernel.bind(flatten(self._arguments))

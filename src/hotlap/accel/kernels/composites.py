@@ -20,24 +20,28 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
         torch.empty_like(x).copy_(value) if isinstance(value, Tensor) else torch.full_like(x, value)
     ),
     "zero": torch.zeros_like,
-    "add": lambda x, y, alpha=1: NotImplemented if alpha == 1 else x + alpha * y,
-    "sub": lambda x, y, alpha=1: NotImplemented if alpha == 1 else x - alpha * y,
-    "rsub": lambda x, y, alpha=1: torch.sub(y, x, alpha=alpha) if isinstance(y, Tensor) else -(alpha * x) + y,
-    "addcmul": lambda x, y, z, value=1: x + (y if value == 1 else value * y) * z,
-    "addcdiv": lambda x, y, z, value=1: x + value * y / z,
+    "add": lambda x, y, alpha=1: NotImplemented if alpha == 1 else x + alpha * _promoted(y, x),
+    "sub": lambda x, y, alpha=1: NotImplemented if alpha == 1 else x - alpha * _promoted(y, x),
+    "rsub": lambda x, y, alpha=1: torch.sub(y, x, alpha=alpha),
+    "addcmul": lambda x, y, z, value=1: x + (_promoted(y, x) if value == 1 else value * _promoted(y, x)) * z,
+    "addcdiv": lambda x, y, z, value=1: x + value * _promoted(y, z) / z,
+    **dict.fromkeys(("floor", "ceil", "trunc"), lambda x: NotImplemented if x.is_floating_point() else x.clone()),
+    "round": lambda x, **digits: NotImplemented if x.is_floating_point() or digits else x.clone(),
     "rsqrt": lambda x: x.sqrt().reciprocal(),
     "log2": lambda x: x.log() / math.log(2),
+    "log10": lambda x: x.log() / math.log(10),
+    "xlogy": lambda x, y: torch.where(torch.as_tensor((x == 0) & (y == y)), 0, x * torch.as_tensor(y).log()),
+    "logaddexp": lambda x, y: torch.stack(torch.broadcast_tensors(x, y)).logsumexp(0),
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "sgn": lambda x: x.sign(),
     "isnan": lambda x: x != x,
-    "isinf": lambda x: x.abs() == math.inf,
     "logical_and": lambda x, y: x.bool() & y.bool(),
     "logical_or": lambda x, y: x.bool() | y.bool(),
     "logical_xor": lambda x, y: x.bool() ^ y.bool(),
     "logical_not": lambda x: ~x.bool(),
     "clamp_min": lambda x, low: x.clamp(min=low),
     "clamp_max": lambda x, high: x.clamp(max=high),
-    "masked_fill": lambda x, mask, value: torch.where(mask, value, x).to(x.dtype),
+    "masked_fill": lambda x, mask, value: torch.where(mask, x.new_empty(()).fill_(value), x),
     "hardshrink": lambda x, limit=0.5: torch.where(x.abs() <= limit, 0, x),
     "hardtanh": lambda x, low=-1, high=1: x.clamp(low, high),
     "hardtanh_backward": lambda grad, x, low, high: torch.where((x <= low) | (x >= high), 0, grad),
@@ -45,6 +49,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "leaky_relu_backward": lambda grad, x, slope, _: torch.where(x > 0, grad, grad * slope),
     "silu": lambda x: x * x.sigmoid(),
     "silu_backward": lambda grad, x: grad * (gate := x.sigmoid()) * (1 + x * (1 - gate)),
+    "mish": lambda x: x * aten.softplus(x).tanh(),
+    "mish_backward": lambda grad, x: grad * ((gate := aten.softplus(x).tanh()) + x * x.sigmoid() * (1 - gate * gate)),
     "softplus": lambda x, beta=1, limit=20: torch.where(x * beta > limit, x, (x * beta).exp().log1p() / beta),
     "softplus_backward": lambda grad, x, beta, limit: torch.where(x * beta > limit, grad, grad * (x * beta).sigmoid()),
     "log_sigmoid_forward": lambda x: (x.clamp(max=0) - (-x.abs()).exp().log1p(), torch.zeros_like(x)),
@@ -56,14 +62,16 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "_softmax_backward_data": lambda grad, y, dim, dtype: (y * (grad - (grad * y).sum(dim, True))).to(dtype),
     "_log_softmax": lambda x, dim, _: (below := x - x.amax(dim, True)) - below.exp().sum(dim, True).log(),
     "_log_softmax_backward_data": lambda grad, y, dim, dtype: (grad - y.exp() * grad.sum(dim, True)).to(dtype),
-    "any": lambda x, dim=None, keepdim=False: x.bool().amax(() if dim is None else dim, keepdim),
-    "all": lambda x, dim=None, keepdim=False: x.bool().amin(() if dim is None else dim, keepdim),
+    "any": lambda x, dim=None, keepdim=False: _truth(torch.amax, x, dim, keepdim),
+    "all": lambda x, dim=None, keepdim=False: _truth(torch.amin, x, dim, keepdim),
     "argmax": lambda x, dim=None, keepdim=False: _first_extreme(torch.amax, x, dim, keepdim),
     "argmin": lambda x, dim=None, keepdim=False: _first_extreme(torch.amin, x, dim, keepdim),
     "max": lambda x, *dim: (x.amax(*dim), x.argmax(*dim)) if dim else x.amax(),
     "min": lambda x, *dim: (x.amin(*dim), x.argmin(*dim)) if dim else x.amin(),
     "nansum": lambda x, dim=None, keepdim=False, dtype=None: torch.where(x != x, 0, x).sum(dim, keepdim, dtype=dtype),
     "std": lambda x, *dim, **options: aten.var.correction(x, *dim, **options).sqrt(),
+    "var_mean": lambda x, dim=None, keepdim=False, **how: (var(x, dim, keepdim=keepdim, **how), x.mean(dim, keepdim)),
+    "std_mean": lambda x, *dim, **options: ((both := aten.var_mean.correction(x, *dim, **options))[0].sqrt(), both[1]),
     "dot": lambda x, y: (x * y).sum(),
     "mv": lambda x, y: (x * y).sum(-1),
     "addmm": lambda bias, x, y, beta=1, alpha=1: x @ y + bias if beta == alpha == 1 else NotImplemented,
@@ -74,10 +82,14 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "index_select": lambda x, dim, index: x.gather(dim, _along(index, x, dim)),
     "index_copy_": lambda x, dim, index, values: x.scatter_(dim, _along(index, x, dim), values),
     "index_copy": lambda x, *others: x.clone().index_copy_(*others),
+    "index_fill": lambda x, dim, index, value: index_put(
+        x, [*[None] * (dim % x.ndim), index], x.new_empty(()).fill_(value)
+    ),
     "index_add": lambda x, dim, index, values, alpha=1: x.scatter_add(dim, _along(index, x, dim), alpha * values),
-    "select_backward": lambda grad, shape, *where: _within(grad, shape, aten.select, where),
-    "slice_backward": lambda grad, shape, *where: _within(grad, shape, aten.slice, where),
 }
+# PyTorch's own kernels for these call other operators and read no memory, so they are recorded as they run.
+BY_PYTORCH = {"isinf", "repeat", "constant_pad_nd", "slice_backward", "diagonal_backward", "embedding"}
+BY_PYTORCH |= {"binary_cross_entropy_with_logits", "_foreach_lerp_", "_foreach_add_", "_foreach_mul_", "_foreach_copy_"}
 
 
 def composite(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,9 +127,9 @@ def div(x: Tensor, y: Any, rounding_mode: str | None = None) -> Tensor:
 
 
 @composite
-def remainder(x: Tensor, y: Any) -> Tensor:
-    rest = torch.fmod(x, y)
-    return torch.where((rest != 0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+def remainder(x: Any, y: Any) -> Tensor:
+    rest = torch.fmod(x if isinstance(x, Tensor) else y.new_full((), x, dtype=torch.result_type(x, y)), y)
+    return torch.where((rest != 0) & ((rest < 0) ^ (_promoted(y, x) < 0)), rest + y, rest)
 
 
 @composite
@@ -177,6 +189,26 @@ def smooth_l1_loss(x: Tensor, y: Tensor, how: int = 1, beta: float = 1.0) -> Ten
 @composite
 def smooth_l1_loss_backward(grad: Tensor, x: Tensor, y: Tensor, how: int, beta: float) -> Tensor:
     return _spread(grad, x, how) * ((x - y) / beta).clamp(-1, 1) if beta else NotImplemented
+
+
+@composite
+def nll_loss_forward(x: Tensor, target: Tensor, weight: Any, how: int, ignored: int) -> tuple[Tensor, Tensor]:
+    index, share = _classes(x, target, weight, ignored)
+    losses = torch.where(target == ignored, 0, -x.gather(-1, index).squeeze(-1) * share)
+    return losses if how == 0 else losses.sum() / (share.sum() if how == 1 else 1), share.sum()
+
+
+@composite
+def nll_loss_backward(grad: Tensor, x: Tensor, target: Tensor, weight: Any, how: int, ignored: int, total: Any) -> Any:
+    index, share = _classes(x, target, weight, ignored)
+    slope = torch.where(target == ignored, 0, -share * (grad / total if how == 1 else grad))
+    return torch.zeros_like(x).scatter_(-1, index, slope.unsqueeze(-1))
+
+
+@composite
+def embedding_dense_backward(grad: Tensor, index: Tensor, count: int, padding: int, by_frequency: bool) -> Tensor:
+    rows = grad.masked_fill((index == padding).unsqueeze(-1), 0).reshape(index.numel(), grad.size(-1))
+    return NotImplemented if by_frequency else grad.new_zeros(count, grad.size(-1)).index_add(0, index.flatten(), rows)
 
 
 @composite
@@ -259,26 +291,18 @@ def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 @composite
+def select_backward(grad: Tensor, shape: Sequence[int], dim: int, position: int) -> Tensor:
+    (result := grad.new_zeros(shape)).select(dim, position).copy_(grad)
+    return result
+
+
+@composite
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
-    if len(dims) != 1 or not x.numel():
-        return NotImplemented
-    moved = shifts[0] % x.size(dims[0])
-    return torch.cat(x.split([x.size(dims[0]) - moved, moved], dims[0])[::-1], dims[0])
-
-
-@composite
-def repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
-    pairs = list(zip(counts, (1,) * (len(counts) - x.ndim) + x.shape, strict=True))
-    copies = x.reshape([each for _, length in pairs for each in (1, length)]).expand(sum(pairs, ()))
-    return copies.clone(memory_format=torch.contiguous_format).view([count * length for count, length in pairs])
-
-
-@composite
-def constant_pad_nd(x: Tensor, pads: Sequence[int], value: float = 0) -> Tensor:
-    for dim, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), 1):
-        x = x.narrow(-dim, max(-before, 0), x.size(-dim) + min(before, 0) + min(after, 0)).movedim(-dim, 0)
-        first, last = (x.new_full((max(count, 0), *x.shape[1:]), value).movedim(0, -dim) for count in (before, after))
-        x = torch.cat([first, x.movedim(0, -dim), last], -dim)
+    if not dims:
+        return x.flatten().roll(shifts, 0).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        moved = shift % max(x.size(dim), 1)
+        x = torch.cat(x.split([x.size(dim) - moved, moved], dim)[::-1], dim)
     return x
 
 
@@ -296,15 +320,15 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 @composite
 def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    if len(indices) == 1 and (mask := indices[0]) is not None and mask.dtype == torch.bool and not values.ndim:
+        mask = mask[(..., *[None] * (x.ndim - mask.ndim))]
+        return torch.where(mask, x + values if accumulate else values, x)
     if (found := _flat_index(x, indices)) is None:
         return NotImplemented
     (dim, position), flat = found, x.flatten(found[0], len(indices) - 1)
     where = _along(position.flatten(), flat, dim)
     values = values.expand(*x.shape[:dim], *position.shape, *x.shape[len(indices) :]).reshape(where.shape)
     return (flat.scatter_add if accumulate else flat.scatter)(dim, where, values).reshape(x.shape)
-
-
-COMPOSITES["_index_put_impl"] = lambda x, indices, values, add=False, _=False: index_put(x, indices, values, add)
 
 
 def _flat_index(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[int, Tensor] | None:
@@ -325,9 +349,22 @@ def _along(index: Tensor, x: Tensor, dim: int) -> Tensor:
     return index.long().view(-1, *[1] * (x.ndim - 1 - dim)).expand(*x.shape[:dim], -1, *x.shape[dim + 1 :])
 
 
-def _within(grad: Tensor, shape: Sequence[int], part: Callable[..., Tensor], where: Sequence[int]) -> Tensor:
-    part(result := grad.new_zeros(shape), *where).copy_(grad)
-    return result
+def _promoted(x: Any, other: Any) -> Any:
+    """Bring `x` to the type of the result first, as scaling it in a narrower one could overflow or round."""
+    return x.to(torch.result_type(x, other)) if isinstance(x, Tensor) else x
+
+
+def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tuple[Tensor, Tensor]:
+    """Return each row's class [n, 1] and its weight in the loss [n]. Both are 0 for a row that is ignored."""
+    index, counts = target.masked_fill(target == ignored, 0).long().unsqueeze(-1), (target != ignored).to(x.dtype)
+    return index, counts if weight is None else counts * weight[index].squeeze(-1)
+
+
+def _truth(extreme: Callable[..., Tensor], x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    if dim == [] or not x.numel():
+        return NotImplemented
+    result = extreme(x.bool(), () if dim is None else dim, keepdim)
+    return result.byte() if x.dtype == torch.uint8 else result
 
 
 def _first_extreme(extreme: Callable[..., Tensor], x: Tensor, dim: int | None, keepdim: bool) -> Tensor:

@@ -15,7 +15,7 @@ def identity(reduction: str, dtype: torch.dtype) -> str:
         return "true" if reduction == "Both" else "false" if dtype == torch.bool else "0.f"
     if dtype.is_floating_point:
         return "-INFINITE" if reduction == "Largest" else "INFINITE"
-    return f"-{-torch.iinfo(dtype).min - 1}L - 1" if reduction == "Largest" else f"{torch.iinfo(dtype).max}L"
+    return f"{torch.iinfo(dtype).min + 1}L - 1" if reduction == "Largest" else f"{torch.iinfo(dtype).max}L"
 
 
 def start_of(statement: Statement) -> Statement:

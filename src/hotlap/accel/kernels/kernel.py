@@ -33,16 +33,18 @@ class Kernel:
 
     def __call__(self, arguments: list[Tensor]) -> list[Tensor]:
         results = [torch.empty_like(each) for each in self.results]
-        self._table[: len(arguments) + len(results)] = [each.data_ptr() for each in arguments + results]
+        self._table[:] = [*map(Tensor.data_ptr, arguments + results + self._state)]
         if fault := self._run(self._table, self._work, 1, 0, None):
             _raise(fault)
         return results
 
     def bind(self, arguments: list[Tensor]) -> Callable[[], None]:
         """Return a call that reads those very tensors, which the caller must keep, and writes `results`."""
-        table = self._addresses(arguments + self.results)
+        table, known = self._addresses(arguments + self.results), [*map(Tensor.data_ptr, self._state)]
 
         def call() -> None:
+            if (now := [*map(Tensor.data_ptr, self._state)]) != known:  # Sending one to another process moves it.
+                table[-len(now) :] = known[:] = now
             if fault := self._run(table, self._work, 1, 0, None):
                 _raise(fault)
 
@@ -54,7 +56,7 @@ class Kernel:
         results = [like.new_empty(times, *like.shape) for like in self.results]
         moves = [[tensor.stride(0) * tensor.itemsize for tensor in tensors] for tensors in (each, results)]
         advance = (ctypes.c_long * (count := len(each + fixed + results)))(*moves[0], *[0] * len(fixed), *moves[1])
-        self._table[:count] = [tensor.data_ptr() for tensor in each + fixed + results]
+        self._table[:] = [*map(Tensor.data_ptr, each + fixed + results + self._state)]
         if fault := self._run(self._table, self._work, times, count, advance):
             _raise(fault)
         return results

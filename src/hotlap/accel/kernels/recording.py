@@ -6,11 +6,12 @@ from functools import cache, partialmethod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hotlap.accel.kernels.composites import COMPOSITES
-from hotlap.accel.kernels.lowering import IN_PLACE, LOWERED, Lowering
+from hotlap.accel.kernels.composites import BY_PYTORCH, COMPOSITES
+from hotlap.accel.kernels.lowering import IN_PLACE, LOWERED, TABLES, Lowering
 from hotlap.accel.kernels.program import RECORDING, Program, Unsupported
 
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
@@ -25,7 +26,7 @@ def record(step: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor]) -
     for argument in apart:
         recorder.lowering.add_argument(argument)
     try:
-        with _reads_refused(), recorder:
+        with _reads_refused(), _OneHot(), recorder:
             results = step(*apart)
     finally:
         for tensor, before in reversed(recorder.changed):
@@ -48,14 +49,16 @@ class _Recorder(TorchDispatchMode):
         self.changed: list[tuple[Tensor, Tensor]] = []  # These existed before the step, each with its earlier values.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        options, (name, is_view, decomposes) = kwargs or {}, _described(op)
-        if "out" in options or name in COMPOSITES or decomposes or not (is_view or name in LOWERED):
+        options, (name, is_view, kernel) = kwargs or {}, _described(op)
+        if "out" in options or name in COMPOSITES or kernel is not None or not (is_view or name in LOWERED):
             with self:
-                result = _simpler(op, name, decomposes, args, options)
+                result = _simpler(op, name, kernel, args, options)
             if result is not NotImplemented:
                 return result
             if name not in LOWERED:
                 raise Unsupported("reading a tensor's value" if name == "_local_scalar_dense" else name)
+        if name in TABLES and any(isinstance(each, Tensor) for each in args):
+            raise Unsupported(f"{name} between tensors")
         if name in IN_PLACE and self.lowering.is_given(args[0]):
             self.changed.append((args[0].detach(), args[0].detach().clone()))
         result = op(*args, **options)
@@ -66,37 +69,55 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
+class _OneHot(TorchFunctionMode):
+    """PyTorch's `one_hot` reads the classes to check their range, before the recorder sees it. So this scatters."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.one_hot and args:
+            classes, count = (*args, *(kwargs or {}).values(), -1)[:2]
+            if count > 0:
+                return classes.new_zeros(*classes.shape, count).scatter_(-1, classes.unsqueeze(-1), 1)
+        return func(*args, **kwargs or {})
+
+
 @cache
-def _described(op: Any) -> tuple[str, bool, bool]:
-    """Return an operator's name, whether it only views memory, and whether PyTorch defines it by other operators."""
+def _described(op: Any) -> tuple[str, bool, Any]:
+    """Return an operator's name, whether it only views memory, and the key of any kernel made of other operators."""
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
         raise Unsupported(str(op))
     name = op.overloadpacket.__name__
+    if op._schema.is_mutable and len(op._schema.returns) > 1:
+        raise Unsupported(f"{name} with `out`")
     is_view = op.is_view or name in UNDECLARED_VIEWS or (torch.Tag.inplace_view in op.tags and "set_" not in name)
-    return (
-        name,
-        is_view and "resize" not in name,
-        op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd),
-    )
+    key = DispatchKey.CompositeExplicitAutograd if name in BY_PYTORCH else DispatchKey.CompositeImplicitAutograd
+    # The operator's own method would count kernels written in Python too, and calling one by its key crashes.
+    found = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return name, is_view and "resize" not in name, key if found else None
 
 
-def _simpler(op: Any, name: str, decomposes: bool, args: tuple, options: dict[str, Any]) -> Any:
+def _simpler(op: Any, name: str, kernel: Any, args: tuple, options: dict[str, Any]) -> Any:
     """Compute an operation by simpler ones, or return NotImplemented."""
+    if kernel is not None:
+        return op._op_dk(kernel, *args, **options)
     if "out" in options:
-        return options.pop("out").copy_(op.overloadpacket(*args, **options))
-    if decomposes:
-        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **options)
-    if name in COMPOSITES:
+        target = options.pop("out")
+    elif name in COMPOSITES:
         return COMPOSITES[name](*args, **options)
-    if name.endswith("_") and (name[:-1] in COMPOSITES or name[:-1] in LOWERED):
-        return args[0].copy_(getattr(torch.ops.aten, name[:-1])(*args, **options))
-    return NotImplemented
+    elif name.endswith("_") and (name[:-1] in COMPOSITES or name[:-1] in LOWERED):
+        target, name = args[0], name[:-1]
+    else:
+        return NotImplemented
+    result = COMPOSITES[name](*args, **options) if name in COMPOSITES else NotImplemented
+    return target.copy_(getattr(torch.ops.aten, name)(*args, **options) if result is NotImplemented else result)
 
 
 @contextmanager
 def _reads_refused() -> Iterator[None]:
-    """These methods go around the dispatcher, so the values of the recorded call would be built into the code."""
-    token, names = RECORDING.set(True), ("numpy", "tolist")
+    """These methods go around the dispatcher, so the values of the recorded call would be built into the code.
+
+    The conversions to numbers do so when `torch.tensor` is given a list of tensors.
+    """
+    token, names = RECORDING.set(True), ("numpy", "tolist", "data_ptr", "__float__", "__int__", "__index__", "__bool__")
 
     def read(tensor: Tensor, name: str, *args: Any, **options: Any) -> Any:
         if RECORDING.get():

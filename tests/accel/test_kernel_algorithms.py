@@ -1,0 +1,142 @@
+"""Whole acting steps and updates of the built-in algorithms, through generated kernels and eagerly."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import slow
+from test_export import Noise
+from test_gradients import shake
+from torch.utils._pytree import keystr, tree_leaves_with_path
+from toys import Aim, Echo, Scripted, box
+
+import hotlap
+from hotlap.algos.registry import ALGORITHMS, IMITATION
+from hotlap.config.configuring import configure
+from hotlap.nn.layers import ACTIVATIONS
+from hotlap.training.assembly import assemble
+
+# This is the error allowed in a tensor, as a share of how far it has moved. In bf16, eager code rounds more often.
+TOLERANCE = {"fp32": 5e-3, "bf16": 0.25}
+BY_VALUES = ("dqn", "pqn")
+
+
+def floats_in(tree):
+    found = {keystr(path): leaf for path, leaf in tree_leaves_with_path(tree) if isinstance(leaf, torch.Tensor | float)}
+    return {name: torch.as_tensor(leaf).detach().double().clone() for name, leaf in found.items()}
+
+
+def state_of(loop):
+    return floats_in({"policy": dict(loop.algorithm.policy.state_dict()), "algorithm": loop.algorithm.state_dict()})
+
+
+def require_close(found, expected, tolerance, before=None):
+    assert expected and found.keys() == expected.keys()
+    errors = {}
+    for name, right in expected.items():
+        finite = right.isfinite()
+        assert torch.equal(found[name].isfinite(), finite), name
+        start = before[name] if before and before.get(name, right[None]).shape == right.shape else 0
+        scale = (right - start)[finite].norm() + 1e-4 * right[finite].norm() + (1e-7 if before else 1e-2)
+        errors[name] = ((found[name] - right)[finite].norm() / scale).item()
+    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
+
+
+def require_same_run(target, name, precision="fp32", model=None, **algo):
+    """Both collect from equal weights and learn from the eager batch."""
+    usual = {"epochs": 2, "minibatches": 2} if name in ("ppo", "pqn") else {"batch_size": 37, "warmup_steps": 0}
+    settings = {"num_envs": 7, "algo": {"name": name, "horizon": 6, **usual, **algo}, "precision": precision}
+    settings |= {"model": {"hidden": [21], **(model or {})}, "threads": 1, "device": "cpu"}
+    if target in (Scripted, with_gaps):
+        del settings["num_envs"]
+    with ExitStack() as stack:
+        loops = []
+        for mode in ("off", "kernels"):
+            config, source, modules, _ = configure(target, settings | {"compile": mode})
+            loops.append(stack.enter_context(assemble(config, source, modules)))
+            shake(loops[-1].algorithm.policy)
+        eager, compiled = loops
+        before, tolerance = state_of(eager), TOLERANCE[precision]
+        for progress in (0.0, 0.5):
+            batch, other = (loop.source.next() for loop in loops)
+            if precision == "fp32":
+                require_close(floats_in(asdict(other)), floats_in(asdict(batch)), tolerance)
+            expected, metrics = (floats_in(loop.algorithm.run_iteration(batch, progress)) for loop in loops)
+            require_close(metrics, expected, tolerance)
+        require_close(state_of(compiled), state_of(eager), tolerance, before)
+        assert (compiled.compiler.mode, compiled.compiler.left_to_inductor) == ("kernels", {})
+        assert compiled.compiler.graphs >= 2 and metrics["['skipped_updates']"] == 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", slow("bf16")])
+@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {IMITATION}))
+def test_every_algorithm(name, precision):
+    model = {"hidden": [21, 35]} if precision == "bf16" else {}
+    require_same_run(Echo if name in BY_VALUES else Aim, name, precision, model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_activation(activation, layer_norm):
+    model = {"activation": activation, "layer_norm": layer_norm, "hidden": [21, 21]}
+    require_same_run(Aim, "sac" if layer_norm else "ppo", model=model)
+
+
+MIXED = spaces.Dict({"pixels": spaces.Box(0, 255, (5,), "uint8"), "kind": spaces.Discrete(3), "rest": box(2, 2)})
+ACTIONS = {
+    "unbounded": (box(3), 0),
+    "masked": (spaces.Discrete(5), 5),
+    "several": (spaces.MultiDiscrete([2, 3, 4]), 0),
+    "binary": (spaces.MultiBinary(3), 0),
+    "hybrid": (spaces.Tuple([box(2, bound=1), spaces.Discrete(4)]), 4),
+}
+
+
+@pytest.mark.parametrize(
+    ("actions", "name"),
+    [("hybrid", "ppo"), *(slow(each, "ppo") for each in list(ACTIONS)[:-1]), *(slow("masked", n) for n in BY_VALUES)],
+)
+def test_every_action_space(actions, name):
+    require_same_run(lambda: Noise(MIXED, *ACTIONS[actions]), name)
+
+
+def with_gaps():
+    """Some slots are idle at each step, and hold NaN then."""
+
+    def tamper(number, step):
+        step.valid[number % 4] = False
+        for values in step.obs.values():
+            values[number % 4] = torch.nan
+
+    return Scripted(tamper)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_rows_that_do_not_count_may_hold_anything(name):
+    require_same_run(with_gaps, name)
+
+
+VARIANTS = {
+    "padded": {"minibatches": 4, "normalize_advantage": True, "value_clip": 0.2, "entropy_coef": 0.01},
+    "adaptive": {"schedule": "adaptive"},
+    "filtered": {"advantage_filter": 0.1},
+    "prioritised": {"priority": 0.8, "vtrace": True},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_of_ppo(variant):
+    require_same_run(Aim, "ppo", **VARIANTS[variant])
+
+
+def test_the_guard_in_a_kernel_names_what_is_not_finite():
+    def tamper(number, step):
+        step.obs["seen"][2, 1] = torch.inf if number == 3 else 0
+
+    with pytest.raises(hotlap.GuardError, match="step 3, slot 2"):
+        hotlap.train(lambda: Scripted(tamper), model={"hidden": [21]}, steps=64, compile="kernels", quiet=True)
