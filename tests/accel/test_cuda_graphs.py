@@ -57,7 +57,7 @@ class Listing(Compiler):
         super().__init__("off")
         self.steps = []
 
-    def __call__(self, step):
+    def __call__(self, step, name=None):
         self.steps.append((step, calls := []))
         return lambda *arguments: calls.append(arguments) or step(*arguments)
 

@@ -16,6 +16,7 @@ from hotlap.accel.compiler import Compiler
 from hotlap.accel.hardware import using_threads
 from hotlap.analysis.profile_report import STAGES, Profile, advise
 from hotlap.analysis.stopwatch import Stopwatch
+from hotlap.collect.fused import FusedCollector
 from hotlap.collect.turns import make_collector
 from hotlap.config.configuring import configure
 from hotlap.config.modules import Modules
@@ -32,7 +33,9 @@ from hotlap.store.folder import PathLike
 from hotlap.training.assembly import assemble, initial_policy, untrained_teacher
 from hotlap.training.loop import Loop
 
-FUSED = "forward and select"
+# Compiled code does these stages at once. Each is divided among its parts as their times are without compiling.
+ACTING, ROLLING_OUT = "forward and select", "env, forward and select"
+FUSED = {ACTING: ("forward", "select"), ROLLING_OUT: ("env", "forward", "select")}
 ONE_ENV_HORIZON = 32
 
 
@@ -131,7 +134,8 @@ def _instrumented(loop: Loop) -> Stopwatch:
     stopwatch, eager = Stopwatch(loop.config.device, loop.compiler), loop.config.compile == "off"
     _watch_env(stopwatch, collector.env, loop.config.device)
     stopwatch.watch("transfer", collector, "to_device", "to_host", "_obs_at")
-    stopwatch.watch("select" if eager else FUSED, collector.actor, "act")
+    stopwatch.watch("select" if eager else ACTING, collector.actor, "act")
+    stopwatch.watch(ROLLING_OUT, collector if isinstance(collector, FusedCollector) else None, "_fill_rollout")
     stopwatch.watch("forward", collector.actor if eager else None, "forward")
     stopwatch.watch("store", collector, "next")  # what is left of collecting
     stopwatch.watch("store", getattr(loop.algorithm, "replay", None), "add")
@@ -159,10 +163,11 @@ def _watch_env(stopwatch: Stopwatch, env: Env, device: str) -> None:
 
 
 def _stages(measured: Mapping[str, float], eager: Mapping[str, float]) -> dict[str, float]:
-    """Return each stage's seconds. Compiling fuses `forward` and `select`, so their eager ratio divides that time."""
-    stages, acting = {name: measured.get(name, 0.0) for name in STAGES}, ("forward", "select")
-    for name in acting:
-        stages[name] += measured.get(FUSED, 0.0) * eager[name] / sum(eager[each] for each in acting)
+    """Return each stage's seconds, with those of the fused ones divided up."""
+    stages = {name: measured.get(name, 0.0) for name in STAGES}
+    for whole, parts in FUSED.items():
+        for name in parts:
+            stages[name] += measured.get(whole, 0.0) * eager[name] / sum(eager[each] for each in parts)
     return stages
 
 

@@ -39,15 +39,15 @@ class Actor:
         """
         control, action, extras, safe = self._act_step(obs, valid, noise, context) if bound is None else bound()
         if not safe.item():  # the step's only host read
-            guard.explain(self._decide(obs, valid, noise, context)[-1], step)
+            guard.explain(self.decide(obs, valid, noise, context)[-1], step)
         return control, action, extras
 
     def _act(self, obs: Observations, valid: Tensor, noise: Tensor, context: Named) -> tuple[Any, ...]:
         """Decide, and add the guard's one verdict on all of it. This is the function that is compiled."""
-        *decision, fields = self._decide(obs, valid, noise, context)
+        *decision, fields = self.decide(obs, valid, noise, context)
         return *decision, guard.verdict(fields)
 
-    def _decide(
+    def decide(
         self, obs: Observations, valid: Tensor, noise: Tensor, context: Named
     ) -> tuple[Control, Tensor, Named, Named]:
         """Normalise, run the policy, sample and scale. Return what `act` does, and the fields for the guard."""

@@ -41,9 +41,9 @@ class FusedCollector(Collector):
         self._compiled_step = self._accel.compile(self._step, "acting with the environment")
 
     def _step(self, action_noise: Tensor, env_noise: Named) -> tuple[Named, ...]:
-        """Act, and step the environment. Return the arguments of `_store` for this one step, each [slots, ...]."""
+        """Act, and step the environment. Return what `Rollout.write_all_steps` needs of this step, each [slots, ...]."""
         stepper = self._stepper
-        control, action, extras, fields = self.actor._decide(self._obs, stepper.valid, action_noise, self._context)
+        control, action, extras, fields = self.actor.decide(self._obs, stepper.valid, action_noise, self._context)
         safe = guard.verdict(fields)
         step = stepper.advance(control, Noise(env_noise), safe)
         outcome = {"action": action, "reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
@@ -67,48 +67,19 @@ class FusedCollector(Collector):
         results = compiler.repeat(self._compiled_step, (self._noise, self._stepper.noise.take(self._horizon)))
         if not self._staleness.watching and compiler.mode != "off":  # Otherwise, the step has fallen back to eager.
             self._staleness.watch()
-        self._store(*results)
-        self._after_step()
-
-    def _store(
-        self, outcome: Named, extras: Named, obs: Named, context: Named, final_obs: Named, metrics: Named
-    ) -> None:
-        """Write the results of all steps, each [T, slots, ...]. `obs` and `context` are those after each step."""
-        rollout = self._rollout
-        for name in ("action", "reward", "terminated", "truncated"):
-            getattr(rollout, name).copy_(outcome[name])
-        _copy(rollout.extras, extras)
-        _copy({name: column[1:] for name, column in rollout.obs.items()}, obs)
-        rollout.valid.fill_(True)
-        rollout.metrics = metrics
-        if rollout.mask is not None:
-            rollout.mask[1:] = context["mask"]
-        if rollout.state is not None:
-            rollout._first[1:] = context["first"]
-            rollout._starts[1:] = context["state"][self._segment - 1 :: self._segment]
+        outcome, extras, obs, context, final_obs, metrics = results
+        rollout.write_all_steps(outcome | extras, obs, context, final_obs, metrics)
         if not outcome["safe"].all():
             self._explain_acting(int(outcome["safe"].int().argmin()), context)
-        if rollout.state is not None:
-            rollout.state.copy_(context["state"][-1])
-        if final_obs:
-            self._store_finals(final_obs, outcome.get("final_mask"), context.get("state"))
-
-    def _store_finals(self, final_obs: Named, mask: Tensor | None, state: Tensor | None) -> None:
-        """Keep what the truncated rows led to. On an accelerator all are kept, so that the host needn't wait."""
-        rollout, truncated = self._rollout, self._rollout.truncated.flatten()
-        rows = truncated.nonzero()[:, 0] if truncated.is_cpu else torch.arange(len(truncated), device=truncated.device)
-        context = {} if state is None else {"state": state}
-        if mask is not None and rollout.mask is not None:
-            context["mask"] = torch.where(mask.any(-1, keepdim=True), mask, rollout.mask[:-1])
-        if len(rows):
-            chosen = ({name: each.flatten(0, 1)[rows] for name, each in part.items()} for part in (final_obs, context))
-            rollout._finals.append((rows, *chosen))
+        self._after_step()
 
     def _explain_acting(self, t: int, context: Named) -> NoReturn:
         """Take the decision of step t again, to raise the error that an ordinary collector would have raised there."""
         rollout = self._rollout
-        before = rollout.context_at[t] | ({"state": context["state"][t - 1]} if t and "state" in context else {})
-        fields = self.actor._decide(rollout.obs_at[t], self._stepper.valid, self._noise[t], before)[-1]
+        before = dict(rollout.context_at[t])
+        if "state" in context:
+            before["state"] = context["state"][t - 1] if t else rollout.first_state
+        fields = self.actor.decide(rollout.obs_at[t], self._stepper.valid, self._noise[t], before)[-1]
         guard.explain(fields, self._env_steps + t)
 
 

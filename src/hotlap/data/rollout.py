@@ -15,6 +15,7 @@ from hotlap.envs.spec import MASK, Spec
 from hotlap.errors import ConfigError, RunError
 
 Finals = tuple[Tensor, Observations, Tensor | None, Memories | None]
+Named = dict[str, Tensor]
 
 
 class Rollout:
@@ -94,15 +95,46 @@ class Rollout:
         if self.state is not None:
             self._carry(t, self.state.copy_(extras["state"]))
         if step.final_obs is not None:
-            # On an accelerator, finding the truncated rows would make the host wait, so all are kept.
-            keep = step.truncated
-            slots = keep.nonzero().flatten() if keep.is_cpu else torch.arange(len(keep), device=keep.device)
+            slots = _kept(step.truncated)
             final = {name: step.final_obs[name][slots] for name in self.obs}
-            self._finals.append((t * len(keep) + slots, final, self._final_context(t, step, slots)))
+            self._finals.append((t * len(step.truncated) + slots, final, self._final_context(t, step, slots)))
         for name, values in step.metrics.items():
             if name not in self.metrics:
                 self.metrics[name] = torch.full_like(self.reward, torch.nan)
             self.metrics[name][t].copy_(uploaded(values, self.action.device))
+
+    def write_all_steps(
+        self, columns: Named, obs: Observations, context: Named, final_obs: Observations, metrics: Named
+    ) -> None:
+        """Store a whole rollout in which every row is valid. Every tensor is [T, slots, ...].
+
+        `obs` and `context` are those after each step. `columns` has the others by name, with any `final_mask`.
+        """
+        own = {"action": self.action, "reward": self.reward, "terminated": self.terminated, "truncated": self.truncated}
+        for name, column in (own | self.extras).items():
+            column.copy_(columns[name])
+        for name, column in self.obs.items():
+            column[1:] = obs[name]
+        self.valid.fill_(True)
+        self.metrics, final_context = metrics, {}
+        if self.mask is not None:
+            self.mask[1:] = context["mask"]
+            if final_obs:
+                final_context["mask"] = _unless_empty(columns["final_mask"], self.mask[:-1])
+        if self.state is not None:
+            self._first[1:], final_context["state"] = context["first"], context["state"]
+            self._starts[1:] = context["state"][self._segment - 1 :: self._segment]
+            self.state.copy_(context["state"][-1])
+        if final_obs and len(rows := _kept(self.truncated.flatten())):
+            parts = (final_obs, final_context)
+            self._finals.append(
+                (rows, *({key: each.flatten(0, 1)[rows] for key, each in part.items()} for part in parts))
+            )
+
+    @property
+    def first_state(self) -> Tensor:
+        """The recurrent state [slots, width] before the first step."""
+        return self._starts[0]
 
     def _final_context(self, t: int, step: Step, slots: Tensor) -> dict[str, Tensor]:
         slots = uploaded(slots, self.action.device)
@@ -110,8 +142,7 @@ class Rollout:
         if self.mask is not None:
             context["mask"] = self.mask[t, slots]  # The last mask stands in for a final one that is missing or empty.
             if step.final_action_mask is not None:
-                given = step.final_action_mask.to(self.mask)[slots]
-                context["mask"] = torch.where(given.any(-1, keepdim=True), given, context["mask"])
+                context["mask"] = _unless_empty(step.final_action_mask.to(self.mask)[slots], context["mask"])
         return context
 
     def _mask_of(self, step: Step) -> list[Tensor]:
@@ -172,6 +203,15 @@ class Rollout:
             None if self.state is None else Memories(first=self._first, starts=self._starts, final=context["state"])
         )
         return rows, joined(1, self.obs_at[0]), context.get("mask"), memories
+
+
+def _kept(truncated: Tensor) -> Tensor:
+    """Return the truncated rows. On an accelerator, finding them would make the host wait, so all are kept."""
+    return truncated.nonzero().flatten() if truncated.is_cpu else torch.arange(len(truncated), device=truncated.device)
+
+
+def _unless_empty(mask: Tensor, other: Tensor) -> Tensor:
+    return torch.where(mask.any(-1, keepdim=True), mask, other)
 
 
 def _blank(values: Tensor, keep: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from hotlap.envs.adapters.gym import GymEnvs
 from hotlap.envs.adapters.rsl_rl import RslRlEnv
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import UNBOUNDED, ContinuousAction
+from hotlap.envs.tensor.env import TensorEnv
 from hotlap.errors import HotlapError
 
 Recording = Sequence[bytes]  # a digest of each step
@@ -81,6 +82,8 @@ def time_limit(env: Env) -> float:
     inner = getattr(env, "wrapped", [None])[0]
     if isinstance(env, RslRlEnv):
         limit = getattr(inner, "max_episode_length", None)
+    elif isinstance(env, TensorEnv):
+        limit = env.time_limit
     else:
         spec = getattr(inner, "spec", None)
         limit = getattr(getattr(spec, "config", spec), "max_episode_steps", None)  # a pool's spec has a config
