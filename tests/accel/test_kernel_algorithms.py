@@ -124,7 +124,7 @@ VARIANTS = {
     "padded": {"minibatches": 4, "normalize_advantage": True, "value_clip": 0.2, "entropy_coef": 0.01},
     "adaptive": {"schedule": "adaptive"},
     "filtered": {"advantage_filter": 0.1},
-    "prioritised": {"priority": 0.8, "vtrace": True},
+    "prioritised": {"priority": 0.8, "vtrace": True, "granularity": "trajectory"},
 }
 
 

@@ -30,9 +30,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: x.sqrt().reciprocal(),
     "log2": lambda x: x.log() / math.log(2),
     "log10": lambda x: x.log() / math.log(10),
-    "xlogy": lambda x, y: torch.where(torch.as_tensor((x == 0) & (y == y)), 0, x * torch.as_tensor(y).log()),
     "logaddexp": lambda x, y: torch.stack(torch.broadcast_tensors(x, y)).logsumexp(0),
-    "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "sign": lambda x: x.clone() if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "sgn": lambda x: x.sign(),
     "isnan": lambda x: x != x,
     "logical_and": lambda x, y: x.bool() & y.bool(),
@@ -101,24 +100,23 @@ def composite(function: Callable[..., Any]) -> Callable[..., Any]:
 def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     for bound, limit in ((low, torch.maximum), (high, torch.minimum)):
         if bound is not None:
-            x = limit(
-                x, bound if isinstance(bound, Tensor) else x.new_full((), bound, dtype=torch.result_type(x, bound))
-            )
+            x = limit(x, _tensor(bound, x))
     return x
 
 
 @composite
 def pow_(x: Any, exponent: Any) -> Tensor:
-    if isinstance(exponent, Tensor) or exponent not in (1, 2, 3, 0.5, -1):
+    if isinstance(exponent, Tensor) or abs(exponent) not in (1, 2, 3, 0.5):
         return NotImplemented
     x = x.to(torch.result_type(x, exponent))
-    return (
-        x.sqrt()
-        if exponent == 0.5
-        else 1 / x
-        if exponent == -1
-        else math.prod([x] * int(exponent - 1), start=x.clone())
-    )
+    power = x.sqrt() if abs(exponent) == 0.5 else math.prod([x] * int(abs(exponent) - 1), start=x.clone())
+    return power if exponent > 0 else power.reciprocal()
+
+
+@composite
+def xlogy(x: Any, y: Any) -> Tensor:
+    y = _tensor(y, x)
+    return torch.where((y == y) & (x == 0), 0, x * y.log())
 
 
 @composite
@@ -128,14 +126,14 @@ def div(x: Tensor, y: Any, rounding_mode: str | None = None) -> Tensor:
 
 @composite
 def remainder(x: Any, y: Any) -> Tensor:
-    rest = torch.fmod(x if isinstance(x, Tensor) else y.new_full((), x, dtype=torch.result_type(x, y)), y)
+    rest = torch.fmod(_tensor(x, y), y)
     return torch.where((rest != 0) & ((rest < 0) ^ (_promoted(y, x) < 0)), rest + y, rest)
 
 
 @composite
 def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
     """Measure from the nearer end, so that a weight of 1 copies exactly."""
-    weight = weight if isinstance(weight, Tensor) else start.new_full((), weight)
+    weight = _tensor(weight, start)
     return torch.where(weight.abs() < 0.5, start + weight * (end - start), end - (1 - weight) * (end - start))
 
 
@@ -219,6 +217,8 @@ def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype 
 
 @composite
 def var(x: Tensor, dim: Dims = None, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    """Centring twice takes out the rounding of the mean, so that equal values have a variance of exactly 0."""
+    x = x - x.mean(dim, True)
     total = (x - x.mean(dim, True)).square().sum(dim, keepdim)
     return total / max(x.numel() // max(total.numel(), 1) - (1 if correction is None else correction), 0)
 
@@ -347,6 +347,11 @@ def _along(index: Tensor, x: Tensor, dim: int) -> Tensor:
     """Spread a vector of positions along `dim` over the other axes of `x`, as `gather` and `scatter` want them."""
     dim %= x.ndim
     return index.long().view(-1, *[1] * (x.ndim - 1 - dim)).expand(*x.shape[:dim], -1, *x.shape[dim + 1 :])
+
+
+def _tensor(x: Any, other: Any) -> Tensor:
+    """Turn a number into a tensor, of the type that it would take on beside the other tensor."""
+    return x if isinstance(x, Tensor) else other.new_full((), x, dtype=torch.result_type(x, other))
 
 
 def _promoted(x: Any, other: Any) -> Any:
