@@ -4,12 +4,13 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import rejax
 from race_rules import HIDDEN, PPO, RACES, SAC, finish
 
 race, seed = sys.argv[1], int(sys.argv[2])
 rules = RACES[race]
-shared = {"env": "Pendulum-v1", "total_timesteps": rules.steps, "learning_rate": rules.lr, "gamma": rules.gamma}
+shared = {"env": "Pendulum-v1", "total_timesteps": rules.steps, "gamma": rules.gamma}
 shared |= {"eval_freq": rules.steps, "skip_initial_evaluation": True}
 if race == "sac":
     # Its first temperature is always 1.
@@ -19,6 +20,7 @@ if race == "sac":
         buffer_size=SAC.steps,
         fill_buffer=SAC.warmup_steps,
         batch_size=SAC.batch_size,
+        learning_rate=SAC.lr,
         polyak=1 - SAC.tau,
         **shared,
     )
@@ -30,6 +32,7 @@ else:
         num_steps=PPO.horizon,
         num_epochs=PPO.epochs,
         num_minibatches=PPO.minibatches,
+        learning_rate=optax.linear_schedule(PPO.lr, 0, PPO.updates),
         gae_lambda=PPO.gae_lambda,
         clip_eps=PPO.clip,
         ent_coef=PPO.entropy_coef,

@@ -23,6 +23,7 @@ class PPO:
     steps, envs, horizon, epochs, minibatches = 307_200, 64, 64, 8, 8
     iterations, batch_size = steps // (envs * horizon), envs * horizon // minibatches
     updates = iterations * epochs * minibatches
+    # The learning rate falls to zero in a line, except in RLtools, which has no such schedule.
     lr, gamma, gae_lambda, clip, entropy_coef = 1e-3, 0.95, 0.95, 0.2, 0.01
     initial_std = 0.5  # with actions scaled to ±1, which makes it a torque of 1
 

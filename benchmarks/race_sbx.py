@@ -41,7 +41,7 @@ else:
         n_steps=PPO.horizon,
         n_epochs=PPO.epochs,
         batch_size=PPO.batch_size,
-        learning_rate=PPO.lr,
+        learning_rate=lambda remaining: PPO.lr * remaining,
         gamma=PPO.gamma,
         gae_lambda=PPO.gae_lambda,
         clip_range=PPO.clip,

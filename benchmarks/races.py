@@ -44,7 +44,7 @@ HOTLAP_SETTINGS = {
         "algo.clip": PPO.clip,
         "algo.entropy_coef": PPO.entropy_coef,
         "algo.normalize_advantage": True,
-        "algo.schedule": "constant",
+        "algo.schedule": "linear",
         "model.initial_std": PPO.initial_std,
     },
 }
