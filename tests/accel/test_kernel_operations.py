@@ -333,7 +333,9 @@ ON_ONE_TYPE = {
     "a whole number minus": lambda x, y: 1 - x,
     "numbers": lambda x, y: (x + 1, x * 0.5, x > 0.5, x == 1, x + True, x / 2, x.clamp(0.5, 7), x**2, x**0.5, x**5),
     "far numbers": lambda x, y: (x < 300, x == -1, x > 2**40, x * 1e-50),
-    "reduced": lambda x, y: (x.amax(), x.amin(), x.cumsum(0), x.sum(dtype=torch.float64), x.all(0)),
+    "reduced": lambda x, y: (x.amax(), x.amin(), x.cumsum(0), x.sum(dtype=torch.float64), x.all(0), x.logsumexp(0)),
+    "products": lambda x, y: (x @ x, x.expand(2, -1) @ x, x[:, None] @ x[None]),
+    "hardtanh": lambda x, y: F.hardtanh(x, -0.5, 2.5),
 }
 
 

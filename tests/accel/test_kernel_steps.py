@@ -103,6 +103,27 @@ def test_state_that_moves_to_shared_memory_is_followed():
     assert total.tolist() == [4] * 5
 
 
+@pytest.mark.usefixtures("fallback_allowed")
+def test_a_step_that_stores_a_new_tensor_runs_eagerly(caplog):
+    kept = {"largest": torch.zeros(())}
+
+    def step(x):
+        kept["largest"] = kept["largest"].maximum(x)
+        return (x / kept["largest"],)
+
+    compiler, compiled = on_kernels(step)
+    assert [compiled(torch.tensor(value))[0].item() for value in (1.0, 4.0, 2.0)] == [1, 1, 0.5]
+    assert compiler.mode == "off" and "stores a new tensor" in caplog.text
+
+
+def test_a_tensor_that_is_only_waiting_for_the_garbage_collector_is_not_stored():
+    def step(x):
+        (cycle := [x + 1]).append(cycle)
+        return (cycle[0],)
+
+    assert record(step, [torch.ones(2)]).statements
+
+
 def test_positions_out_of_range_and_division_by_zero_are_errors():
     def step(x, gathered, scattered, selected, row, column, label, hot, divisor):
         return (

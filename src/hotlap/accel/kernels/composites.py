@@ -42,7 +42,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "clamp_max": lambda x, high: x.clamp(max=high),
     "masked_fill": lambda x, mask, value: torch.where(mask, x.new_empty(()).fill_(value), x),
     "hardshrink": lambda x, limit=0.5: torch.where(x.abs() <= limit, 0, x),
-    "hardtanh": lambda x, low=-1, high=1: x.clamp(low, high),
+    "hardtanh": lambda x, low=-1, high=1: x.clamp(low, high).to(x.dtype),
     "hardtanh_backward": lambda grad, x, low, high: torch.where((x <= low) | (x >= high), 0, grad),
     "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
     "leaky_relu_backward": lambda grad, x, slope, _: torch.where(x > 0, grad, grad * slope),
@@ -71,8 +71,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "std": lambda x, *dim, **options: aten.var.correction(x, *dim, **options).sqrt(),
     "var_mean": lambda x, dim=None, keepdim=False, **how: (var(x, dim, keepdim=keepdim, **how), x.mean(dim, keepdim)),
     "std_mean": lambda x, *dim, **options: ((both := aten.var_mean.correction(x, *dim, **options))[0].sqrt(), both[1]),
-    "dot": lambda x, y: (x * y).sum(),
-    "mv": lambda x, y: (x * y).sum(-1),
+    "dot": lambda x, y: (x * y).sum(dtype=x.dtype),
+    "mv": lambda x, y: (x * y).sum(-1, dtype=x.dtype),
     "addmm": lambda bias, x, y, beta=1, alpha=1: x @ y + bias if beta == alpha == 1 else NotImplemented,
     "baddbmm": lambda bias, x, y, beta=1, alpha=1: x.bmm(y) + bias if beta == alpha == 1 else NotImplemented,
     "stack": lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim),
@@ -225,6 +225,7 @@ def var(x: Tensor, dim: Dims = None, correction: float | None = None, keepdim: b
 
 @composite
 def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    x = _promoted(x, 1.0)
     top = x.amax(dim, True).nan_to_num(math.nan, 0, 0)
     result = (x - top).exp().sum(dim, True).log() + top
     return result if keepdim else result.squeeze(tuple(dim))

@@ -52,6 +52,9 @@ class Lowering:
     def is_given(self, tensor: Tensor) -> bool:
         return self._operand(tensor)[0].buffer.kind == "given"
 
+    def any_made_alive(self) -> bool:
+        return any(buffer.kind == "made" for buffer, _ in self._buffers.values())
+
     def lower(self, name: str, args: Sequence[Any], options: dict[str, Any], result: Any) -> None:
         """Add the statements of one operation from LOWERED, which has just given that result."""
         if name in TABLES:

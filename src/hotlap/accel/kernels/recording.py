@@ -1,5 +1,6 @@
 """Recording one eager call of a step, its backward pass included, without changing anything."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partialmethod
@@ -32,6 +33,8 @@ def record(step: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor]) -
         for tensor, before in reversed(recorder.changed):
             tensor.copy_(before)
     program = recorder.lowering.finish(results)
+    del results
+    _require_nothing_kept(recorder.lowering)
     _require_apart(program, arguments)
     return program
 
@@ -132,6 +135,14 @@ def _reads_refused() -> Iterator[None]:
         RECORDING.reset(token)
         for name in names:
             delattr(Tensor, name)
+
+
+def _require_nothing_kept(lowering: Lowering) -> None:
+    """A tensor that the step stored would keep the recorded call's values. Inductor does no better, so this fails."""
+    if lowering.any_made_alive():
+        gc.collect()
+    if lowering.any_made_alive():
+        raise RuntimeError("A step stores a new tensor, as `self.mean = ...` does. Change it in place, with `copy_`.")
 
 
 def _require_apart(program: Program, arguments: Sequence[Tensor]) -> None:
