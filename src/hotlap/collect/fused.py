@@ -41,7 +41,7 @@ class FusedCollector(Collector):
         self._compiled_step = self._accel.compile(self._step, "acting with the environment")
 
     def _step(self, action_noise: Tensor, env_noise: Named) -> tuple[Named, ...]:
-        """Act, and step the environment. Return what `Rollout.write_all_steps` needs of this step, each [slots, ...]."""
+        """Act, and step the environment. Return its part of the arguments of `write_all_steps`, each [slots, ...]."""
         stepper = self._stepper
         control, action, extras, fields = self.actor.decide(self._obs, stepper.valid, action_noise, self._context)
         safe = guard.verdict(fields)
