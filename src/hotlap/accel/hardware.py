@@ -25,7 +25,7 @@ SAVED_PER_ACTIVATION = 7e-9
 COMPILE_SECONDS = 25.0
 
 # A thread needs this many multiplies in a minibatch's forward pass. With fewer, threads mostly wait for each other.
-MULTIPLIES_PER_THREAD = 4e6
+MULTIPLIES_PER_THREAD = 2e6
 
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 

@@ -1,4 +1,5 @@
 // What every generated step is linked with: matrix products, strided vectors, sorting and threads.
+#include <omp.h>
 #include <stdlib.h>
 
 #include <utility>
@@ -19,11 +20,25 @@ extern "C" __attribute__((visibility("default"))) int run(char** given, char* ma
   return __atomic_exchange_n(&fault, NO_FAULT, __ATOMIC_RELAXED);
 }
 
-// OpenMP's threads are the ones that PyTorch uses, so no second set competes for the cores.
+// OpenMP's threads are the ones that PyTorch uses, so no second set competes for the cores. If other processes do,
+// waiting for a thread takes longer than doing its share. The caller then does all shares itself for a while, which
+// gives the same results.
 void in_parallel(void (*phase)(char**, char*, long), long shares, char** given, char* made) {
-  if (shares == 1) return phase(given, made, 0);
+  static thread_local double alone_until = 0;
+  double started = shares > 1 ? omp_get_wtime() : 0, own = 0;
+  if (shares == 1 || started < alone_until) {
+    for (long share = 0; share < shares; share++) phase(given, made, share);
+    return;
+  }
 #pragma omp parallel for schedule(static)
-  for (long share = 0; share < shares; share++) phase(given, made, share);
+  for (long share = 0; share < shares; share++) {
+    double before = omp_get_wtime();
+    phase(given, made, share);
+    if (share == 0) own = omp_get_wtime() - before;
+  }
+  constexpr double PATIENCE = 20;  // Trying the threads again then costs at most a twentieth of the time.
+  double now = omp_get_wtime(), lost = now - started - shares * own;
+  alone_until = now + Smallest::of(PATIENCE * lost, 1.0);
 }
 
 template <class Vector, class T> static INLINE Vector load_lanes(const T* p, long stride, long count) {

@@ -12,6 +12,8 @@ from typing import Any
 from hotlap.accel.kernels.machine import Machine
 from hotlap.accel.kernels.program import Buffer, Statement, View, conflicts, contiguous_strides, rounded_up
 
+TILE = 128  # These many rows repay reading the weights, and their activations still fit in the second cache.
+FEWEST_ROWS = 32  # Each thread has its own gradient, and with fewer rows it would mostly add that to the others.
 LONG_VECTOR = 1 << 15  # A vector of this many elements, such as all the weights, is cut into tiles too.
 VECTOR_TILE = 1024
 STEPS_PER_THREAD = 40_000  # With fewer vector instructions than this to do, a thread costs more than it saves.
@@ -102,20 +104,14 @@ def _rows_of_products(statements: list[Statement], machine: Machine) -> dict[Sta
     for group in members.values():
         count = group[0][0].shape[group[0][1]]
         steps = sum(each.size // (2 if each.product else 1) for each, _ in group) // machine.lanes
-        rows = _divided(count, _tile_size([each for each, _ in group], count, machine), steps, machine)
+        rows = _divided(count, TILE, steps, machine)
         for statement, axis in group:
             _take_rows(statement, axis, rows, rows_of)
     return rows_of
 
 
-def _tile_size(statements: list[Statement], count: int, machine: Machine) -> int:
-    import os
-
-    return int(os.environ.get("TILE", 64))
-
-
 def _divided(count: int, tile: int, steps: int, machine: Machine) -> Rows:
-    shares = max(1, min(machine.threads, steps // STEPS_PER_THREAD))
+    shares = max(1, min(machine.threads, steps // STEPS_PER_THREAD, count // FEWEST_ROWS))
     share = rounded_up(-(-count // shares), machine.lanes)
     tile = min(tile, share)
     # Columns that are a large power of two apart would compete for a few of the cache's sets.
@@ -155,7 +151,8 @@ def _summed_by_share(statement: Statement, rows_of: dict[Statement, Rows], machi
 
 def _schedule(statements: list[Statement], rows_of: dict[Statement, Rows]) -> list[Phase]:
     """Put each statement in the first phase over its rows in which everything that it must follow has been done."""
-    phases, place = [Phase(None)], {}
+    phases = [Phase(None)]
+    place: dict[Statement, int] = {}
     for statement, earlier in conflicts(statements):
         rows, first = rows_of.get(statement), 0
         for other, theirs, own in earlier:
