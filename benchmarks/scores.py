@@ -60,9 +60,9 @@ def run(library: str, recipe: str, seed: int, racing: bool, out: Path, environme
     return result | {"seconds": time.perf_counter() - started - result.pop("paused")}
 
 
-def compare(recipe: str, seeds: int, libraries: list[str], racing: bool, folder: Path) -> None:
+def compare(recipe: str, seeds: range, libraries: list[str], racing: bool, folder: Path) -> None:
     tuned, stem = ZOO[recipe], f"{recipe}-race" if racing else recipe
-    places = {(each, seed): folder / f"{stem}-{each}-{seed}" for seed in range(1, seeds + 1) for each in libraries}
+    places = {(each, seed): folder / f"{stem}-{each}-{seed}" for seed in seeds for each in libraries}
     missing = {key: out for key, out in places.items() if not out.with_suffix(".json").exists()}
     environments = {"hotlap": {}}
     if any(library == "peer" for library, _ in missing):
@@ -83,7 +83,7 @@ def compare(recipe: str, seeds: int, libraries: list[str], racing: bool, folder:
             ", ".join(f"{value:,.{digits}f}" for value in each)
             for each, digits in ((steps, 0), (scores, 1), (seconds, 1))
         )
-        reached = f"{sum(score >= tuned.goal for score in scores)} of {seeds}"
+        reached = f"{sum(score >= tuned.goal for score in scores)} of {len(seeds)}"
         print_row(recipe, NAMES[library], f"{tuned.goal:,.0f}", reached, f"{statistics.mean(scores):,.1f}", *listed)
     entries = [
         Entry(
@@ -101,6 +101,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"by default all of: {', '.join(ZOO)}")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=21, help="the recipes were tuned on others than 21 to 23")
     parser.add_argument("--peer", action="store_true", help="run Stable-Baselines3 too, with the zoo's settings")
     parser.add_argument("--race", action="store_true", help="stop each run at its first evaluation that meets the goal")
     parser.add_argument("--out", type=Path, default=Path("runs/scores"))
@@ -112,6 +113,7 @@ if __name__ == "__main__":
     arguments.out.mkdir(parents=True, exist_ok=True)
     describe_machine()
     print_header("Recipe", "Library", "Goal", "Reached it", "Mean score", "Steps", "Scores", "Seconds")
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     for name in arguments.recipes or ZOO:
-        compare(name, arguments.seeds, list(NAMES)[: 1 + arguments.peer], arguments.race, arguments.out)
+        compare(name, seeds, list(NAMES)[: 1 + arguments.peer], arguments.race, arguments.out)
     print(f"\nThe pages are in {arguments.out}.")
