@@ -23,14 +23,14 @@ extern "C" __attribute__((visibility("default"))) int run(char** given, char* ma
 // OpenMP's threads are the ones that PyTorch uses, so no second set competes for the cores. If other processes do,
 // waiting for a thread takes longer than doing its share. The caller then does all shares itself for a while, which
 // gives the same results.
-void in_parallel(void (*phase)(char**, char*, long), long shares, char** given, char* made) {
+void in_parallel(void (*phase)(char**, char*, long), long shares, int threads, char** given, char* made) {
   static thread_local double alone_until = 0;
   double started = shares > 1 ? omp_get_wtime() : 0, own = 0;
   if (shares == 1 || started < alone_until) {
     for (long share = 0; share < shares; share++) phase(given, made, share);
     return;
   }
-#pragma omp parallel for schedule(static)
+#pragma omp parallel for schedule(static) num_threads(threads)  // A smaller team would end the other threads.
   for (long share = 0; share < shares; share++) {
     double before = omp_get_wtime();
     phase(given, made, share);

@@ -51,7 +51,7 @@ def generate(program: Program, machine: Machine) -> Source:
         ([call_of(loop, None) for loop in before], [call_of(loop, phase.rows) for loop in each_tile])
         for phase, (before, each_tile) in zip(phases, fused, strict=True)
     ]
-    main, memory = _main(program, phases, calls, partial)
+    main, memory = _main(program, phases, calls, partial, machine.threads)
     declarations = "".join(f"void {name}{text.partition(' {')[0]};\n" for text, name in names.items())
     return Source([f"void {name}{text}" for text, name in names.items()], declarations + main, memory)
 
@@ -72,7 +72,11 @@ def _start_reductions(phase: Phase, machine: Machine) -> set[Buffer]:
 
 
 def _main(
-    program: Program, phases: list[Phase], calls: list[tuple[list[_Call], list[_Call]]], partial: list[set[Buffer]]
+    program: Program,
+    phases: list[Phase],
+    calls: list[tuple[list[_Call], list[_Call]]],
+    partial: list[set[Buffer]],
+    threads: int,
 ) -> tuple[str, int]:
     given = {buffer: n for n, buffer in enumerate([*program.arguments, *dict(program.results), *program.state])}
     # While threads run, all that their phase touches is in use. One thread alone can reuse memory from call to call.
@@ -111,7 +115,7 @@ def _main(
             f"for (long first = share * {rows.share}, later = 0; first < end; first += {rows.tile}, later = 1) {{\n"
             f"long rows = Smallest::of(end - first, {rows.tile}L);\n{written(each_tile, rows, apart, True)}}}}}\n"
         )
-        body.append(f"in_parallel(phase{number}, {rows.shares}, given, made);\n")
+        body.append(f"in_parallel(phase{number}, {rows.shares}, {threads}, given, made);\n")
     shares = max((phase.rows.shares for phase in phases if phase.rows), default=0)
     step = f"void step(char** given, char* made) {{\n{''.join(body)}}}\n"
     return "".join([*functions, step]), shared_bytes + shares * tile_bytes

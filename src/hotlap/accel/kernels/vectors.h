@@ -3,6 +3,7 @@
 #pragma once
 #define INLINE inline __attribute__((always_inline))
 
+static_assert(sizeof(long) == 8, "Generated code takes a long for an int64.");
 constexpr long LANES = VECTOR_LANES;
 constexpr float INFINITE = __builtin_inff();
 typedef float Floats __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
@@ -13,7 +14,7 @@ void pack(Pairing, bool turned, const float* from, long lines, long pitch, long 
 void multiply(bool bf16, long height, long width, long inner, const float* a, long a_down, long a_across,
               const float* b, long b_pitch, float* c, long c_pitch, bool add);
 void sort_rows(const float* keys, long* order, long rows, long length, bool descending);
-void in_parallel(void (*phase)(char**, char*, long), long shares, char** given, char* made);
+void in_parallel(void (*phase)(char**, char*, long), long shares, int threads, char** given, char* made);
 void step(char** given, char* made);
 
 // Where PyTorch would raise an error, the step goes on with a harmless value, and `run` reports the fault afterwards.
