@@ -144,7 +144,7 @@ class Algorithm(metaclass=_FinishedAfterInit):
             self._require_joined_learners()
         modules = AddedModules(self._added, self._parts.strays)
         for attribute, update in self._all_updates.items():
-            update.added = modules
+            update.added, update.has_users_loss = modules, not type(self).__module__.startswith("hotlap.")
             self._all_optimizers[f"{attribute}.optimizer"] = update.optimizer
         for optimizer in self._all_optimizers.values():
             if optimizer.max_grad_norm is None:

@@ -1,6 +1,7 @@
 """The runner of an update: everything between an algorithm's loss and its changed weights."""
 
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Argument
 from hotlap.algos.parts.adam import Adam
 from hotlap.algos.parts.added import AddedModules
+from hotlap.algos.parts.stale_loss import StaleLossCheck
 from hotlap.data.flat_rollout import Epoch, Selection
 from hotlap.data.replay import Transitions
 from hotlap.errors import ConfigError
@@ -51,9 +53,11 @@ class Update:
     ) -> None:
         self._loss, self.optimizer, self._accel, self._before, self._after = loss, optimizer, accel, before, after
         self.added = AddedModules()  # The algorithm puts its own here.
+        self.has_users_loss = False  # The algorithm sets this too. A built-in loss needs no check for staleness.
         self._counts = torch.zeros(2, dtype=torch.int64, device=accel.device)  # steps taken, and skipped in a row
         self._reports: list[Tensor] = []
         self._step = accel.update(self._gradient_sums, self._apply)
+        self._staleness = StaleLossCheck(self._gradient_sums)
         # The first call sets these, and they then hold for good.
         self._unpack: Callable[..., tuple[tuple[Any, ...], Tensor | None]] | None = None
         self._total_rows = 0  # over all learners, where every row counts
@@ -73,10 +77,13 @@ class Update:
             if others:
                 raise ConfigError("A minibatch of a rollout may be taken in pieces, so give more data as its columns.")
             count, pieces = rows.pieces()
-            (report,) = self._step(*next(pieces)) if count == 1 else self._step.in_pieces(pieces)
+            arguments: tuple[Any, ...] = next(pieces)
+            (report,) = self._step(*arguments) if count == 1 else self._step.in_pieces(chain([arguments], pieces))
         else:
-            (report,) = self._step(*rows, *others) if isinstance(rows, Transitions) else self._step(rows, *others)
+            arguments = (*rows, *others) if isinstance(rows, Transitions) else (rows, *others)
+            (report,) = self._step(*arguments)
         self._reports.append(report)
+        self._require_fresh(1, arguments)
 
     def for_each(self, minibatches: Iterable[Any]) -> None:
         """Take a step on each minibatch in turn. For those of `OnPolicy.minibatches`, that is a single call."""
@@ -87,6 +94,12 @@ class Update:
         if self._unpack is None:
             self._prepare(minibatches)
         self._reports += self._step.repeat(*arguments)[0].unbind()
+        indices, *fixed = arguments
+        self._require_fresh(len(indices), (indices[0], *fixed))
+
+    def _require_fresh(self, steps: int, arguments: tuple[Any, ...]) -> None:
+        if self.has_users_loss and self._accel.compile.mode == "kernels":
+            self._staleness.after_steps(steps, arguments)
 
     @property
     def taken(self) -> Tensor:
