@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_json
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from hotlap.store.events import record
 from hotlap.store.files import written_atomically
 from hotlap.store.folder import METRICS
 
-# An event's checksum is pure Python, and would take longer than a fast iteration.
+# TensorBoard's checksum is pure Python, and would take longer than a fast iteration.
 EVENT_SECONDS = 0.25
 
 Metrics = Mapping[str, float | None]
@@ -86,7 +86,7 @@ class MetricsLog:
         with ExitStack() as files:
             self._lines = files.enter_context(_WholeWrites(folder / METRICS, "ab"))
             name = f"events.out.tfevents.{time.time_ns()}.hotlap"
-            self._events = files.enter_context(_WholeWrites(folder / name, "xb"))
+            self._events = RecordWriter(files.enter_context(_WholeWrites(folder / name, "xb")))
             self._write(Event(file_version="brain.Event:2"))
             # This hides the later, stale points of earlier files.
             self._write(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
@@ -114,4 +114,5 @@ class MetricsLog:
         self._files.close()
 
     def _write(self, event: Event) -> None:
-        self._events.write(record(event))
+        event.wall_time = time.time()
+        self._events.write(event.SerializeToString())
