@@ -1,8 +1,9 @@
-"""A user's loss that reads a changing Python value must not train on with the first one."""
+"""A compiled run must not go on with values or weights that a user's algorithm has since replaced."""
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import hotlap
 from hotlap.algos.parts import stale_loss
@@ -68,3 +69,29 @@ def test_new_tensors_in_a_dict_of_arguments_are_no_change():
     columns["advantage"] = torch.zeros(3)
     check.after_steps(1, [columns])
     assert seen == [[1, 1, 1]] * 2
+
+
+class Doubling:
+    """Assigns new memory to each weight, as PyTorch's `vector_to_parameters` does."""
+
+    def __init__(self, policy, config, accel, seed):
+        self.policy = policy
+
+    def observe(self, batch): ...
+
+    def update(self, progress):
+        weights = list(self.policy.parameters())
+        vector_to_parameters(2 * parameters_to_vector(weights), weights)
+        return {}
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state): ...
+
+
+def test_weights_that_compiled_acting_would_no_longer_see_are_refused(tmp_path):
+    settings = {"algo": {"name": Doubling, "horizon": 8}, "num_envs": 2, "steps": 32, "model": {"hidden": [8]}}
+    hotlap.train("gym:CartPole-v1", compile="off", out=tmp_path / "eager", quiet=True, **settings)
+    with pytest.raises(hotlap.ConfigError, match=r"gave the policy's `\S+` new memory"):
+        hotlap.train("gym:CartPole-v1", compile="kernels", out=tmp_path / "compiled", quiet=True, **settings)

@@ -92,6 +92,7 @@ class Algorithm(metaclass=_FinishedAfterInit):
         metrics = self.update(progress)
         if not isinstance(metrics, Mapping):
             raise ConfigError(f"An algorithm's `update` must return a dict of single numbers, not {metrics!r}.")
+        self._require_weights_in_place()
         self._refresh_normalizers()
         if next(self._iterations).bit_count() == 1:  # ever more rarely, as the search takes time
             self._require_parts_used()
@@ -151,6 +152,8 @@ class Algorithm(metaclass=_FinishedAfterInit):
                 optimizer.max_grad_norm = getattr(self.config, "max_grad_norm", None)
         self._iterations = itertools.count(1)
         self.accel.compile.watched.append(self)
+        # Each of the policy's weights comes with its name, and with a view that stays on its present memory.
+        self._all_weights = [(name, each, each.detach()) for name, each in self.policy.named_parameters()]
         self._set_exploration()
 
     def _require_joined_learners(self) -> None:
@@ -169,6 +172,16 @@ class Algorithm(metaclass=_FinishedAfterInit):
                     "batches. Subclass hotlap.OffPolicy, or give `Config.needs` the field divides_envs=False."
                 )
             replay.group = self.accel.group
+
+    def _require_weights_in_place(self) -> None:
+        """Compiled acting reads the weights where they first lay, so it would never see those that have moved."""
+        for name, weight, first in self._all_weights if self.accel.compile.graphs else ():
+            if weight.data_ptr() != first.data_ptr():
+                raise ConfigError(
+                    f"The algorithm gave the policy's `{name}` new memory, as assigning to `.data` and "
+                    "`vector_to_parameters` do, but compiled steps would keep reading the old. Change weights in "
+                    "place, with `copy_`, or train with compile=off."
+                )
 
     def _require_parts_used(self) -> None:
         self._parts.require_updates_found()
