@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch.testing import assert_close
 
-from hotlap.accel.kernels import kernel, machine
+from hotlap.accel.kernels import kernel, machine, tiling
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, torch.inf, -torch.inf, torch.nan]
 
@@ -84,7 +84,10 @@ def require_same(cases, make, rtol=2e-5, atol=2e-5):
 
 
 @contextmanager
-def on_machine(**changes):
-    """Generate kernels for this machine, but with those fields changed."""
-    with mock.patch.object(kernel, "this_machine", return_value=machine.this_machine()._replace(**changes)):
+def on_machine(tile=tiling.TILE, **changes):
+    """Generate kernels for this machine with those fields changed. Its threads share even the smallest work."""
+    with (
+        mock.patch.object(kernel, "this_machine", return_value=machine.this_machine()._replace(**changes)),
+        mock.patch.multiple(tiling, TILE=tile, STEPS_PER_THREAD=1, FEWEST_ROWS=1),
+    ):
         yield

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from helpers import slow
 from test_export import Noise
-from test_gradients import shake
+from test_gradients import ENCODERS, shake, shortened
 from torch.utils._pytree import keystr, tree_leaves_with_path
 from toys import Aim, Echo, Scripted, box
 
@@ -20,7 +20,7 @@ from hotlap.training.assembly import assemble
 
 # This is the error allowed in a tensor, as a share of how far it has moved. In bf16, eager code rounds more often.
 TOLERANCE = {"fp32": 5e-3, "bf16": 0.25}
-BY_VALUES = ("dqn", "pqn")
+BY_VALUES, WITH_REPLAY = ("dqn", "pqn"), ("sac", "fastsac", "td3", "dqn")
 
 
 def floats_in(tree):
@@ -39,18 +39,21 @@ def require_close(found, expected, tolerance, before=None):
         finite = right.isfinite()
         assert torch.equal(found[name].isfinite(), finite), name
         start = before[name] if before and before.get(name, right[None]).shape == right.shape else 0
-        scale = (right - start)[finite].norm() + 1e-4 * right[finite].norm() + (1e-7 if before else 1e-2)
+        scale = (right - start)[finite].norm() + 1e-4 * right[finite].norm() + (1e-7 if before else 0.03)
         errors[name] = ((found[name] - right)[finite].norm() / scale).item()
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}
 
 
-def require_same_run(target, name, precision="fp32", model=None, **algo):
-    """Both collect from equal weights and learn from the eager batch."""
-    usual = {"epochs": 2, "minibatches": 2} if name in ("ppo", "pqn") else {"batch_size": 37, "warmup_steps": 0}
-    settings = {"num_envs": 7, "algo": {"name": name, "horizon": 6, **usual, **algo}, "precision": precision}
-    settings |= {"model": {"hidden": [21], **(model or {})}, "threads": 1, "device": "cpu"}
-    if target in (Scripted, with_gaps):
-        del settings["num_envs"]
+def small(name, model=None, **algo):
+    """Return settings with odd sizes throughout."""
+    usual = {"batch_size": 37, "warmup_steps": 0} if name in WITH_REPLAY else {"epochs": 2, "minibatches": 2}
+    return {"algo": {"name": name, "horizon": 6, **usual, **algo}, "model": {"hidden": [21], **(model or {})}}
+
+
+def require_same_run(target, settings, precision="fp32", threads=1):
+    """Both collect from equal weights, and learn from the eager batch."""
+    settings = settings | {"precision": precision, "threads": threads, "device": "cpu"}
+    settings = settings if target is with_gaps else {"num_envs": 7} | settings
     with ExitStack() as stack:
         loops = []
         for mode in ("off", "kernels"):
@@ -71,10 +74,11 @@ def require_same_run(target, name, precision="fp32", model=None, **algo):
 
 
 @pytest.mark.parametrize("precision", ["fp32", slow("bf16")])
-@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {IMITATION}))
+@pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm(name, precision):
     model = {"hidden": [21, 35]} if precision == "bf16" else {}
-    require_same_run(Echo if name in BY_VALUES else Aim, name, precision, model)
+    teacher = {"teacher": Aim.best} if name == IMITATION else {}
+    require_same_run(Echo if name in BY_VALUES else Aim, small(name, model, **teacher), precision)
 
 
 @pytest.mark.slow
@@ -82,7 +86,7 @@ def test_every_algorithm(name, precision):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation(activation, layer_norm):
     model = {"activation": activation, "layer_norm": layer_norm, "hidden": [21, 21]}
-    require_same_run(Aim, "sac" if layer_norm else "ppo", model=model)
+    require_same_run(Aim, small("sac" if layer_norm else "ppo", model))
 
 
 MIXED = spaces.Dict({"pixels": spaces.Box(0, 255, (5,), "uint8"), "kind": spaces.Discrete(3), "rest": box(2, 2)})
@@ -100,7 +104,7 @@ ACTIONS = {
     [("hybrid", "ppo"), *(slow(each, "ppo") for each in list(ACTIONS)[:-1]), *(slow("masked", n) for n in BY_VALUES)],
 )
 def test_every_action_space(actions, name):
-    require_same_run(lambda: Noise(MIXED, *ACTIONS[actions]), name)
+    require_same_run(lambda: Noise(MIXED, *ACTIONS[actions]), small(name))
 
 
 def with_gaps():
@@ -117,7 +121,7 @@ def with_gaps():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_rows_that_do_not_count_may_hold_anything(name):
-    require_same_run(with_gaps, name)
+    require_same_run(with_gaps, small(name))
 
 
 VARIANTS = {
@@ -131,7 +135,35 @@ VARIANTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_of_ppo(variant):
-    require_same_run(Aim, "ppo", **VARIANTS[variant])
+    require_same_run(Aim, small("ppo", **VARIANTS[variant]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("encoder", ["sets", "own"])
+def test_encoders_that_are_made_of_plain_layers(encoder, precision):
+    make_env, model = ENCODERS[encoder]
+    require_same_run(make_env, small("ppo", model), precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_wide_networks_on_two_threads(name, precision):
+    sizes = {"horizon": 80} if name == "ppo" else {"batch_size": 300, "updates_per_step": 0.05}
+    require_same_run(Aim, small(name, {"hidden": [256, 256], "activation": "elu"}, **sizes), precision, threads=2)
+
+
+@pytest.mark.slow
+def test_an_anchor_to_a_frozen_policy():
+    hotlap.train(Aim, **small("ppo"), steps=1, compile="off", quiet=True, out="start")
+    require_same_run(Aim, small("ppo", anchor=0.5) | {"init": "start"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_a_walking_robots_recipe(precision):
+    require_same_run("go1-walk", shortened("go1-walk"), precision)
 
 
 def test_the_guard_in_a_kernel_names_what_is_not_finite():

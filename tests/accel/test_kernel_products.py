@@ -6,8 +6,9 @@ from functools import partial
 import pytest
 import torch
 from helpers import slow
-from kernel_checks import built, flags, normal, on_machine, require_same, seeded, whole
+from kernel_checks import built, flags, normal, on_machine, require_same, seeded, whole, with_gradients
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 from hotlap.accel.kernels import tiling
@@ -23,19 +24,18 @@ MACHINES = {
 
 
 @pytest.fixture
-def machine(request, monkeypatch):
-    """Takes a machine's name and its threads, which then share even the smallest work."""
+def machine(request):
+    """Takes a machine's name and its threads. Three threads get small tiles, so that each has several."""
     name, threads = request.param
     changes = MACHINES[name]
     if changes.get("lanes", 0) > HERE.lanes or (name == "without AMX" and changes["flags"] == HERE.flags):
         pytest.skip(f"this CPU can't stand in for the machine '{name}'")
-    monkeypatch.setattr(tiling, "STEPS_PER_THREAD", 1)
-    with on_machine(threads=threads, **changes):
+    with on_machine(32 if threads == 3 else tiling.TILE, threads=threads, **changes):
         yield
 
 
 def on_machines(*quick):
-    others = [("this", 1), ("this", 2), ("this", 3), ("without AMX", 2), ("AVX2", 3), ("portable", 2)]
+    others = [("this", 1), ("this", 2), ("this", 3), ("without AMX", 3), ("AVX2", 3), ("portable", 2)]
     chosen = [each if each in quick else slow(each) for each in others]
     return pytest.mark.parametrize("machine", chosen, indirect=True, ids=lambda each: f"{each[0]}-{each[1]}")
 
@@ -141,6 +141,20 @@ def test_training_with_as_many_rows_as_units_matches_eager_and_repeats_bit_for_b
 @pytest.mark.parametrize(("rows", "widths"), [(203, (5, 33, 19, 3)), (32, (32, 32, 32, 32))], ids=["odd", "square"])
 def test_losses_that_mix_rows(machine, rows, widths):
     require_same_training(rows, widths, list(LOSSES))
+
+
+@pytest.mark.slow
+def test_a_penalty_on_a_gradient_is_differentiated_again():
+    def penalty(activation):
+        def case(x, first, second):
+            (slope,) = torch.autograd.grad((activation(x @ first) @ second).sum(), x, create_graph=True)
+            return (slope.norm(dim=1) - 1).square()
+
+        return with_gradients(case)
+
+    activations = [torch.tanh, torch.relu, F.elu, F.silu, F.leaky_relu, lambda y: F.layer_norm(y, [21]).sigmoid()]
+    cases = dict(enumerate(map(penalty, activations)))
+    require_same(cases, lambda: [normal(37, 5), normal(5, 21) / 2, normal(21, 1) / 4], rtol=1e-3, atol=1e-4)
 
 
 @on_machines(("this", 3))

@@ -1,6 +1,7 @@
 """Seeded random programs, which find the mistakes in ordering, fusing and tiling that nobody thought of."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -102,7 +103,8 @@ def program(seed, state):
     return step
 
 
-def require_same_program(seed):
+@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 60))])
+def test_a_random_program_gives_exactly_what_eager_code_does(seed):
     rng = random.Random(seed)
     lengths = rng.choice(LENGTHS)
     shapes = [(rng.choice(lengths), rng.choice(lengths)) for _ in range(5)]
@@ -111,14 +113,11 @@ def require_same_program(seed):
         return seeded(lambda: [whole(-3, 4, *shape).float() for shape in some], seed)
 
     ours, theirs = matrices(shapes[:2], 0), matrices(shapes[:2], 0)
-    with on_machine(threads=rng.randint(1, 3)):
+    with (
+        on_machine(rng.choice([16, 32, tiling.TILE]), threads=rng.randint(1, 3)),
+        mock.patch.object(tiling, "LONG_VECTOR", rng.choice([30, tiling.LONG_VECTOR])),
+    ):
         run = built(program(seed, ours), matrices(shapes[2:], 1))
     for values in (2, 3):
         arguments = matrices(shapes[2:], values)
         assert_close(run(arguments) + ours, program(seed, theirs)(*arguments) + theirs, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 60))])
-def test_a_random_program_gives_exactly_what_eager_code_does(seed, monkeypatch):
-    monkeypatch.setattr(tiling, "STEPS_PER_THREAD", 1)
-    require_same_program(seed)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
-Dims = Sequence[int] | int | None
+Dims = list[int] | int | None
 
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "lift_fresh": lambda x: x.clone(),  # The step may change this constant, and the next call needs it as it was.

@@ -44,7 +44,7 @@ class Kernel:
 
         def call() -> None:
             if (now := [*map(Tensor.data_ptr, self._state)]) != known:  # Sending one to another process moves it.
-                table[-len(now) :] = known[:] = now
+                table[-len(now) :], known[:] = [*now], now
             if fault := self._run(table, self._work, 1, 0, None):
                 _raise(fault)
 

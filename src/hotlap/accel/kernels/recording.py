@@ -77,7 +77,7 @@ class _OneHot(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.one_hot and args:
-            classes, count = (*args, *(kwargs or {}).values(), -1)[:2]
+            classes, count = args[0], (*args, *(kwargs or {}).values(), -1)[1]
             if count > 0:
                 return classes.new_zeros(*classes.shape, count).scatter_(-1, classes.unsqueeze(-1), 1)
         return func(*args, **kwargs or {})
