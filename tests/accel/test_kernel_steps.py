@@ -162,7 +162,7 @@ def test_another_number_builds_nothing(monkeypatch):
         assert_close(built(scaled(gamma, clip), [x])([x])[0], scaled(gamma, clip)(x)[0])
 
 
-READ, STATE = "reading a tensor's value", torch.zeros(4, 6)
+READ, STATE = "reads a tensor's value", torch.zeros(4, 6)
 REFUSED = {
     "item": (READ, lambda x: x * x[0, 0].item()),
     "if": (READ, lambda x: x if x.sum() > 0 else -x),
@@ -179,7 +179,7 @@ REFUSED = {
     "a range": (READ, lambda x: torch.arange(x.argmax())),
     "ends": ("linspace", lambda x: torch.linspace(x.min(), x.max(), 5)),
     "counted classes": ("aminmax", lambda x: F.one_hot(x.argmax(1))),
-    "validation": ("_is_all_true", lambda x: torch.distributions.Normal(x, 1.0, validate_args=True).mean),
+    "validation": (READ, lambda x: torch.distributions.Normal(x, 1.0, validate_args=True).mean),
     "equal": ("equal", lambda x: x * torch.equal(x, x)),
     "mask": ("index", lambda x: x[x > 0]),
     "nonzero": ("nonzero", lambda x: x.nonzero()),
@@ -205,7 +205,7 @@ REFUSED = {
 def test_what_is_not_covered_is_refused_by_name(case, monkeypatch):
     monkeypatch.setattr("hotlap.accel.kernels.recording.MOST_STATEMENTS", 100)
     cause, function = REFUSED[case]
-    with pytest.raises(Unsupported, match=cause):
+    with pytest.raises(RuntimeError if cause == READ else Unsupported, match=cause):
         record(lambda x: listed(function(x)), seeded(lambda: [normal(4, 6)], 0))
 
 

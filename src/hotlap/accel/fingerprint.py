@@ -19,6 +19,11 @@ class Fingerprint:
     reached: list[torch.UntypedStorage]
     """The memory that the step uses and that existed before it, in order of first use."""
 
+    def matches(self, other: "Fingerprint") -> bool:
+        """Tell whether both have the same operations on the same memory. A replaced tensor shows only in the latter."""
+        own, theirs = ([storage.data_ptr() for storage in each.reached] for each in (self, other))
+        return self.digest == other.digest and own == theirs
+
 
 def fingerprint(step: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor]) -> Fingerprint:
     """Run the step once while recording its operations, and then undo whatever it changed."""

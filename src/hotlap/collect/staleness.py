@@ -40,7 +40,7 @@ class StalenessCheck:
     def _check(self) -> None:
         assert self._compiled is not None
         self._steps_left = 0  # If a callback catches the error, the next rollout raises it again.
-        if _identity(self._fingerprint()) != _identity(self._compiled):
+        if not self._fingerprint().matches(self._compiled):
             names = " or ".join(f"`{name}`" for name in reassigned(self._env, self._attributes)) or "A Python value"
             raise ConfigError(
                 f"{names} has changed, but the compiled step of {type(self._env).__name__} reads it and would keep its "
@@ -51,8 +51,3 @@ class StalenessCheck:
 
     def _fingerprint(self) -> Fingerprint:
         return fingerprint(lambda: self._stepper.try_step(self._stepper.state)[0], [])
-
-
-def _identity(step: Fingerprint) -> tuple[str, list[int]]:
-    """A tensor that was replaced by one of the same shape shows only in its address."""
-    return step.digest, [storage.data_ptr() for storage in step.reached]

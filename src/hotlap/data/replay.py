@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from hotlap.data.batch import Batch
-from hotlap.data.ring import Array, Columns, Ring, as_array
+from hotlap.data.ring import Columns, Ring
+from hotlap.data.small_arrays import Array, cheap_view
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
@@ -140,7 +141,7 @@ class Replay:
     def sample(self, count: int, generator: torch.Generator) -> Transitions:
         """Draw `count` transitions, uniformly and with replacement."""
         chosen, rows = torch.empty(count, dtype=torch.int64, device=generator.device), self.empty(count)
-        self.read(as_array(self.choose(chosen, generator).to(rows.reward.device)), map_rows(as_array, rows))
+        self.read(cheap_view(self.choose(chosen, generator).to(rows.reward.device)), map_rows(cheap_view, rows))
         return rows
 
     def empty(self, count: int) -> Transitions:
@@ -153,7 +154,7 @@ class Replay:
         return chosen.random_(self._first, self._transitions.written, generator=generator)
 
     def read(self, chosen: Array, out: Transitions) -> None:
-        """Copy the transitions with those numbers [n] into `out`. All have been passed through `as_array`."""
+        """Copy the transitions with those numbers [n] into `out`. All have been passed through `cheap_view`."""
         found = self._transitions.read(chosen, {"action": out.action})
         self._observations.read(found["rows"][:, 0], out.obs)
         self._observations.read(found["rows"][:, 1], out.next_obs)
@@ -171,7 +172,7 @@ class Replay:
         rows = (present[stored:].cumsum() + (ring.written - 1)).reshape(-1, len(valid_after))
         rows = rows if self._latest is None else np.concatenate([self._latest[None], rows])
         self._latest = rows[-1]
-        ring.append(_where(present[stored:], {name: as_array(obs[name])[stored:] for name in ring.columns}))
+        ring.append(_where(present[stored:], {name: cheap_view(obs[name])[stored:] for name in ring.columns}))
 
         # An agent that vanishes in mid-episode leaves nothing to bootstrap from.
         terminated = terminated | ~(truncated | present[1:])
@@ -180,7 +181,7 @@ class Replay:
             final_rows = batch.final_rows.numpy(force=True)
             needed = (truncated & ~terminated).flat[final_rows]
             successor.flat[final_rows[needed]] = ring.written + np.arange(np.count_nonzero(needed))
-            ring.append(_where(needed, {name: as_array(final[name]) for name in ring.columns}))
+            ring.append(_where(needed, {name: cheap_view(final[name]) for name in ring.columns}))
         steps = {"valid": valid, "row": rows[:-1], "successor": successor, "action": action}
         return steps | {"reward": reward, "terminated": terminated, "done": terminated | truncated}
 

@@ -9,17 +9,12 @@ import torch
 from torch import Tensor
 
 from hotlap.data.blocks import Blocks
+from hotlap.data.small_arrays import Array, cheap_view
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 
 BLOCK_BYTES = 16 << 20
 
 Columns = dict[str, Tensor]
-Array = Any  # This is what `as_array` returns: a NumPy array on the CPU, and a tensor on any other device.
-
-
-def as_array(values: Tensor) -> Array:
-    """View a tensor of the CPU as a NumPy array, on which a small operation costs a fraction as much."""
-    return values.numpy(force=True) if values.is_cpu else values
 
 
 class Ring:
@@ -28,7 +23,7 @@ class Ring:
     def __init__(self, like: Mapping[str, Tensor], capacity: int) -> None:
         """`like` has an example [any, ...] of each column, of the right type and on the right device."""
         self._like = like
-        self.columns = {name: as_array(column) for name, column in self.empty(capacity).items()}
+        self.columns = {name: cheap_view(column) for name, column in self.empty(capacity).items()}
         self._in_numpy = all(isinstance(column, np.ndarray) for column in self.columns.values())
         self.capacity, self.written = capacity, 0
 
@@ -83,7 +78,7 @@ class Ring:
                 last = list(self._like.values())[-1]
                 saved.append(last.new_ones(len(saved[0]), *last.shape[1:]))
             self.written = int(end) - len(saved[0])
-            self.append(dict(zip(self.columns, map(as_array, saved), strict=True)))
+            self.append(dict(zip(self.columns, map(cheap_view, saved), strict=True)))
 
     def _block(self, start: int, end: int) -> Columns:
         spans = (torch.as_tensor(self.span(name, start, end)) for name in self.columns)

@@ -16,7 +16,7 @@ Array = Any  # a NumPy array or scalar on the CPU, and a tensor elsewhere
 
 def cheap_view(values: Tensor) -> Array:
     """Return an array that shares the tensor's memory, or the tensor itself if it is on an accelerator."""
-    return values.numpy() if values.is_cpu else values
+    return values.numpy(force=True) if values.is_cpu else values
 
 
 def count(flags: Array) -> Array:

@@ -16,6 +16,8 @@ from hotlap.accel.kernels.lowering import IN_PLACE, LOWERED, TABLES, Lowering
 from hotlap.accel.kernels.program import RECORDING, Program, Unsupported
 
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+# Inductor would build for a minute, and then leave out whatever Python did with the value, so this is a failure.
+HOST_READ = "A step reads a tensor's value, as `item`, `print`, `if` and the checks of torch.distributions do."
 MOST_STATEMENTS = 20_000  # A step with more, such as a long loop in Python, would take minutes to build.
 
 
@@ -58,8 +60,10 @@ class _Recorder(TorchDispatchMode):
                 result = _simpler(op, name, kernel, args, options)
             if result is not NotImplemented:
                 return result
+            if name in ("_local_scalar_dense", "_is_all_true"):  # The second is how distributions check arguments.
+                raise RuntimeError(HOST_READ)
             if name not in LOWERED:
-                raise Unsupported("reading a tensor's value" if name == "_local_scalar_dense" else name)
+                raise Unsupported(name)
         if name in TABLES and any(isinstance(each, Tensor) for each in args):
             raise Unsupported(f"{name} between tensors")
         if name in IN_PLACE and self.lowering.is_given(args[0]):
@@ -124,7 +128,7 @@ def _reads_refused() -> Iterator[None]:
 
     def read(tensor: Tensor, name: str, *args: Any, **options: Any) -> Any:
         if RECORDING.get():
-            raise Unsupported("reading a tensor's value")
+            raise RuntimeError(HOST_READ)
         return getattr(torch._C.TensorBase, name)(tensor, *args, **options)
 
     for name in names:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.data.replay import Replay, Transitions, map_rows
-from hotlap.data.ring import Array, as_array
+from hotlap.data.small_arrays import Array, cheap_view
 from hotlap.nn.policy import Policy
 from hotlap.ops.randomness import RandomStream
 
@@ -84,7 +84,9 @@ class ReplaySampler:
         for index in range(len(self._minibatches), count):
             self._minibatches.append(map_rows(itemgetter(slice(index * rows, (index + 1) * rows)), self._storage))
         chosen, storage = self._chosen[:count], map_rows(itemgetter(slice(count * rows)), self._storage)
-        self._rooms[count] = _Room(chosen, as_array(chosen[:, self._own]), map_rows(as_array, storage), storage.reward)
+        self._rooms[count] = _Room(
+            chosen, cheap_view(chosen[:, self._own]), map_rows(cheap_view, storage), storage.reward
+        )
         return self._rooms[count]
 
     def state_dict(self) -> int:

@@ -34,15 +34,10 @@ class StaleLossCheck:
         with torch.random.fork_rng(devices=[]):
             now = fingerprint(lambda: self._step(*self._arguments), [])
         self._compiled = self._compiled or now
-        if _identity(now) != _identity(self._compiled):
+        if not now.matches(self._compiled):
             raise ConfigError(
                 "A Python value that the loss reads has changed, but the compiled update would keep its first value. "
                 "Keep what varies in a tensor that you change in place, with `fill_` or `copy_`, or train with "
                 "compile=off."
             )
         self._next_check = self._steps + min(self._steps, CHECK_EVERY)
-
-
-def _identity(step: Fingerprint) -> tuple[str, list[int]]:
-    """A tensor that was replaced by one of the same shape shows only in its address."""
-    return step.digest, [storage.data_ptr() for storage in step.reached]
