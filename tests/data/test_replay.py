@@ -130,6 +130,6 @@ def test_rings_of_tensors_as_on_a_gpu_learn_and_resume_alike(name, make_env, n, 
     settings = tiny(name, n_step=n, buffer_size=110)
     expected = hotlap.train(make_env, **settings, steps=256)
     for module in (ring, replay, replay_sampler):
-        monkeypatch.setattr(module, "as_array", lambda values: values)
+        monkeypatch.setattr(module, "cheap_view", lambda values: values)
     hotlap.train(make_env, **settings, steps=160, out="run")
     assert_same_state(hotlap.resume("run", steps=256, quiet=True), expected)
