@@ -21,6 +21,7 @@ from helpers import (
     wait_for_iterations,
     weights,
 )
+from torch import nn
 from torch.testing import assert_close
 from toys import Aim, Echo, Scripted, box
 
@@ -31,6 +32,8 @@ from hotlap.accel.compiler import Compiler
 from hotlap.accel.fingerprint import fingerprint
 from hotlap.accel.rewrites import CPU_REWRITES, elu
 from hotlap.accel.trace import trace
+from hotlap.nn.cost import is_mlp, reads_sets
+from hotlap.nn.policy import Policy
 
 
 class Everything(gym.Env):
@@ -308,6 +311,7 @@ def test_auto_follows_from_shapes_and_hardware(monkeypatch):
     monkeypatch.delenv(hardware.EAGER_VARIABLE)
     for device, expected in (("cpu", ["off", "kernels", "kernels"]), ("cuda", ["off", "default", "off"])):
         assert [hardware.choose_compile_mode("auto", device, work) for work in (small, large, mlp)] == expected
+    assert hardware.choose_compile_mode("auto", "cpu", dataclasses.replace(large, sets=True)) == "default"
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert {hardware.choose_compile_mode("auto", "cpu", work) for work in (large, mlp)} == {"off"}
     assert hardware.choose_threads("auto", small, cores=8) == 1
@@ -333,3 +337,22 @@ def test_cuda_learns_and_resumes(mode, precision, caplog):
     hotlap.train(Echo, algo={"horizon": 16}, steps=1500, device="cuda", compile=mode, precision=precision, out="run")
     assert hotlap.resume("run", steps=3000).act([-1, 0, 1]).tolist() == [-1, 0, 1]
     assert "eagerly" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model", "encoder", "expected"),
+    [
+        ({}, None, (True, False)),
+        ({}, lambda: nn.Sequential(nn.Flatten(), nn.Linear(12, 4), nn.LayerNorm(4), nn.Tanh()), (True, False)),
+        ({}, lambda: nn.Sequential(nn.Conv1d(3, 2, 2), nn.Flatten()), (False, False)),
+        ({"memory": "gru"}, None, (False, False)),
+        ({"sets": {"groups": ["obs"]}}, None, (False, True)),
+    ],
+)
+def test_auto_tells_an_mlp_from_other_networks(model, encoder, expected):
+    spec = hotlap.Spec(
+        slots=2, observations={"obs": hotlap.Group(shape=(3, 4))}, action=hotlap.DiscreteAction(classes=2)
+    )
+    named = {"encoder": "own:Encoder", "encoder_groups": ["obs"]} if encoder else {}
+    policy = Policy(spec, hotlap.ModelConfig(**model, **named), encoder)
+    assert (is_mlp(policy), reads_sets(policy)) == expected

@@ -128,7 +128,8 @@ def test_a_damaged_block_costs_only_the_buffer(caplog):
 @pytest.mark.parametrize(("name", "make_env", "n"), [("sac", Aim, 1), ("dqn", Echo, 3)])
 def test_rings_of_tensors_as_on_a_gpu_learn_and_resume_alike(name, make_env, n, monkeypatch):
     settings = tiny(name, n_step=n, buffer_size=110)
-    expected = hotlap.train(make_env, **settings, steps=256)
+    hotlap.train(make_env, **settings, steps=160, out="arrays")
+    expected = hotlap.resume("arrays", steps=256, quiet=True)
     for module in (ring, replay, replay_sampler):
         monkeypatch.setattr(module, "cheap_view", lambda values: values)
     hotlap.train(make_env, **settings, steps=160, out="run")

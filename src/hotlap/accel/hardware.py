@@ -17,11 +17,11 @@ from hotlap.errors import ConfigError
 
 EAGER_VARIABLE = "HOTLAP_EAGER"  # Set to 1, it makes `compile=auto` mean `off`, as suits a suite of tiny tests.
 
-# These are rough seconds that Inductor saves, from timings on a 2.6 GHz Xeon, and the seconds that it takes to build.
+# These are rough seconds that Inductor saves, from timings on Xeons of 2.1 to 2.6 GHz, and the seconds that it takes to build.
 SAVED_PER_ACT = 2e-4
 SAVED_PER_UPDATE = 2e-3
 SAVED_PER_UNROLLED_STEP = 5e-4
-SAVED_PER_ACTIVATION = 7e-9
+SAVED_PER_ACTIVATION = 5e-9
 COMPILE_SECONDS = 25.0
 
 # A thread needs this many multiplies in a minibatch's forward pass. With fewer, threads mostly wait for each other.
@@ -47,7 +47,9 @@ class Workload:
     unrolled: int = 0
     """The steps of recurrent cells in each update."""
     mlp: bool = False
-    """Whether the networks are plain layers, with no encoder and no memory."""
+    """Whether all weights are those of linear layers and LayerNorms, which each take whole rows."""
+    sets: bool = False
+    """Whether a network reads each element of a set. Inductor is faster there, as pooling breaks up the tiles."""
 
 
 def choose_device(setting: str, key: str = "device") -> str:
@@ -96,7 +98,7 @@ def choose_compile_mode(setting: str, device: str, work: Workload) -> str:
     per_update += SAVED_PER_UNROLLED_STEP * work.unrolled
     if work.acts * SAVED_PER_ACT + work.updates * per_update <= COMPILE_SECONDS:
         return "off"
-    return "kernels" if device == "cpu" else "default"
+    return "kernels" if device == "cpu" and not work.sets else "default"
 
 
 def choose_threads(setting: int | str, work: Workload, cores: int) -> int:

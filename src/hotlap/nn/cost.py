@@ -1,4 +1,4 @@
-"""How much work a policy is, counted from one forward pass."""
+"""How much work a policy is, and of which kind."""
 
 from typing import Any
 
@@ -6,8 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from hotlap.nn.critics import TwinLinear
+from hotlap.nn.encoders.sets import SetEncoder
 from hotlap.nn.memory import Memory
 from hotlap.nn.policy import Policy
+
+
+def is_mlp(policy: Policy) -> bool:
+    """Tell whether the policy, with any encoder of the user's, is made of linear layers and LayerNorms."""
+    weighted = (each for each in policy.encoders.modules() if next(each.parameters(recurse=False), None) is not None)
+    plain = all(isinstance(each, nn.Linear | nn.LayerNorm) for each in weighted)
+    return plain and not policy.memories and not reads_sets(policy)
+
+
+def reads_sets(policy: Policy) -> bool:
+    return any(isinstance(each, SetEncoder) for each in policy.encoders)
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from hotlap.distributed.cores import divide_cores, usable_cores
 from hotlap.distributed.group import LearnerGroup
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
-from hotlap.nn.cost import row_cost
+from hotlap.nn.cost import is_mlp, reads_sets, row_cost
 from hotlap.nn.policy import Policy
 
 EVALUATIONS = 10  # A run has this many if it was given `eval_env` and no `eval_every`.
@@ -160,5 +160,6 @@ def _workload(config: RunConfig, policy: Policy, slots: int, learners: int) -> h
         multiplies=multiplies,
         activations=activations,
         unrolled=needs.segment_length * len(policy.memories),
-        mlp=not (policy.encoders or policy.memories),
+        mlp=is_mlp(policy),
+        sets=reads_sets(policy),
     )

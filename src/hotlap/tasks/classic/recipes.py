@@ -45,7 +45,7 @@ PENDULUM_PPO = _recipe(
 )
 LUNARLANDER_PPO = _recipe(
     "LunarLander-v3",
-    steps=400_000,
+    steps=800_000,  # With half as many, some seeds haven't yet learned to land.
     num_envs=16,
     algo=_ppo(horizon=128, epochs=8, minibatches=8, lr=1e-3, gamma=0.997, gae_lambda=0.97, entropy_coef=0.01),
 )
