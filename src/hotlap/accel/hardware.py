@@ -17,7 +17,7 @@ from hotlap.errors import ConfigError
 
 EAGER_VARIABLE = "HOTLAP_EAGER"  # Set to 1, it makes `compile=auto` mean `off`, as suits a suite of tiny tests.
 
-# These are rough seconds that Inductor saves, from timings on Xeons of 2.1 to 2.6 GHz, and the seconds that it takes to build.
+# These are rough seconds that Inductor saves, timed on Xeons of 2.1 to 2.6 GHz, and the seconds that it builds for.
 SAVED_PER_ACT = 2e-4
 SAVED_PER_UPDATE = 2e-3
 SAVED_PER_UNROLLED_STEP = 5e-4
