@@ -84,7 +84,7 @@ LUNARLANDER_DQN = _recipe(
     "LunarLander-v3",
     steps=99_840,
     num_envs=8,
-    algo=_dqn(lr=1e-3, updates_per_step=4, n_step=3),
+    algo=_dqn(lr=1e-3, updates_per_step=8, n_step=5),
     model={"hidden": (128, 128)},
 )
 
