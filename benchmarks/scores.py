@@ -101,7 +101,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"by default all of: {', '.join(ZOO)}")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--first-seed", type=int, default=21, help="the recipes were tuned on others than 21 to 23")
+    parser.add_argument("--first-seed", type=int, default=31, help="no recipe was tuned on 31 to 33")
     parser.add_argument("--peer", action="store_true", help="run Stable-Baselines3 too, with the zoo's settings")
     parser.add_argument("--race", action="store_true", help="stop each run at its first evaluation that meets the goal")
     parser.add_argument("--out", type=Path, default=Path("runs/scores"))

@@ -76,8 +76,7 @@ ACROBOT_DQN = _recipe(
     "Acrobot-v1",
     steps=99_840,
     num_envs=8,
-    algo=_dqn(lr=1e-3, updates_per_step=4, n_step=1, target_every=50, dueling=False)
-    | {"buffer_size": 50_000, "epsilon_end": 0.1},
+    algo=_dqn(lr=3e-3, updates_per_step=4, n_step=3, target_every=50) | {"buffer_size": 50_000, "epsilon_end": 0.1},
     model={"hidden": (128, 128), "normalize_obs": False},
 )
 LUNARLANDER_DQN = _recipe(
