@@ -95,3 +95,26 @@ def test_weights_that_compiled_acting_would_no_longer_see_are_refused(tmp_path):
     hotlap.train("gym:CartPole-v1", compile="off", out=tmp_path / "eager", quiet=True, **settings)
     with pytest.raises(hotlap.ConfigError, match=r"gave the policy's `\S+` new memory"):
         hotlap.train("gym:CartPole-v1", compile="kernels", out=tmp_path / "compiled", quiet=True, **settings)
+
+
+class Annealed(hotlap.PPO):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.effort = 0.0
+
+    def update(self, progress):
+        self.effort = 100 * progress
+        return super().update(progress)
+
+    def loss(self, rows):
+        loss, metrics = super().loss(rows)
+        return loss, metrics | {"effort": torch.full_like(loss, self.effort)}
+
+
+def test_a_run_on_kernels_continues_eagerly_with_the_new_value(fallback_allowed, caplog):
+    seen = []
+    algo = {"name": Annealed, "horizon": 8, "epochs": 1, "minibatches": 2}
+    settings = {"num_envs": 2, "steps": 64, "model": {"hidden": [8]}, "compile": "kernels", "quiet": True}
+    hotlap.train("gym:CartPole-v1", algo=algo, **settings, callback=lambda metrics: seen.append(metrics["effort"]))
+    assert seen == [0, 25, 50, 75]
+    assert caplog.text.count("continues eagerly") == 1 and "`effort` has changed" in caplog.text

@@ -49,13 +49,21 @@ class Compiler:
         self.left_to_inductor: dict[str, str] = {}
         # This is told "compiling" and then "working", so that other learners know why they wait.
         self.announce: Callable[[str], None] = lambda state: None
-        # A compiled step refuses to run once an attribute of these, which it read, has been given another value.
+        # A compiled step is stale once an attribute of these, which it read, has been given another value.
         self.watched: list[object] = []
+        self.stale = False
 
     def __call__(self, step: StepFunction, name: str | None = None) -> StepFunction:
         """`name` is what messages call the step."""
         name = name or getattr(step, "__qualname__", "a step")
         return step if self.mode == "off" else cast(StepFunction, _CompiledStep(step, str(name), self))
+
+    def found_stale(self, error: ConfigError) -> None:
+        """Raise the error, or with generated kernels, which a run gets unasked, warn and run every step eagerly."""
+        if self.mode not in ("kernels", "off") or _is_strict():
+            raise error
+        self.mode, self.stale = "off", True
+        logger.warning("This run continues eagerly, which is slower. %s", error)
 
     def bind(self, step: Step, *arguments: Argument) -> Callable[[], tuple[Any, ...]]:
         """Return a cheaper way to call a compiled step on arguments that stay in place, and only change their values.
@@ -91,10 +99,11 @@ class _CompiledStep:
         self._state: list[Tensor] = []
         self._layout: list[tuple] = []
         self.outputs: list[Any] = []  # This is how the outputs are nested, from `nesting`.
-        self.constants = Constants()
+        self._constants = Constants()
 
     def __call__(self, *arguments: Argument) -> tuple[Argument, ...]:
-        if RECORDING.get():  # Called from within another step, this one becomes part of that one's kernel.
+        # Called from within another step, this one becomes part of that one's kernel.
+        if RECORDING.get() or self.is_stale():
             return self._step(*arguments)
         if self._code is not None or self.kernel_for(arguments):
             return unflatten(cast(Code, self._code)(self._checked(arguments) + self._state), self.outputs)
@@ -110,7 +119,7 @@ class _CompiledStep:
 
     def kernel_for(self, arguments: tuple[Argument, ...]) -> "Kernel | None":
         """Return the step's generated kernel if it has one, which the first call builds."""
-        if RECORDING.get():
+        if RECORDING.get() or self.is_stale():
             return None
         if self._tries_kernel and self._compiler.mode != "off":
             from hotlap.accel.kernels.kernel import Kernel
@@ -126,8 +135,12 @@ class _CompiledStep:
             self._checked(arguments)
         return self._kernel
 
+    def is_stale(self) -> bool:
+        if not self._compiler.stale and self._code is not None and (error := self._constants.complaint()):
+            self._compiler.found_stale(error)
+        return self._compiler.stale
+
     def _checked(self, arguments: tuple[Argument, ...]) -> list[Tensor]:
-        self.constants.require_unchanged()
         tensors = flatten(arguments)
         if _layout(tensors) != self._layout:  # The generated code would not notice.
             raise ValueError(f"{self._name} was compiled for {self._layout}, not {_layout(tensors)}")
@@ -139,7 +152,7 @@ class _CompiledStep:
         started, compiler = time.perf_counter(), self._compiler
         compiler.announce("compiling")
         try:
-            with _garbage_kept(), self.constants.recorded(compiler.watched):
+            with _garbage_kept(), self._constants.recorded(compiler.watched):
                 yield
             compiler.graphs += self._code is not None
         except ConfigError:
@@ -212,7 +225,8 @@ class _BoundStep:
                 return self._step(*self._arguments)
             self._run = kernel.bind(flatten(self._arguments))
             self._results = unflatten(kernel.results, self._step.outputs)
-        self._step.constants.require_unchanged()
+        if self._step.is_stale():
+            return self._step(*self._arguments)
         self._run()
         return self._results
 

@@ -23,15 +23,17 @@ class Constants:
                 stack.enter_context(self._recorded(owner))
             yield
 
-    def require_unchanged(self) -> None:
+    def complaint(self) -> ConfigError | None:
+        """Return the error that names an attribute which has changed since, if any has."""
         for attributes, name, value in self._read:
             now = attributes.get(name)
             if now is not value and not (isinstance(now, BY_VALUE) and isinstance(value, BY_VALUE) and now == value):
-                raise ConfigError(
+                return ConfigError(
                     f"The algorithm's `{name}` has changed, but a compiled step reads it and would keep its first "
                     "value. Keep what varies in a tensor that you change in place, with `fill_` or `copy_`, or train "
                     "with compile=off."
                 )
+        return None
 
     @contextmanager
     def _recorded(self, owner: object) -> Iterator[None]:

@@ -175,7 +175,9 @@ class Algorithm(metaclass=_FinishedAfterInit):
 
     def _require_weights_in_place(self) -> None:
         """Compiled acting reads the weights where they first lay, so it would never see those that have moved."""
-        for name, weight, first in self._all_weights if self.accel.compile.graphs else ():
+        for name, weight, first in (
+            self._all_weights if self.accel.compile.graphs and not self.accel.compile.stale else ()
+        ):
             if weight.data_ptr() != first.data_ptr():
                 raise ConfigError(
                     f"The algorithm gave the policy's `{name}` new memory, as assigning to `.data` and "

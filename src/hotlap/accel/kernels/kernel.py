@@ -22,10 +22,8 @@ class Kernel:
         self._run = library(source, machine).run
         self._run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_long, ctypes.c_void_p]
         # The code knows these only by their addresses, so they must be kept alive.
-        self._state, self._memory = (
-            list(program.state.values()),
-            torch.zeros(source.memory, dtype=torch.uint8, device="cpu"),
-        )
+        self._state = list(program.state.values())
+        self._memory = torch.zeros(source.memory, dtype=torch.uint8, device="cpu")
         self._work = self._memory.data_ptr()
         self.results = [torch.empty(shape, dtype=buffer.dtype, device="cpu") for buffer, shape in program.results]
         """The tensors that every bound call writes its results to."""

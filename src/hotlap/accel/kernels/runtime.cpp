@@ -228,7 +228,7 @@ void multiply(bool bf16, long height, long width, long inner, const float* a, lo
 #ifdef HAS_AMX
   if (bf16) return squares({inner, a, a_down, a_across, b, b_pitch, c, c_pitch, add}, height, width);
 #endif
-  constexpr long DEPTH = 128;  // This many rows of b, a block wide, stay in the first cache.
+  constexpr long DEPTH = 128;  // This many rows of b, a block wide, stay in the L1 cache.
   for (long k = 0; k < inner; k += DEPTH) {
     Factors f{Smallest::of(inner - k, DEPTH), a + k * a_across, a_down, a_across, b + k * b_pitch, b_pitch, c, c_pitch, add || k};
 #if defined(HAS_BF16) && !defined(HAS_AMX)

@@ -21,9 +21,9 @@ class Source(NamedTuple):
     functions: list[str]
     """The loops, which can be compiled apart."""
     main: str
-    """The function `run`, which calls them."""
+    """The function `step`, which calls them."""
     memory: int
-    """The bytes that `run` needs to work in."""
+    """The bytes that `step` needs to work in."""
 
 
 class _Call(NamedTuple):

@@ -12,11 +12,13 @@ from typing import Any
 from hotlap.accel.kernels.machine import Machine
 from hotlap.accel.kernels.program import Buffer, Statement, View, conflicts, contiguous_strides, rounded_up
 
-TILE = 128  # These many rows repay reading the weights, and their activations still fit in the second cache.
+TILE = 128  # This many rows repay reading the weights, and their activations still fit in the L2 cache.
 FEWEST_ROWS = 32  # Each thread has its own gradient, and with fewer rows it would mostly add that to the others.
 LONG_VECTOR = 1 << 15  # A vector of this many elements, such as all the weights, is cut into tiles too.
 VECTOR_TILE = 1024
-STEPS_PER_THREAD = 40_000  # With fewer vector instructions than this to do, a thread costs more than it saves.
+STEPS_PER_THREAD = (
+    40_000  # With fewer steps, each an operation on one vector, to do, a thread costs more than it saves.
+)
 MOST_BATCHES = 32  # A batched product is a call for each matrix, and beyond this a plain loop.
 
 
@@ -70,7 +72,7 @@ def _rows_of_products(statements: list[Statement], machine: Machine) -> dict[Sta
 
     Lengths alone would not tell, as a minibatch often has as many rows as a layer has units.
     """
-    leader: dict[Any, Any] = {}
+    leader: dict[Any, Any] = {}  # This is a union-find forest, over the axes of statements and those of buffers.
 
     def find(axis: Any) -> Any:
         while (above := leader.setdefault(axis, axis)) != axis:
@@ -202,9 +204,8 @@ def _keep_in_tiles(phases: list[Phase]) -> None:
             return (step // period * stride + step % period) * rows.pitch
 
         strides = tuple(1 if axis == row else moved(step) for axis, step in enumerate(view.strides))
-        return View(
-            tiles[view.buffer], moved(view.offset), strides, view.lookup and (view.lookup[0], moved(view.lookup[1]))
-        )
+        lookup = view.lookup and (view.lookup[0], moved(view.lookup[1]))
+        return View(tiles[view.buffer], moved(view.offset), strides, lookup)
 
     for phase in phases:
         for statement in phase.statements:

@@ -83,7 +83,7 @@ class Update:
             arguments = (*rows, *others) if isinstance(rows, Transitions) else (rows, *others)
             (report,) = self._step(*arguments)
         self._reports.append(report)
-        self._require_fresh(1, arguments)
+        self._check_freshness(1, arguments)
 
     def for_each(self, minibatches: Iterable[Any]) -> None:
         """Take a step on each minibatch in turn. For those of `OnPolicy.minibatches`, that is a single call."""
@@ -95,11 +95,14 @@ class Update:
             self._prepare(minibatches)
         self._reports += self._step.repeat(*arguments)[0].unbind()
         indices, *fixed = arguments
-        self._require_fresh(len(indices), (indices[0], *fixed))
+        self._check_freshness(len(indices), (indices[0], *fixed))
 
-    def _require_fresh(self, steps: int, arguments: tuple[Any, ...]) -> None:
+    def _check_freshness(self, steps: int, arguments: tuple[Any, ...]) -> None:
         if self.has_users_loss and self._accel.compile.mode == "kernels":
-            self._staleness.after_steps(steps, arguments)
+            try:
+                self._staleness.after_steps(steps, arguments)
+            except ConfigError as error:
+                self._accel.compile.found_stale(error)
 
     @property
     def taken(self) -> Tensor:
