@@ -32,9 +32,9 @@ def matmul_rate(dtype: torch.dtype) -> float:
     return statistics.median(rates)
 
 
-def measure(name: str, iterations: int) -> list[str]:
+def measure(name: str, iterations: int, precision: str) -> list[str]:
     shape, rows, rates = SHAPES[name], [], []
-    with assemble(*configure(partial(FreeEnv, shape), hotlap_settings(shape))[:3]) as loop:
+    with assemble(*configure(partial(FreeEnv, shape), hotlap_settings(shape) | {"precision": precision})[:3]) as loop:
         update, update_starts = loop.algorithm.update, []
 
         def timed_update(progress: float):
@@ -65,7 +65,11 @@ def measure(name: str, iterations: int) -> list[str]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument(
+        "--precision", choices=("auto", "fp32"), default="auto", help="fp32 stands for a CPU without bf16"
+    )
+    arguments = parser.parse_args()
     describe_machine()
     print_header("Shape", "Collecting", "Estimating", "Updating", "Steps/s", "Matmul limit", "Share of it")
-    for name in parser.parse_args().shapes:
-        print_row(*in_fresh_process(measure, name, {"small": 200, "medium": 12, "large": 5}[name]))
+    for name in arguments.shapes:
+        print_row(*in_fresh_process(measure, name, {"small": 200, "medium": 12, "large": 6}[name], arguments.precision))
