@@ -20,7 +20,6 @@ from hotlap.envs.protocol import Observations
 from hotlap.nn.policy import Policy
 
 # Between fewer updates than this, counting observations eagerly would be a large part of the time, so it is compiled.
-FEW_UPDATES = 32
 
 
 class OffPolicy(Algorithm):
@@ -47,8 +46,10 @@ class OffPolicy(Algorithm):
         self._draws = ReplaySampler(policy, config.batch_size, accel, seed)
         self._has_normalizers = any(each.normalizer is not None for each in policy.input_of.values())
         # Only generated kernels are built quickly enough to repay so small a step.
-        compiles = accel.compile.mode == "kernels" and config.horizon * config.updates_per_step < FEW_UPDATES
-        self._counting_step = accel.compile(self._count_and_refresh) if compiles else self._count_and_refresh
+        compiles = accel.compile.mode == "kernels"
+        self._counting_step = (
+            accel.compile(self._count_and_refresh, "counting") if compiles else self._count_and_refresh
+        )
         self.minibatches_drawn = 0
 
     @abstractmethod

@@ -97,7 +97,7 @@ PENDULUM_SAC = _recipe(
 )
 HALFCHEETAH_SAC = _recipe(
     "HalfCheetah-v5",
-    steps=300_000,
+    steps=450_000,
     num_envs=4,
     algo={"name": "sac", "gamma": 0.98, "tau": 0.02, "actor_every": 2, "warmup_steps": 10_000, "initial_alpha": 0.2},
 )
