@@ -19,8 +19,6 @@ from hotlap.data.replay import Replay, Transitions
 from hotlap.envs.protocol import Observations
 from hotlap.nn.policy import Policy
 
-# Between fewer updates than this, counting observations eagerly would be a large part of the time, so it is compiled.
-
 
 class OffPolicy(Algorithm):
     """Fills a replay buffer, and draws the minibatches that the steps have earned. A subclass gives `learn`.
