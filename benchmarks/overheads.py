@@ -1,12 +1,10 @@
-"""What doesn't depend on the network: starting, and how time and memory grow with environments and with steps."""
+"""How time and memory grow with environments and with steps."""
 
 import argparse
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from functools import partial
 
@@ -15,33 +13,6 @@ from free_env import SHAPES, FreeEnv
 from shapes import hotlap_settings
 
 import hotlap
-
-FIRST_ITERATION = """
-import os, sys, hotlap
-hotlap.train("gym:Pendulum-v1", {settings}, compile="auto", out=sys.argv[1], quiet=True, callback={callback})
-"""
-STARTS = {
-    "PPO": "algo={'horizon': 8}",
-    "SAC": "algo={'name': 'sac', 'warmup_steps': 60}",
-}
-
-
-def seconds(code: str) -> float:
-    with tempfile.TemporaryDirectory() as out:
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code, out], check=True)
-        return time.perf_counter() - started
-
-
-def start(rounds: int) -> None:
-    """From starting Python until the first iteration, which runs every compiled step, has been logged."""
-    print_header("Algorithm", "With a warm cache", "`import torch`", "Ratio")
-    for name, settings in STARTS.items():
-        code = FIRST_ITERATION.format(settings=settings, callback="lambda _: os._exit(0)")
-        seconds(code)  # fills the cache
-        rows = [(seconds(code), seconds("import os, torch; os._exit(0)")) for _ in range(2 * rounds + 1)]
-        medians = (f"{statistics.median(column):.2f} s" for column in zip(*rows, strict=True))
-        print_row(name, *medians, spread([ours / torch for ours, torch in rows]))
 
 
 def cost(envs: int, iterations: int) -> tuple[float, float]:
@@ -67,12 +38,8 @@ def growth(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     describe_machine()
-    for name in arguments.parts:
-        parts[name](arguments.rounds)
-        print()
+    growth(arguments.rounds)

@@ -68,7 +68,7 @@ def compiled_engine(make_env=Aim, **settings):
 @pytest.mark.parametrize(
     ("make_env", "settings"),
     [
-        (Aim, {"schedule": "linear"}),
+        pytest.param(Aim, {"schedule": "linear"}, marks=pytest.mark.traced),
         pytest.param(Everything, EVERYTHING, marks=pytest.mark.traced),
         # Wide enough for every rewrite, with padded minibatches.
         pytest.param(

@@ -51,7 +51,7 @@ each_of_the_four = pytest.mark.parametrize("name", ["td3", "pqn", "HuberSAC", "P
 @pytest.mark.parametrize(
     "where", [{}, slow({"workers": 2}), slow({"learners": 2}), slow({"compile": "default"})], ids=str
 )
-def test_it_resumes_exactly(name, where):
+def test_it_resumes_exactly(name, where, request):
     make_env, settings = case(name)
     whole = hotlap.train(make_env, **settings, **where)
     stopped = hotlap.train(make_env, **settings, **where, callback=lambda metrics: metrics["step"] < 96)
@@ -59,9 +59,8 @@ def test_it_resumes_exactly(name, where):
     assert_same_state(hotlap.resume(stopped.folder, modules=own, quiet=True), whole)
     assert_close(saved_parts(stopped.folder), saved_parts(whole.folder), rtol=0, atol=0)
     last = read_metrics(whole.folder)[-1]
-    assert (
-        last["updates"] > 0 and last["skipped_updates"] == 0 and (last["compile_seconds"] > 0) == ("compile" in where)
-    )
+    assert last["updates"] > 0 and last["skipped_updates"] == 0
+    assert (last["compile_seconds"] > 0) == ("compile" in where or request.config.getoption("--kernels"))
 
 
 @each_of_the_four

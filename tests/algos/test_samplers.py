@@ -174,7 +174,7 @@ def test_resuming_is_exact(settings):
 )
 def test_offloading_changes_no_result(mode, model):
     runs = [
-        hotlap.train(Aim, **tiny("ppo", **MODES[mode], cpu_offload=offload) | {"model": model}, steps=96)
+        hotlap.train(Aim, **tiny("ppo", **MODES[mode], cpu_offload=offload) | {"model": model}, steps=96, compile="off")
         for offload in (False, True)
     ]
     assert_same_state(*runs)

@@ -29,7 +29,7 @@ from hotlap.store.state import join_state, split_state
 
 
 def learning_curve(run):
-    return [{**line, "seconds": 0, "steps_per_second": 0} for line in read_metrics(run)]
+    return [{**line, "seconds": 0, "steps_per_second": 0, "compile_seconds": 0} for line in read_metrics(run)]
 
 
 def checkpoints(run):
