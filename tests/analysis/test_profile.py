@@ -85,3 +85,22 @@ def test_the_command_compares_ways_writes_a_trace_and_leaves_no_run(command):
     assert {"env", "update"} <= {event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]}
     assert "The bottleneck is" in command(*arguments, "compile=off").stdout and not Path("runs").exists()
     assert command(*arguments[:-1], "nan").returncode == 2
+
+
+class Sinc(nn.Module):
+    def forward(self, rows):
+        return rows.sinc()
+
+
+@pytest.mark.traced
+def test_it_names_the_operation_that_sent_a_step_to_inductor():
+    model, algo = {"hidden": [8], "encoder": Sinc()}, {"horizon": 4, "epochs": 1, "minibatches": 1}
+    found = hotlap.profile("gym:CartPole-v1", seconds=0.01, num_envs=2, algo=algo, model=model, compile="kernels")
+    assert found.left_to_inductor["acting"] == found.left_to_inductor["updating"] == "sinc"
+    assert "The step for acting went to Inductor, as generated kernels don't cover sinc." in str(found)
+
+
+def test_a_fused_rollout_is_divided_among_its_stages():
+    algo = {"horizon": 4, "epochs": 1, "minibatches": 1}
+    found = hotlap.profile("batched:Pendulum-v1", seconds=0.01, algo=algo, model={"hidden": [8]}, compile="kernels")
+    assert not found.left_to_inductor and min(found.stages[name] for name in ("env", "forward", "select")) > 0
