@@ -90,7 +90,9 @@ def test_garbage_in_invalid_rows_changes_nothing():
     outcomes = []
     for garbage in (0, math.nan, 1e30):
         agent = hotlap.train(absent_for_a_while(garbage), **TINY, steps=59)
-        lines = [{**line, "seconds": 0, "steps_per_second": 0} for line in read_metrics(agent.folder)]
+        lines = [
+            {**line, "seconds": 0, "steps_per_second": 0, "compile_seconds": 0} for line in read_metrics(agent.folder)
+        ]
         outcomes.append((agent.state_dict(), lines))
     assert [line["step"] for line in outcomes[0][1]] == [29, 59]
     for other in outcomes[1:]:
