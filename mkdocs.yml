@@ -66,7 +66,10 @@ nav:
           - networks.md
       - Results:
           - runs.md
+          - experiments.md
+          - evaluation.md
           - reports.md
+          - metrics.md
           - exports.md
       - Your own code:
           - callbacks.md

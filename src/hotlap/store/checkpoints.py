@@ -28,7 +28,6 @@ from hotlap.store.state import join_state, split_state
 
 logger = logging.getLogger(__name__)
 
-KEEP_LATEST = 3
 MANIFEST, POLICY, TRAINING = "checkpoint.json", "policy.safetensors", "training.safetensors"
 POLICY_FILES = (MANIFEST, POLICY, TRAINING)  # all but the blocks, which are the pieces of a replay buffer
 
@@ -81,7 +80,14 @@ class Checkpoints:
         return sorted((path for path in self.folder.glob("*") if path.name.isdecimal()), reverse=True)
 
     def save(
-        self, step: int, score: float | None, evaluated: int, policy: Policy, spec: Spec, training: dict[str, Any]
+        self,
+        step: int,
+        score: float | None,
+        evaluated: int,
+        policy: Policy,
+        spec: Spec,
+        training: dict[str, Any],
+        keep: int,
     ) -> None:
         """Write a checkpoint, and then remove those that are no longer kept.
 
@@ -146,7 +152,7 @@ class Checkpoints:
     def _prune(self) -> None:
         paths = self.paths()
         best = max(paths, key=_score)
-        for path in paths[KEEP_LATEST:]:
+        for path in paths[keep:]:
             if path == best:  # it is kept for its policy
                 for file in set(path.glob("*.safetensors")) - {path / POLICY, path / TRAINING}:
                     file.unlink()

@@ -148,7 +148,9 @@ class Loop:
         spec = policy.spec.model_copy(update={"slots": self._slots})
         standing = progress.evaluated * (1 + progress.eval_env_changes)
         with writing_to(folder.path):
-            folder.checkpoints.save(progress.step, progress.score, standing, policy, spec, state)
+            folder.checkpoints.save(
+                progress.step, progress.score, standing, policy, spec, state, self.config.keep_checkpoints
+            )
         self.saved_step = progress.step
         if mistake is not None:
             raise mistake

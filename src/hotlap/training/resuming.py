@@ -21,7 +21,7 @@ from hotlap.store.folder import RunFolder
 
 # Any other key would make the saved state mean something else.
 RESUME_KEYS = (
-    *("steps", "checkpoint_seconds", "eval_every", "eval_episodes", "eval_env"),
+    *("steps", "checkpoint_seconds", "keep_checkpoints", "tracker", "eval_every", "eval_episodes", "eval_env"),
     *("compile", "device", "precision", "threads", "subprocesses"),
     *("workers", "worker_cores", "worker_gpus", "worker_device", "worker_timeout", "learners", "learner_timeout"),
     *("cluster", "cluster_learners", "cluster_timeout", "max_restarts"),

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from hotlap.analysis.reports.redaction import ENVIRONMENT, INPUT_FILES, SPACES, dotted
 from hotlap.config.inputs import Inputs
+from hotlap.config.redaction import ENVIRONMENT, INPUT_FILES, SPACES, dotted
 from hotlap.config.saved import read_config
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError

@@ -16,7 +16,7 @@ import jinja2
 from hotlap.analysis.reports import charts
 from hotlap.analysis.reports.grouping import EVIDENCE, comparable_settings
 from hotlap.analysis.reports.log_summary import Line, LogSummary, read_log
-from hotlap.analysis.reports.redaction import ENVIRONMENT, Scrubber, distinct, run_names, shown_settings
+from hotlap.config.redaction import ENVIRONMENT, Scrubber, distinct, run_names, shown_settings
 from hotlap.deploy.agent import Agent, load_trusting_config
 from hotlap.errors import ConfigError, HotlapError
 from hotlap.evaluation.scoring import EvalSettings, score_agent
