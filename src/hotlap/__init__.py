@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from hotlap.envs.tensor.noise import Noise
     from hotlap.evaluation.playback import play
     from hotlap.evaluation.scoring import evaluate
+    from hotlap.experiments.training import resume, train
     from hotlap.nn.config import ModelConfig
     from hotlap.nn.critics import TwinCritic
     from hotlap.nn.heads.action_values import ActionValueHead
@@ -56,7 +57,6 @@ if TYPE_CHECKING:
     from hotlap.ops.randomness import RandomStream
     from hotlap.ops.returns import generalized_advantages
     from hotlap.training.callbacks import LiveRun
-    from hotlap.training.running import resume, train
 
 # Imported on first use, so that `hotlap --help` doesn't wait for PyTorch.
 _LAZY = {
@@ -106,7 +106,7 @@ _LAZY = {
     "ops.randomness": ("RandomStream",),
     "ops.returns": ("generalized_advantages",),
     "training.callbacks": ("LiveRun",),
-    "training.running": ("resume", "train"),
+    "experiments.training": ("resume", "train"),
 }
 
 __all__ = [

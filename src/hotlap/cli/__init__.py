@@ -3,20 +3,16 @@
 import contextlib
 import errno
 import io
-import json
 import logging
 import os
 import re
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from hotlap.cli import analysis, policies, training
 from hotlap.errors import ConfigError, HotlapError, RunError
-from hotlap.importing import quick_imports
 
 UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 

@@ -125,7 +125,7 @@ class Checkpoints:
             for name, content in files.items():
                 (draft / name).write_bytes(content)
         self._latest = path, written
-        self._prune()  # only now, so that a full disk costs nothing that was already saved
+        self._prune(keep)  # only now, so that a full disk costs nothing that was already saved
 
     def load(self, which: str = "last", for_training: bool = False) -> Checkpoint:
         """Read the last or the best undamaged checkpoint. Replay's files are opened only `for_training`."""
@@ -149,7 +149,7 @@ class Checkpoints:
         for path in self.folder.glob(f"{SCRATCH_PREFIX}*"):
             shutil.rmtree(path)
 
-    def _prune(self) -> None:
+    def _prune(self, keep: int) -> None:
         paths = self.paths()
         best = max(paths, key=_score)
         for path in paths[keep:]:
