@@ -152,8 +152,8 @@ class RunConfig(Settings):
     """Step each copy of a Gymnasium environment in a process of its own."""
     checkpoint_seconds: NonNegative = 60.0
     """Time between checkpoints. 0 saves every iteration."""
-    keep_checkpoints: Count = 3
-    """How many of the latest checkpoints to keep, besides the best."""
+    keep_checkpoints: Count | Literal["all"] = 3
+    """How many of the latest checkpoints to keep besides the best, or `all`."""
     tracker: Literal["wandb"] | None = None
     """A service that gets the metrics too."""
     eval_every: Count | None = None

@@ -4,10 +4,13 @@ import hashlib
 import json
 import logging
 import math
+import os
+import re
 import shutil
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
@@ -30,6 +33,9 @@ logger = logging.getLogger(__name__)
 
 MANIFEST, POLICY, TRAINING = "checkpoint.json", "policy.safetensors", "training.safetensors"
 POLICY_FILES = (MANIFEST, POLICY, TRAINING)  # all but the blocks, which are the pieces of a replay buffer
+MAX_LISTED = 20  # the steps that an error lists
+# A step as people write one: 4096, 4,096, 4_096 or 1.5e5.
+STEP = re.compile(r"\d{1,18}|\d{1,3}([,_]\d{3}){1,5}|\d{1,18}\.0|\d{1,18}(\.\d{1,18})?e\+?\d\d?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """A run's checkpoints. The latest few are kept, and so is the one with the best score."""
+    """A run's checkpoints. The latest ones are kept, and so is the one with the best score."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -87,7 +93,7 @@ class Checkpoints:
         policy: Policy,
         spec: Spec,
         training: dict[str, Any],
-        keep: int,
+        keep: int | Literal["all"],
     ) -> None:
         """Write a checkpoint, and then remove those that are no longer kept.
 
@@ -127,17 +133,35 @@ class Checkpoints:
         self._latest = path, written
         self._prune(keep)  # only now, so that a full disk costs nothing that was already saved
 
-    def load(self, which: str = "last", for_training: bool = False) -> Checkpoint:
-        """Read the last or the best undamaged checkpoint. Replay's files are opened only `for_training`."""
-        if which not in ("last", "best"):
-            raise ConfigError(f"The checkpoint is 'last' or 'best', not '{which}'.")
-        paths = self.paths()
-        for path in paths if which == "last" else sorted(paths, key=_score, reverse=True):
+    def load(self, which: str | int = "last", for_training: bool = False) -> Checkpoint:
+        """Read the last or the best undamaged checkpoint, or that of a step. Only `for_training` opens replay."""
+        chosen, damaged = choice_of(which), set()
+        # The list is made anew each time, as a run that is training removes checkpoints while they are read.
+        while path := next((each for each in self._candidates(chosen) if each not in damaged), None):
             try:
                 return read_checkpoint(path, for_training)
             except (OSError, ValueError, KeyError, TypeError) as error:
+                if not os.path.lexists(path):
+                    continue
+                if isinstance(chosen, int):
+                    raise RunError(f"Checkpoint {path} is damaged ({error}). Choose another step.") from None
                 logger.warning("Checkpoint %s is damaged (%s), so hotlap falls back to the one before.", path, error)
+                damaged.add(path)
         raise RunError(f"There is no whole checkpoint in {self.folder}.")
+
+    def _candidates(self, chosen: str | int) -> list[Path]:
+        """Return the checkpoints that may serve, in the order in which to try them."""
+        paths = self.paths()
+        if isinstance(chosen, str):
+            return paths if chosen == "last" else sorted(paths, key=_score, reverse=True)
+        if (found := [path for path in paths if int(path.name) == chosen]) or not paths:
+            return found
+        nearest = sorted((int(path.name) for path in paths), key=lambda step: abs(step - chosen))[:MAX_LISTED]
+        kept = "steps" if len(paths) <= MAX_LISTED else f"{len(paths):,} steps, of which the nearest are"
+        raise ConfigError(
+            f"{self.folder.parent} has no checkpoint of step {chosen}. It keeps those of {kept} "
+            f"{', '.join(map(str, sorted(nearest)))}. Training with keep_checkpoints=N keeps more."
+        )
 
     def rewind_to(self, checkpoint: Checkpoint) -> None:
         """Prepare to train on from this checkpoint: set damaged newer ones aside, and drop unfinished writes."""
@@ -149,8 +173,9 @@ class Checkpoints:
         for path in self.folder.glob(f"{SCRATCH_PREFIX}*"):
             shutil.rmtree(path)
 
-    def _prune(self, keep: int) -> None:
-        paths = self.paths()
+    def _prune(self, keep: int | Literal["all"]) -> None:
+        if keep == "all" or len(paths := self.paths()) <= keep:
+            return
         best = max(paths, key=_score)
         for path in paths[keep:]:
             if path == best:  # it is kept for its policy
@@ -159,6 +184,16 @@ class Checkpoints:
             else:
                 # Renamed first, so that a kill midway leaves no half of a checkpoint.
                 shutil.rmtree(path.rename(path.with_name(SCRATCH_PREFIX + path.name)))
+
+
+def choice_of(which: object) -> str | int:
+    """Return `last`, `best` or a step, from a number or from text."""
+    text = str(which).strip().lower()
+    if text in ("last", "best"):
+        return text
+    if STEP.fullmatch(text) and (step := Fraction(text.replace(",", ""))).denominator == 1:
+        return int(step)
+    raise ConfigError(f"The checkpoint is a step such as 4096, 'last' or 'best', not {which!r}.")
 
 
 def _score(path: Path) -> tuple[int, float]:
