@@ -40,6 +40,7 @@ class BCConfig(PPOConfig):
     minibatches: Count = 8
 
     run_defaults: ClassVar[Mapping[str, Any]] = {"steps": 100_000}
+    search_space: ClassVar[Mapping[str, Any]] = {"algo.lr": "1e-4..1e-2", "algo.epochs": (1, 2, 4, 8)}
 
     @field_validator("name")
     @classmethod

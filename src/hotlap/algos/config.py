@@ -60,6 +60,8 @@ class AlgorithmConfig(Settings):
     """Defaults for the run's other settings, such as `steps` and `model`, beneath a recipe's and the user's."""
     default_num_envs: ClassVar[int] = 16
     """What `num_envs=auto` means for this algorithm."""
+    search_space: ClassVar[Mapping[str, Any]] = {"algo.lr": "1e-4..1e-2", "algo.gamma": (0.9, 0.95, 0.98, 0.99, 0.997)}
+    """What a sweep searches if it is given no ranges: a range or a list of choices for each key."""
 
     def model_post_init(self, _: Any) -> None:
         self.model_fields_set.add("name")  # choosing the class chooses the algorithm

@@ -53,6 +53,11 @@ class DQNConfig(OffPolicyConfig):
         "steps": 100_000,
         "model": {"hidden": (256, 256), "activation": "relu"},
     }
+    search_space: ClassVar[Mapping[str, Any]] = {
+        **OffPolicyConfig.search_space,
+        "algo.target_every": (32, 128, 512),
+        "algo.epsilon_end": (0.01, 0.04, 0.1),
+    }
 
     @model_validator(mode="after")
     def _top_p_needs_a_ranking(self) -> Self:

@@ -1,6 +1,7 @@
 """The `algo.*` settings of the algorithms that learn from replay."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -37,6 +38,11 @@ class OffPolicyConfig(AlgorithmConfig):
     """Scale rewards so that the largest discounted return so far is 10."""
 
     default_num_envs: ClassVar[int] = 1
+    search_space: ClassVar[Mapping[str, Any]] = {
+        **AlgorithmConfig.search_space,
+        "algo.batch_size": (64, 128, 256, 512),
+        "algo.n_step": (1, 3, 5, 10),
+    }
 
     @property
     def summed_steps(self) -> int | None:

@@ -33,6 +33,12 @@ class OnPolicyConfig(AlgorithmConfig):
     normalize_reward: bool = True
     """Divide rewards by the running root mean square of discounted returns."""
 
+    search_space: ClassVar[Mapping[str, Any]] = {
+        **AlgorithmConfig.search_space,
+        "algo.horizon": (16, 32, 64, 128, 256),
+        "algo.epochs": (2, 5, 10, 20),
+    }
+
     _segment_length: int = 1
 
     @property

@@ -1,7 +1,8 @@
 """The `algo.*` settings of PPO."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import field_validator
 
@@ -60,6 +61,12 @@ class PPOConfig(OnPolicyConfig):
     normalize_advantage: bool = False
     """Standardise advantages over each rollout. Once a task is nearly solved, that scales noise up to the size of
     the rare failures that still need learning from."""
+
+    search_space: ClassVar[Mapping[str, Any]] = {
+        **OnPolicyConfig.search_space,
+        "algo.gae_lambda": (0.8, 0.9, 0.95, 0.99),
+        "algo.entropy_coef": (0.0, 0.003, 0.01, 0.03),
+    }
 
     @field_validator("name")
     @classmethod

@@ -1,6 +1,5 @@
 """From a target and the settings that a user gave, to a run's whole config."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from hotlap.algos.registry import config_class
 from hotlap.config.changes import changed_keys
 from hotlap.config.idle import require_run_settings_used, require_task_settings_used
 from hotlap.config.modules import Modules, algorithm_in, named_settings, shares_tuning, take_eval_env, take_modules
-from hotlap.config.overrides import as_tree, merge, own_fields, read_yaml
+from hotlap.config.overrides import SettingsFile, as_tree, merge, own_fields, yaml_path
 from hotlap.config.run_config import PREVIOUS, WHOLE_RUN_KEYS, RunConfig
 from hotlap.config.stages import LAST_STAGE_KEYS, LEARNING_KEYS, StageSettings, Tree, naming_stage, settings_by_stage
 from hotlap.config.targets import RecipeTarget, Target, resolve_target
@@ -34,10 +33,11 @@ def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, T
     call, file, path = as_tree(settings), Tree(), None
     if "target" in call:
         raise ConfigError("The target is the first argument, not a key.")
-    if isinstance(target, os.PathLike) or (isinstance(target, str) and target.lower().endswith((".yaml", ".yml"))):
-        file = read_yaml(path := Path(target).expanduser())
-        if (target := file.pop("target", None)) is None:
-            raise ConfigError(f"{path} names no target. Add a line such as 'target: gym:CartPole-v1'.")
+    if path := yaml_path(target):
+        target = SettingsFile.read(path)
+    if isinstance(target, SettingsFile):
+        file = merge(target)
+        target = file.pop("target")
     source = resolve_target(target)
     out = call.pop("out", file.pop("out", None))
     if not isinstance(out, str | None):

@@ -91,6 +91,23 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return as_tree(values)
 
 
+class SettingsFile(dict[str, Any]):
+    """What a YAML file for `train` holds: a target and its settings. It can stand in for the file as a target."""
+
+    @classmethod
+    def read(cls, path: Path) -> "SettingsFile":
+        if (values := read_yaml(path)).get("target") is None:
+            raise ConfigError(f"{path} names no target. Add a line such as 'target: gym:CartPole-v1'.")
+        return cls(values)
+
+
+def yaml_path(target: object) -> Path | None:
+    """Return the path of a target that is a YAML file."""
+    if isinstance(target, os.PathLike) or (isinstance(target, str) and target.lower().endswith((".yaml", ".yml"))):
+        return Path(target).expanduser()
+    return None
+
+
 def dump_yaml(values: Mapping[str, Any]) -> str:
     return yaml.dump(dict(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 

@@ -34,9 +34,15 @@ def create_run(path: Path, marker: Marker, fill: Fill) -> RunFolder:
 
 def create_numbered_run(target: str | None, marker: Marker, fill: Fill) -> RunFolder:
     """Make a run at runs/NAME-TIME or, if another run has taken that, at the first free runs/NAME-TIME-N."""
+    first = next(paths := numbered_paths(target))
+    return _create_beside(itertools.chain([first], paths), first, marker, fill)
+
+
+def numbered_paths(target: str | None) -> Iterator[Path]:
+    """Yield runs/NAME-TIME, and then runs/NAME-TIME-N without end."""
     name = re.sub(r"[^\w.-]+", "-", (target or "run").rpartition(":")[2]) + time.strftime("-%Y%m%d-%H%M%S")
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return _create_beside((Path("runs", each) for each in names), Path("runs", name), marker, fill)
+    yield Path("runs", name)
+    yield from (Path("runs", f"{name}-{number}") for number in itertools.count(2))
 
 
 def require_unused(path: Path) -> None:

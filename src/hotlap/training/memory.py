@@ -82,8 +82,8 @@ class Budget:
             ),
         )
 
-    def require(self, spec: Spec | None, num_envs: int, copy_bytes: float = 0, own_weights: int = 0) -> None:
-        """Refuse the run if it can't fit, going by what is known so far.
+    def require(self, spec: Spec | None, num_envs: int, copy_bytes: float = 0, own_weights: int = 0) -> float:
+        """Refuse the run if it can't fit, going by what is known so far, and return the bytes that the host needs.
 
         `spec` may describe any number of copies, while `num_envs` counts those of the whole run. `copy_bytes` is the
         measured size of one copy, and `own_weights` counts the weights of a user's encoder.
@@ -101,10 +101,9 @@ class Budget:
         host = [*self.processes, Need(copies, f"{num_envs:,} copies of the environment need", "num_envs")]
         if self.device == "cpu":
             working = [need._replace(size=self.neighbours * need.size) for need in (*kept, rollout, *passing)]
-            _require("cpu", [*host, *working[:-1], max(working[-1], *saving)])
-        else:
-            _require(self.device, [*kept, *passing, *[rollout] * (not self.needs.offloads)])
-            _require("cpu", [*host, *saving, *[rollout] * self.needs.offloads])
+            return _require("cpu", [*host, *working[:-1], max(working[-1], *saving)])
+        _require(self.device, [*kept, *passing, *[rollout] * (not self.needs.offloads)])
+        return _require("cpu", [*host, *saving, *[rollout] * self.needs.offloads])
 
     def _resolved(self, spec: Spec) -> ModelConfig:
         return resolve_model(self.model, spec, self.networks)
@@ -223,10 +222,11 @@ def _observed(spec: Spec | None, model: ModelConfig) -> tuple[int, int]:
     return max(1, sum(sizes)), sum(size * group.torch_dtype.itemsize for size, group in zip(sizes, groups, strict=True))
 
 
-def _require(device: str, needs: Sequence[Need]) -> None:
+def _require(device: str, needs: Sequence[Need]) -> float:
     if (total := sum(need.size for need in needs)) > (available := hardware.memory_bytes(device)):
         size, what, keys = max(needs)
         whole = f"the whole run at least {total / 1e9:,.1f} GB, " if total > 1.05 * size else ""
         raise ConfigError(
             f"{what} about {size / 1e9:,.1f} GB, {whole}and the {device} has {available / 1e9:,.1f} GB. Lower {keys}."
         )
+    return total
