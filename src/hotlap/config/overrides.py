@@ -65,7 +65,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 
-def _parse(text: str | bytes, source: str) -> Any:
+def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -77,7 +77,7 @@ def _parse(text: str | bytes, source: str) -> Any:
         raise ConfigError(f"Can't read {source}: it is nested more than {MAX_DEPTH} deep.") from None
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_limited(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -85,7 +85,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"Can't read {path}: {error.strerror}.") from None
     if len(content) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a config file.")
-    values = _parse(content, str(path))
+    return content
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    values = parse_yaml(read_limited(path), str(path))
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold settings as 'key: value' lines, such as 'target: go1-walk'.")
     return as_tree(values)
@@ -119,7 +123,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = argument.partition("=")
         if not (key and equals and text):
             raise ConfigError(f"Expected KEY=VALUE, such as steps=1e6, but got '{argument}'.")
-        pairs.append((key, text if key == "out" else _parse(text, f"the value of '{key}'")))
+        pairs.append((key, text if key == "out" else parse_yaml(text, f"the value of '{key}'")))
     return _TreeBuilder().build(pairs)
 
 
