@@ -59,6 +59,7 @@ class Tables(Adapter):
         self.spec = self.spec.model_copy(update={"turn_based": True, "recorded": first.recorded})
         self.bot: Callable[[Any, Random], Any] | None = None
         self.network: Network | None = None
+        self.first_seat = 0  # where the learner sits in the first table's first game after a reset
         self._on_end: Callable[[Table, int], None] | None = None
         self.seat, self.earned = np.zeros(slots, np.int64), np.zeros(slots)
         self.endings: list[Ending] = []
@@ -164,7 +165,7 @@ class Tables(Adapter):
         self._reward[slot], self._paid[slot] = earned - self._paid[slot], earned
 
     def _learner_seat(self, slot: int) -> int:
-        return (slot + self._games[slot] - 1) % self.tables[slot].seats
+        return (self.first_seat + slot + self._games[slot] - 1) % self.tables[slot].seats
 
     def _deal(self, slot: int) -> int:
         """Return the seed of the table's game. It is hashed, as some engines deal alike from neighbouring seeds."""
