@@ -31,8 +31,7 @@ test: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/lint-imports
-	$(MAKE) --no-print-directory manual
-	$(MAKE) --no-print-directory --jobs 2 types pytest
+	$(MAKE) --no-print-directory --jobs 2 pytest manual types
 
 types: .venv-test/installed
 	.venv-test/bin/mypy
@@ -90,6 +89,16 @@ bench: .venv-bench/installed peers
 $(PEERS)/%/installed: Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install gymnasium==1.4.0 numpy==2.4.6 $(PACKAGES_$*)
+	touch $@
+
+# uv installs the tests' many packages several times faster than pip, and keeps the PyTorch that pip chose.
+# It ignores pip's settings, so pip takes over where only those lead to an index.
+.venv-test/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --no-compile $(TORCH)
+	$(@D)/bin/python -m pip install --no-compile uv
+	$(@D)/bin/uv pip install --python $(@D) --editable ".[$(EXTRAS_test)]" || \
+		$(@D)/bin/python -m pip install --no-compile --editable ".[$(EXTRAS_test)]"
 	touch $@
 
 .venv-%/installed: pyproject.toml
