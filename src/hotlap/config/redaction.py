@@ -4,8 +4,10 @@ A secret can't be recognised, so this works the other way round: a value is show
 """
 
 import getpass
+import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -64,9 +66,9 @@ def shown_settings(runs: Sequence[Settings]) -> dict[str, list[str]]:
 
 def distinct(texts: Sequence[str]) -> list[str]:
     """Number the texts that occur more than once."""
-    return [
-        f"{text} #{texts[: at + 1].count(text)}" if texts.count(text) > 1 else text for at, text in enumerate(texts)
-    ]
+    totals = Counter(texts)
+    numbers = {text: itertools.count(1) for text in totals}
+    return [f"{text} #{next(numbers[text])}" if totals[text] > 1 else text for text in texts]
 
 
 def run_names(folders: Sequence[Path]) -> list[str]:
