@@ -258,7 +258,8 @@ def test_the_function_takes_agents_folders_and_lists_of_them():
     page = hotlap.report(agent, "runs/b")
     assert page == Path("report.html") and {"runs/a", "runs/b"} <= set(Page(page).texts)
     assert Page(hotlap.report(sorted(Path("runs").iterdir()), output="other.html")).texts == Page(page).texts
-    assert Page(hotlap.report([agent, "runs/b"], episodes=2, make_env=lambda: Constant(7.25))).texts.count("7.25") == 2
+    texts = Page(hotlap.report([agent, "runs/b"], episodes=2, make_env=lambda: Constant(7.25))).texts
+    assert texts[texts.index("Evaluation") :].count("7.25") == 2 and "not ranked together" not in " ".join(texts)
     for runs, settings in (([], {}), ([3], {}), (agent, {"make_env": Constant})):
         with pytest.raises(hotlap.ConfigError):
             hotlap.report(runs, **settings)

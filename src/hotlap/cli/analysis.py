@@ -41,14 +41,15 @@ def check(target: Target, overrides: Overrides = None) -> None:
 
 
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders.")],
+    runs: Annotated[list[str], typer.Argument(metavar="DIR...", help="Folders of runs, of seeds or of sweeps.")],
     output: Annotated[Path, typer.Option(metavar="FILE.html", help="Where to write it.")] = Path("report.html"),
+    csv: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each run or trial.")] = None,
     episodes: Annotated[int | None, typer.Option(help="Evaluate each run first, as `eval` does.")] = None,
 ) -> None:
-    """Compare runs on one HTML page: curves over seeds, throughput, evaluations and the settings that differ."""
+    """Compare runs on one HTML page: scores with their intervals, curves over seeds, and the settings that differ."""
     with quick_imports(for_good=True):
         from hotlap.analysis.reports import reporting
 
     with contextlib.redirect_stdout(sys.stderr):
-        written = reporting.report(runs, output=output, episodes=episodes)
+        written = reporting.report(runs, output=output, csv=csv, episodes=episodes)
     print(written)

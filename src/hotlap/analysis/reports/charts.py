@@ -4,12 +4,13 @@ No text of a user's passes through matplotlib, so none is read as mathtext. The 
 """
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from xml.etree import ElementTree
 
 import matplotlib.style
 import numpy as np
 from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -53,9 +54,7 @@ class Plotter:
     @own_style
     def __init__(self, labels: Sequence[str]) -> None:
         self._titles = {f"group-{number}": label for number, label in enumerate(labels)}
-        self._canvas = FigureCanvasSVG(Figure(frameon=False))
-        self._axes = self._canvas.figure.add_subplot(frameon=False)
-        self._axes.locator_params(nbins=6)
+        self._axes = new_axes()
 
     @own_style
     def chart(self, x_name: str, groups: Sequence[Sequence[Points]]) -> str | None:
@@ -72,26 +71,39 @@ class Plotter:
         artists = [each for number in curves for each in _artists(number, len(groups[number]), *curves[number])]
         for artist in artists:
             axes.add_artist(artist)
-        for artist in (*artists, *(tick.gridline for tick in axes.yaxis.get_major_ticks())):
-            artist.set_clip_on(False)  # clipping would need ids, which must be unique in the whole page
-        self._canvas.print_svg(text := io.StringIO())
+        svg = inline_svg(axes, self._titles)
         for artist in artists:
             artist.remove()
-        return self._inline(text.getvalue())
+        return svg
 
-    def _inline(self, document: str) -> str:
-        """Turn an SVG file into an element of a page: without a prolog, ids or a fixed size, and with tooltips."""
-        svg = ElementTree.fromstring(document)
-        figure = svg.find("{*}g")
-        assert figure is not None
-        for element in list(figure.iter()):
-            element.tag, element.tail = element.tag.rpartition("}")[2], None
-            if (title := self._titles.get(element.attrib.pop("id", ""))) is not None:
-                element.set("class", "curve")
-                ElementTree.SubElement(element, "title").text = title
-        inline = ElementTree.Element("svg", viewBox=svg.attrib["viewBox"], role="img")
-        inline.append(figure)
-        return ElementTree.tostring(inline, encoding="unicode")
+
+def new_axes() -> Axes:
+    axes = FigureCanvasSVG(Figure(frameon=False)).figure.add_subplot(frameon=False)
+    axes.locator_params(nbins=6)
+    return axes
+
+
+def inline_svg(axes: Axes, titles: Mapping[str, str], texts: Mapping[str, str] | None = None) -> str:
+    """Draw the axes as an element of a page, which has no prolog, ids or fixed size.
+
+    `titles` gives artists their tooltips, and `texts` gives labels their words. Both are by the artist's `gid`.
+    """
+    for artist in (*axes.lines, *axes.patches, *(tick.gridline for tick in axes.yaxis.get_major_ticks())):
+        artist.set_clip_on(False)  # clipping would need ids, which must be unique in the whole page
+    axes.figure.canvas.print_svg(document := io.StringIO())  # type: ignore[attr-defined]
+    svg = ElementTree.fromstring(document.getvalue())
+    figure = svg.find("{*}g")
+    assert figure is not None
+    for element in list(figure.iter()):
+        element.tag, element.tail = element.tag.rpartition("}")[2], None
+        if (name := element.attrib.pop("id", "")) in titles:
+            element.set("class", "curve")
+            ElementTree.SubElement(element, "title").text = titles[name]
+        elif texts and name in texts:
+            element[0].text = texts[name]
+    inline = ElementTree.Element("svg", viewBox=svg.attrib["viewBox"], role="img")
+    inline.append(figure)
+    return ElementTree.tostring(inline, encoding="unicode")
 
 
 def line_style(group: int) -> tuple[str, tuple[int, ...]]:

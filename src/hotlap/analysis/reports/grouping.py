@@ -1,11 +1,11 @@
-"""What two runs must have in common, besides their settings, to count as seeds of one experiment."""
+"""What two runs must have in common to count as seeds of one experiment, or as runs on one task."""
 
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from hotlap.config.inputs import Inputs
 from hotlap.config.redaction import ENVIRONMENT, INPUT_FILES, SPACES, dotted
@@ -16,6 +16,27 @@ from hotlap.store.checkpoints import MANIFEST
 from hotlap.store.folder import CONFIG, RunFolder
 
 EVIDENCE = (SPACES, INPUT_FILES)  # these are worth showing only where they differ
+# These change how a run is stored, watched or waited for, and neither what it learns nor how fast.
+INCIDENTAL = re.compile(
+    r"(earlier\.[^.]+\.)?(seed|keep_checkpoints|checkpoint_seconds|tracker|eval_every|eval_episodes|max_restarts|"
+    r"(worker|learner|cluster)_timeout)"
+)
+TASK = ("target", "env", "opponent", "eval_env", ENVIRONMENT, *EVIDENCE)
+
+Value = TypeVar("Value")
+
+
+def essential(settings: Mapping[str, Value]) -> dict[str, Value]:
+    """Return the settings in which the seeds of one experiment agree."""
+    return {key: value for key, value in settings.items() if not INCIDENTAL.fullmatch(key)}
+
+
+def is_of_task(key: str, one_env: bool) -> bool:
+    """Whether a setting can change what a return means, so that runs which differ in it can't be ranked.
+
+    With `one_env`, all runs were evaluated on one target, which may still have got each run's own `env.*` settings.
+    """
+    return key.partition(".")[0] in (("env",) if one_env else TASK)
 
 
 def comparable_settings(folders: Sequence[RunFolder]) -> list[dict[str, Any]]:
@@ -23,13 +44,13 @@ def comparable_settings(folders: Sequence[RunFolder]) -> list[dict[str, Any]]:
 
     Only the folders' YAML and JSON are read, so nothing that a run names is imported.
     """
-    runs = [_settings(folder) | _environment(folder) | _input_files(folder) for folder in folders]
+    runs = [run_settings(folder) | _environment(folder) | _input_files(folder) for folder in folders]
     for number, run in enumerate(runs):
         if run["target"] is None:  # without a digest of its function, a run can't be shown to be like another
             run.setdefault(ENVIRONMENT, f"function {number:012x}")
 
     # A run whose checkpoints were removed has the spaces of its other seeds, if those agree.
-    experiments = [json.dumps(run | {"seed": None}, sort_keys=True) for run in runs]
+    experiments = [json.dumps(essential(run), sort_keys=True) for run in runs]
     spaces = list(map(_spaces, folders))
     for run, experiment, own in zip(runs, experiments, spaces, strict=True):
         known = {each for other, each in zip(experiments, spaces, strict=True) if each and other == experiment}
@@ -38,7 +59,8 @@ def comparable_settings(folders: Sequence[RunFolder]) -> list[dict[str, Any]]:
     return runs
 
 
-def _settings(folder: RunFolder) -> dict[str, Any]:
+def run_settings(folder: RunFolder) -> dict[str, Any]:
+    """Return what config.yaml holds, by dotted key."""
     try:
         return dotted(read_config(folder).model_dump(mode="json", warnings=False))
     except ConfigError as error:

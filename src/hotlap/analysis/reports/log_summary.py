@@ -8,7 +8,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -23,6 +23,11 @@ MAX_LINE_BYTES = 1 << 20
 LARGEST = 1e150  # sums and ranges of larger numbers could overflow, so they count as infinite
 
 Line = Mapping[str, float | None]
+
+
+def is_usable(value: float | None) -> TypeGuard[float]:
+    """Whether a number is there, and is small enough to compute with."""
+    return value is not None and abs(value) < LARGEST
 
 
 def read_log(path: Path) -> Iterator[Line]:
@@ -85,6 +90,7 @@ class LogSummary:
         self._by_seconds = {"return_mean": Series()}
         self.last: Line = {}
         self.evaluation: Line = {}  # the last one
+        self.evaluation_step: float | None = None
         rates, stride = [], 1
         for number, line in enumerate(lines):
             self._add(line)
@@ -101,7 +107,7 @@ class LogSummary:
         return {"step": self.by_step, "seconds": self._by_seconds}[x_name].get(y_name, Series()).points()
 
     def _add(self, line: Line) -> None:
-        finite = {name: value for name, value in line.items() if value is not None and abs(value) < LARGEST}
+        finite = {name: value for name, value in line.items() if is_usable(value)}
         if "step" in finite:
             self.last, step = line, finite["step"]
             for name, value in finite.items():
@@ -109,4 +115,5 @@ class LogSummary:
         if "seconds" in finite and "return_mean" in finite:
             self._by_seconds["return_mean"].add(finite["seconds"], finite["return_mean"])
         if "eval_return_mean" in line:
+            self.evaluation_step = finite.get("step")
             self.evaluation = {name.removeprefix("eval_"): line[name] for name in line if name.startswith("eval_")}

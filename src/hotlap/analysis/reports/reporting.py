@@ -1,78 +1,42 @@
-"""`hotlap report`: runs side by side, on one page that needs nothing else."""
+"""`hotlap report`: runs and sweeps side by side, on one page that needs nothing else."""
 
-import json
-import math
-import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from hotlap.analysis.reports import charts
-from hotlap.analysis.reports.grouping import EVIDENCE, comparable_settings
-from hotlap.analysis.reports.log_summary import Line, LogSummary, read_log
-from hotlap.config.redaction import ENVIRONMENT, Scrubber, distinct, run_names, shown_settings
-from hotlap.deploy.agent import Agent, load_trusting_config
+from hotlap.analysis.reports.experiments import Entry, group_runs
+from hotlap.analysis.reports.grouping import comparable_settings
+from hotlap.analysis.reports.log_summary import Line, read_log
+from hotlap.analysis.reports.page import render_page
+from hotlap.analysis.reports.scores import compare
+from hotlap.analysis.reports.sources import Run, Source, find_sources
+from hotlap.analysis.reports.sweeps import SweepEntry
+from hotlap.analysis.reports.table import table_rows
+from hotlap.config.redaction import Scrubber, run_names
+from hotlap.deploy.agent import load_trusting_config
 from hotlap.errors import ConfigError, HotlapError
 from hotlap.evaluation.scoring import EvalSettings, score_agent
 from hotlap.settings import validate
-from hotlap.store.files import prepare_output, written_atomically
-from hotlap.store.folder import METRICS, PathLike, RunFolder
-
-MAX_RUNS = 500
-LEADING = (
-    ("Training return", "step", "return_mean"),
-    ("Training return", "seconds", "return_mean"),
-    ("Evaluation return", "step", "eval_return_mean"),
-    ("Steps per second", "step", "steps_per_second"),
-)
-UNCHARTED = ("step", "seconds", "compile_seconds", "episodes", "updates")
-
-Run = Agent | PathLike
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One run, of hotlap or of anything else that has such a log."""
-
-    name: str
-    settings: Mapping[str, Any]  # by dotted key
-    log: Iterable[Line]  # which is read once
-    evaluation: Line | None = None  # by default, the last in the log
-
-
-@dataclass(frozen=True)
-class Row:
-    """A run as the page's tables show it."""
-
-    name: str
-    seed: Any
-    log: LogSummary
-    evaluation: Line
-
-    @property
-    def totals(self) -> list[float | None]:
-        last = self.log.last
-        return [last.get("step"), last.get("seconds"), self.log.steps_per_second, last.get("return_mean")]
+from hotlap.store.files import prepare_output
+from hotlap.store.folder import MARKER, METRICS, PathLike, RunFolder
+from hotlap.store.spreadsheets import write_csv
 
 
 def report(
-    *runs: Run | Iterable[Run],
+    *runs: Source | Iterable[Source],
     output: PathLike = "report.html",
+    csv: PathLike | None = None,
     episodes: int | None = None,
     make_env: str | Callable[..., object] | None = None,
     modules: Any = None,
 ) -> Path:
-    """Compare runs on one HTML page: curves over seeds, throughput, evaluations and the settings that differ.
+    """Compare runs on one HTML page: scores with their intervals, curves over seeds, and the settings that differ.
 
     Args:
-        *runs: Run folders or agents, one by one or in a list.
+        *runs: Agents, or the folders of runs, of seeds or of sweeps, one by one or in a list.
         output: The file to write.
+        csv: A file for the table too, with a row for each run and each trial.
         episodes: Evaluate each run for this many episodes first. By default its last logged evaluation is shown.
         make_env: With `episodes`, the environment to evaluate all runs in, as in `evaluate`.
         modules: With `episodes`, the run folders' own encoder, as in `load`.
@@ -80,36 +44,66 @@ def report(
     Returns:
         The path of the page.
     """
-    listed, output = list(_listed(runs)), Path(output).expanduser()
-    if not 0 < len(listed) <= MAX_RUNS:
-        raise ConfigError(f"A report takes from 1 to {MAX_RUNS} runs, not {len(listed)}.")
-    opened = [(RunFolder.open(run.folder if isinstance(run, Agent) else run), run) for run in listed]
-    folders, given = zip(*{folder.path.resolve(): (folder, run) for folder, run in opened}.values(), strict=True)
-    if output.suffix.lower() not in (".html", ".htm") or any(folder.owns(output) for folder in folders):
-        raise ConfigError(f"A report's name ends in .html and is not among a run's own files, unlike '{output}'.")
+    sources = find_sources(runs)
+    found, sweeps = list(sources.runs.values()), list(sources.sweeps.values())
+    folders = [run.folder for run in found]
+    output = _checked_output(output, (".html", ".htm"), folders)
+    csv = None if csv is None else _checked_output(csv, (".csv",), folders)
     if episodes is None and not (make_env is None and modules is None):
         raise ConfigError("make_env and modules are for evaluating the runs, so give episodes too.")
+    if episodes is not None and not found:
+        raise ConfigError("episodes has no effect, as a sweep's trials are not evaluated again and it has no finalist.")
     scoring = None if episodes is None else validate(EvalSettings, {"episodes": episodes})
-    prepare_output(output)
-    names, entries = run_names([folder.path for folder in folders]), []
-    for folder, run, name, settings in zip(folders, given, names, comparable_settings(folders), strict=True):
-        with _scrubbing_errors(folder, settings):
+    for path in filter(None, (output, csv)):
+        prepare_output(path)
+
+    names = iter(
+        run_names([*(each.path for each in folders), *(path for path, _ in sweeps), *sources.missing.values()])
+    )
+    entries = []
+    for run, settings in zip(found, comparable_settings(folders), strict=True):
+        with _scrubbing_errors(run.folder, settings):
             evaluation = None if scoring is None else _evaluate(run, make_env, modules, scoring)
-        entries.append(Entry(name, settings, read_log(folder.path / METRICS), evaluation))
-    write_page(entries, output)
+        entries.append(Entry(next(names), settings, read_log(run.folder.path / METRICS), evaluation, run.trial))
+    sweep_entries = [SweepEntry(path, next(names), record) for path, record in sweeps]
+    write_page(entries, output, sweep_entries, list(names), csv, one_env=make_env is not None)
     return output
 
 
-def _listed(arguments: Iterable[Any]) -> Iterator[Run]:
-    for argument in arguments:
-        for run in argument if isinstance(argument, Iterable) and not isinstance(argument, str) else [argument]:
-            if not isinstance(run, Agent | str | os.PathLike):
-                raise ConfigError(f"A report takes run folders and agents, and got a {type(run).__name__}.")
-            yield run
+def write_page(
+    entries: Sequence[Entry],
+    output: Path,
+    sweeps: Sequence[SweepEntry] = (),
+    missing: Sequence[str] = (),
+    csv: Path | None = None,
+    one_env: bool = False,
+) -> None:
+    """Write the page, and its table to `csv`.
+
+    `missing` names the seeds that have no run. `one_env` says that all were evaluated on the same target.
+    """
+    scrub = Scrubber([*(entry.settings for entry in entries), *(each for one in sweeps for each in one.all_settings)])
+    experiments = group_runs(entries, scrub, one_env)
+    comparison = compare(experiments)
+    summaries = [sweep.summary(scrub(sweep.name)) for sweep in sweeps]
+    render_page(output, experiments, comparison, summaries, list(map(scrub, missing)), scrub)
+    if csv is not None:
+        write_csv(csv, table_rows(experiments, comparison, summaries, scrub))
+
+
+def _checked_output(name: PathLike, suffixes: Sequence[str], reported: Sequence[RunFolder]) -> Path:
+    """Refuse a name that could be that of a run's own file, whether or not the report covers that run."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in suffixes:
+        raise ConfigError(f"The name of this file must end in {suffixes[0]}, unlike '{path}'.")
+    around = [RunFolder(parent) for parent in path.resolve().parents if (parent / MARKER).is_file()]
+    if any(folder.owns(path) for folder in (*reported, *around)):
+        raise ConfigError(f"'{path}' is among a run's own files. Write it somewhere else.")
+    return path
 
 
 def _evaluate(run: Run, make_env: object, modules: Any, scoring: EvalSettings) -> Line:
-    return score_agent(run if isinstance(run, Agent) else load_trusting_config(run, "last", modules), make_env, scoring)
+    return score_agent(run.agent or load_trusting_config(run.folder.path, "last", modules), make_env, scoring)
 
 
 @contextmanager
@@ -119,67 +113,3 @@ def _scrubbing_errors(folder: RunFolder, settings: Mapping[str, Any]) -> Iterato
     except HotlapError as error:  # its message may quote the run's settings
         error.args = (Scrubber([settings])(f"Can't evaluate {folder.path}: {error}"),)
         raise
-
-
-def write_page(entries: Sequence[Entry], output: Path) -> None:
-    """Write the page. Entries whose settings differ only in the seed form a group, which shares a line."""
-    scrub = Scrubber([entry.settings for entry in entries])
-    by_settings: dict[str, list[Row]] = defaultdict(list)
-    for entry in entries:
-        log = LogSummary(entry.name, entry.log)
-        row = Row(scrub(entry.name), entry.settings.get("seed", ""), log, entry.evaluation or log.evaluation)
-        unseeded = {key: value for key, value in entry.settings.items() if key != "seed"}
-        by_settings[json.dumps(unseeded, sort_keys=True)].append(row)
-    groups = list(by_settings.values())
-    order = dict.fromkeys(key for entry in entries for key in entry.settings)
-    experiments = [{key: each[key] for key in order if key in each} for each in map(json.loads, by_settings)]
-    settings = shown_settings(experiments)  # the only form in which settings reach the page
-    differing = {key: values for key, values in settings.items() if len(set(values)) > 1}
-
-    labels = _labels(settings, len(groups))
-    metrics = dict.fromkeys(name for group in groups for row in group for name in row.log.by_step)
-    others = [name for name in metrics if name not in (*UNCHARTED, *(each[2] for each in LEADING))]
-
-    def drawn(wanted: Iterable[tuple[str, str, str]]) -> Iterator[tuple[str, str]]:
-        """Yield each chart's title and SVG as the page is written, so that only one is in memory at a time."""
-        plotter = charts.Plotter(labels)
-        for title, x_name, y_name in wanted:
-            if svg := plotter.chart(x_name, [[row.log.points(x_name, y_name) for row in group] for group in groups]):
-                yield title, svg
-
-    page = _template(scrub).stream(
-        groups=groups,
-        labels=labels,
-        leading=drawn(LEADING),
-        others=drawn((scrub(name), "step", name) for name in others),
-        differing=differing,
-        shared={key: values[:1] for key, values in settings.items() if key not in (*differing, *EVIDENCE)},
-        scores=list(dict.fromkeys(name for group in groups for row in group for name in row.evaluation)),
-        line_style=charts.line_style,
-    )
-    with written_atomically(output) as draft, draft.open("w", encoding="utf-8", errors="replace") as file:
-        file.writelines(page)
-
-
-def _template(scrub: Callable[[str], str]) -> jinja2.Template:
-    pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
-    pages.filters |= {"number": _number, "scrubbed": scrub}
-    return pages.from_string((files("hotlap.analysis.reports") / "report.html").read_text("utf-8"))
-
-
-def _labels(settings: Mapping[str, Sequence[str]], count: int) -> list[str]:
-    """Name each group by what it is, and by up to two more settings that set it apart from others of its kind."""
-    naming = [key for key in ("target", ENVIRONMENT, "algo.name") if key in settings]
-    kinds = [[text for key in naming if (text := settings[key][number]) != "null"] for number in range(count)]
-    labels = []
-    for number, kind in enumerate(kinds):
-        alike = [other for other in range(count) if kinds[other] == kind]
-        apart = [f"{key}={values[number]}" for key, values in settings.items() if len({values[i] for i in alike}) > 1]
-        labels.append(" ".join(filter(None, [*kind, *apart[:2], "…" * (len(apart) > 2)])))
-    return distinct(labels)
-
-
-def _number(value: float | None) -> str:
-    if value is None or not math.isfinite(value):
-        return "-"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"

@@ -1,0 +1,80 @@
+"""The runs and sweeps that a report's arguments stand for."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hotlap.deploy.agent import Agent
+from hotlap.errors import ConfigError
+from hotlap.store.experiments import Seeds, Sweep, finalist_folder, runs_of_seeds, seed_folder
+from hotlap.store.folder import PathLike, RunFolder
+
+MAX_RUNS = 500
+
+Source = Agent | PathLike
+
+
+class Run(NamedTuple):
+    folder: RunFolder
+    agent: Agent | None = None  # if that was given in place of its folder
+    trial: int | None = None  # if it trains the settings of a sweep's trial on a fresh seed
+
+
+@dataclass
+class Sources:
+    """What a report covers. The keys are resolved paths, so a folder that is given twice counts once."""
+
+    runs: dict[Path, Run] = field(default_factory=dict)
+    sweeps: dict[Path, tuple[Path, Sweep]] = field(default_factory=dict)
+    missing: dict[Path, Path] = field(default_factory=dict)  # seeds that have failed or not yet started
+
+    def add(self, source: Source) -> None:
+        if isinstance(source, Agent):
+            self._add_run(source.folder, agent=source)
+        elif Sweep.is_in(path := Path(source).expanduser()):
+            self._add_sweep(path)
+        elif Seeds.is_in(path):
+            self._add_seeds(path)
+        else:
+            self._add_run(path)
+
+    def _add_sweep(self, path: Path) -> None:
+        """Add a sweep and its finalists' runs. All that is shown of its trials is in its record."""
+        sweep = Sweep.read(path)
+        self.sweeps[path.resolve()] = path, sweep
+        for number in range(len(sweep.trials)):
+            if Seeds.is_in(finalist := finalist_folder(path, number)):
+                self._add_seeds(finalist, number)
+
+    def _add_seeds(self, path: Path, trial: int | None = None) -> None:
+        started = runs_of_seeds(path)
+        for run in started.values():
+            self._add_run(run, trial=trial)
+        absent = [seed_folder(path, seed) for seed in Seeds.read(path).seeds if seed not in started]
+        self.missing |= {run.resolve(): run for run in absent}
+
+    def _add_run(self, path: PathLike, agent: Agent | None = None, trial: int | None = None) -> None:
+        folder = RunFolder.open(path)
+        self.runs[folder.path.resolve()] = Run(folder, agent, trial)
+        if len(self.runs) > MAX_RUNS:
+            raise ConfigError(f"A report takes up to {MAX_RUNS} runs, and got more. A sweep's trials don't count.")
+
+
+def find_sources(arguments: Iterable[Any]) -> Sources:
+    sources = Sources()
+    for source in _listed(arguments):
+        sources.add(source)
+    if not (sources.runs or sources.sweeps):
+        reason = "none of the seeds has a run yet" if sources.missing else "no folder was given"
+        raise ConfigError(f"There is nothing to report, as {reason}.")
+    return sources
+
+
+def _listed(arguments: Iterable[Any]) -> Iterator[Source]:
+    for argument in arguments:
+        for source in argument if isinstance(argument, Iterable) and not isinstance(argument, str) else [argument]:
+            if not isinstance(source, Agent | str | os.PathLike):
+                raise ConfigError(f"A report takes folders and agents, and got a {type(source).__name__}.")
+            yield source
