@@ -9,7 +9,7 @@ import torch
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.collect.actor import Actor
-from hotlap.collect.episodes import EpisodeTracker
+from hotlap.collect.episodes import EpisodeTracker, Totals
 from hotlap.data.batch import Batch
 from hotlap.envs.adapters.base import Adapter
 from hotlap.envs.adapters.rsl_rl import RslRlEnv
@@ -59,7 +59,7 @@ class BaseCollector(ABC):
         """
         self.env, self._policy, self._accel, self._seed, self._on_step = env, policy, accel, seed, after_step
         self._horizon, self._segment, self._env_steps = horizon, segment or horizon, 0
-        self.finished: list[float] = []  # the last rollout's episodes: their count, summed return and summed length
+        self.finished = Totals(0, 0, 0)  # of the last rollout
         self.actor, self._noise_stream = Actor(policy, accel), RandomStream(seed, "actions", accel.device)
         self._between_rollouts, self._continues = True, False
         self._latest = first_step = self._reset_env()  # subclasses keep this up to date

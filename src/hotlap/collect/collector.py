@@ -12,6 +12,7 @@ from torch import Tensor
 from hotlap.accel.hardware import using_threads
 from hotlap.collect.actor import BoundStep, Named
 from hotlap.collect.base import BaseCollector
+from hotlap.collect.endings import Endings
 from hotlap.collect.episodes import EpisodeTracker
 from hotlap.data.batch import Batch
 from hotlap.data.joining import OWN_METRICS, apart_from
@@ -39,6 +40,7 @@ class Collector(BaseCollector):
         columns = (self._rollout.reward, self._rollout.terminated, self._rollout.truncated, self._rollout.acted)
         self._outcomes = [cheap_view(column) for column in columns]
         self._episodes = EpisodeTracker(shape[1], device)
+        self._endings = Endings(*shape, device)
         self._noise = torch.zeros(*shape, policy.head.noise_width, device=device)
         self._noise_at = self._noise.unbind()
 
@@ -55,6 +57,7 @@ class Collector(BaseCollector):
     def _fill_rollout(self, generator: torch.Generator) -> None:
         rollout, dropout = self._rollout, self._policy.config.sets.dropout
         rollout.begin()
+        self._endings.begin()
         self._policy.head.fill_noise(self._noise, generator)
         # The next step overwrites the control, which an environment may keep. Adapters make a copy of their own.
         may_keep_control = not isinstance(self.env, Adapter)
@@ -64,6 +67,7 @@ class Collector(BaseCollector):
                 control = _copied(control)
             self._latest = guard.step_env(self.env, control, self._env_steps + t + 1)
             rollout.write_step(t, action, extras, self._latest)
+            self._endings.write_step(t, self._latest)
             drop_elements(rollout.obs_at[t + 1], dropout, generator)  # in the rollout, so that learning sees the same
             self._after_step()
 
@@ -93,16 +97,19 @@ class Collector(BaseCollector):
         lacking = count(bootstraps) - count(bootstraps[cheap_view(final_rows)])  # the rows without a final observation
         averages = [torch.where(rollout.acted, values, torch.nan).nanmean() for values in rollout.metrics.values()]
         with np.errstate(invalid="ignore"):  # An infinite reward is for the guard to report.
-            totals = self._episodes.totals(reward, terminated | truncated, valid)
-        numbers = read_numbers([*totals, safe, lacking, count(valid), *averages])
+            done = terminated | truncated
+            totals, endings = self._episodes.totals(reward, done, valid), self._endings.sums(done)
+        numbers, first = read_numbers([*totals, *endings, safe, lacking, count(valid), *averages]), len(totals)
 
-        safe, lacking, steps, *means = numbers[len(totals) :]
+        safe, lacking, steps, *means = numbers[first + len(endings) :]
         if not safe:
             self._explain(final_rows, final_obs)
         if lacking:
             raise RunError("The environment truncated an episode without giving final_obs.")
         metrics = {name: mean for name, mean in zip(rollout.metrics, means, strict=True) if math.isfinite(mean)}
-        self.finished = numbers[: len(totals)]
+        self.finished = self._endings.totals(numbers[:first], numbers[first : first + len(endings)])
+        if isinstance(self.env, Adapter) and (sums := self.env.info_sums.take()):
+            self.finished = self.finished._replace(sums=sums)
         episodes = self._episodes.report(self.finished)
         return Batch(
             obs=rollout.obs,
@@ -117,7 +124,7 @@ class Collector(BaseCollector):
             final_rows=final_rows,
             final_obs=final_obs,
             steps=int(steps),
-            metrics=episodes | apart_from(OWN_METRICS, metrics),
+            metrics=episodes | apart_from(OWN_METRICS.union(episodes), metrics) if metrics else episodes,
             action_mask=rollout.mask,
             final_action_mask=final_mask,
             memories=memories,

@@ -1,8 +1,9 @@
-"""Episode returns and lengths, kept across rollouts."""
+"""Episode returns, lengths and successes, kept across rollouts."""
 
 import copy
 from collections import deque
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +13,39 @@ from hotlap.data.small_arrays import Array, cheap_view, count, known_to_be_clear
 WINDOW = 100
 
 
+class Totals(NamedTuple):
+    """What a rollout adds to the metrics. These are sums, so that those of several collectors join exactly."""
+
+    episodes: float
+    returns: float
+    lengths: float
+    successes: float = 0
+    judged: float = 0  # This is above 0 if the environment says which episodes succeed.
+    # Where the first three are the task's own scores, these are the episodes and rewards that the learner got.
+    learner_episodes: float = 0
+    learner_returns: float = 0
+    sums: Mapping[str, Sequence[float]] = {}  # the count and the total of each number that is averaged per iteration
+
+
+def joined_totals(parts: Iterable[Totals]) -> Totals:
+    *numbers, each_sums = zip(*parts, strict=True)
+    sums: dict[str, Sequence[float]] = {}
+    for part in each_sums:
+        for name, (number, total) in part.items():
+            before = sums.get(name, (0, 0))
+            sums[name] = [before[0] + number, before[1] + total]
+    return Totals._make([*map(sum, numbers), sums])
+
+
 class EpisodeTracker:
     """Averages returns and lengths over the latest rollouts that together finished WINDOW episodes or more."""
 
     def __init__(self, slots: int, device: torch.device) -> None:
         self._unfinished = torch.zeros(2, slots, dtype=torch.float64, device=device)  # returns and lengths so far
-        self._recent: deque[list[float]] = deque()  # per rollout: episodes, summed return, summed length
-        self._episodes = 0
+        self._recent: deque[list[float]] = deque()  # per rollout: episodes, summed return, summed length, successes
+        self._recent_of_learner: deque[list[float]] = deque()  # per rollout: episodes, summed return
+        self._episodes, self._judged = 0, False
+        self._success_rate: float | None = None
         self._means: dict[str, float | None] = {"return_mean": None, "length_mean": None}
         # This is [slots], and true where the episode in progress is cut short, so not counted.
         self._shortened: Tensor | None = None
@@ -43,21 +70,30 @@ class EpisodeTracker:
             done, finished = done & counted, finished & counted
         return [count(done), *(terms * finished).sum((1, 2))]
 
-    def report(self, totals: list[float]) -> dict[str, float | None]:
-        """Add a rollout's `totals`, which are on the host by now, and return the metrics to log."""
-        if totals[0]:
-            self._episodes += int(totals[0])
-            self._recent.append(totals)
-            while sum(rollout[0] for rollout in self._recent) - self._recent[0][0] >= WINDOW:
-                self._recent.popleft()
+    def report(self, totals: Totals) -> dict[str, float | None]:
+        """Add a rollout's totals, and return the metrics to log."""
+        self._judged |= bool(totals.judged)
+        if totals.episodes or totals.learner_episodes:
+            self._episodes += int(totals.episodes)
+            _slide(self._recent, [totals.episodes, totals.returns, totals.lengths, totals.successes])
+            _slide(self._recent_of_learner, [totals.learner_episodes, totals.learner_returns])
             self._average()
-        return self._means | {"episodes": self._episodes}
+        metrics = self._means | {"episodes": self._episodes}
+        if self._judged:
+            metrics["success_rate"] = self._success_rate
+        for name, (number, total) in totals.sums.items():
+            metrics[name] = total / number
+        return metrics
 
     def _average(self) -> None:
-        self._means = dict.fromkeys(self._means)
+        self._means, self._success_rate = {"return_mean": None, "length_mean": None}, None
         if self._recent:
-            episodes, returns, lengths = map(sum, zip(*self._recent, strict=True))
+            episodes, returns, lengths, successes = map(sum, zip(*self._recent, strict=True))
             self._means = {"return_mean": returns / episodes, "length_mean": lengths / episodes}
+            self._success_rate = successes / episodes
+        if self._recent_of_learner:
+            episodes, returns = map(sum, zip(*self._recent_of_learner, strict=True))
+            self._means["learner_return_mean"] = returns / episodes
 
     def restart(self, shortened: Tensor | None = None) -> None:
         """Forget the episodes in progress. `shortened` [slots] marks the new ones that will be cut short on purpose."""
@@ -66,11 +102,23 @@ class EpisodeTracker:
 
     def state_dict(self) -> dict[str, Any]:
         in_progress = copy.deepcopy({"unfinished": self._unfinished, "shortened": self._shortened})
-        return in_progress | {"recent": list(self._recent), "episodes": self._episodes}
+        recent = {"recent": list(self._recent), "recent_of_learner": list(self._recent_of_learner)}
+        return in_progress | recent | {"episodes": self._episodes, "judged": self._judged}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["unfinished"].shape == self._unfinished.shape:  # or num_envs has changed, and episodes restart
             self.restart(state["shortened"])
             self._unfinished.copy_(state["unfinished"])
-        self._recent, self._episodes = deque(state["recent"]), state["episodes"]
+        # Older checkpoints have only the first three numbers of each rollout, and no successes.
+        self._recent = deque([*rollout, 0][:4] for rollout in state["recent"])
+        self._recent_of_learner = deque(state.get("recent_of_learner", ()))
+        self._episodes, self._judged = state["episodes"], state.get("judged", False)
         self._average()
+
+
+def _slide(window: deque[list[float]], rollout: list[float]) -> None:
+    """Add a rollout's numbers, of which the first counts episodes, and drop those that WINDOW no longer needs."""
+    if rollout[0]:
+        window.append(rollout)
+        while sum(each[0] for each in window) - window[0][0] >= WINDOW:
+            window.popleft()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.collect.base import RESTARTING, position_only
-from hotlap.collect.episodes import EpisodeTracker
+from hotlap.collect.episodes import EpisodeTracker, Totals, joined_totals
 from hotlap.collect.worker import Worker
 from hotlap.data.batch import Batch, Memories
 from hotlap.data.joining import side_by_side
@@ -42,8 +42,8 @@ class Pool:
     def __init__(self, start_workers: Callable[[], WorkerGroup], timeout: float, stopping: Callable[[], bool]) -> None:
         """Workers get `timeout` seconds to close. `stopping` tells whether the run has been asked to stop."""
         self._start_workers, self._timeout, self._stopping = start_workers, timeout, stopping
-        self.finished: list[float] = []  # the last batch's episodes: their count, summed return and summed length
-        self._ready: list[tuple[Batch, list[float]]] | None = None  # collected, and not handed over yet
+        self.finished = Totals(0, 0, 0)  # of the last batch
+        self._ready: list[tuple[Batch, Totals]] | None = None  # collected, and not handed over yet
         self._failure: BaseException | None = None
         self._batches = self._version = 0  # the batches handed over, and that count when weights were last sent
         self._history = CallHistory()
@@ -98,7 +98,7 @@ class Pool:
             raise
         batch = side_by_side(batches, self._accel.device, self._accel.offload)
         batch.version, batch.continues = version, batch.continues and self._continues
-        self.finished = [sum(each) for each in zip(*finished, strict=True)]
+        self.finished = joined_totals(finished)
         episodes = self._episodes.report(self.finished)
         batch.metrics = episodes | batch.metrics | episodes | {"policy_lag": self._batches - version}
         if self._worker_group.restarts is not None:
@@ -135,7 +135,7 @@ class Pool:
         self._worker_group.broadcast(encode(call_method("collect", self._weights)))
         self._version, self._in_flight = self._batches, True
 
-    def _collected(self) -> list[tuple[Batch, list[float]]]:
+    def _collected(self) -> list[tuple[Batch, Totals]]:
         """Wait for each worker's rollout and episode totals, unless they have come already."""
         if self._ready is None:
             self._ready, self._in_flight = list(map(decode, self._worker_group.answers(self._stopping))), False
@@ -160,7 +160,8 @@ class Pool:
             except HotlapError as error:  # the learner is saved all the same, and `next` reports this
                 self._failure = error
         if workers and self._ready and all(worker["env"] is not None for worker in workers):
-            ahead = {"version": self._version, "rollouts": [[asdict(batch), totals] for batch, totals in self._ready]}
+            rollouts = [[asdict(batch), list(totals)] for batch, totals in self._ready]
+            ahead = {"version": self._version, "rollouts": rollouts}
         position = {"env": None, "env_steps": self._batches * self._horizon, "noise": self._batches}
         own = {"workers": workers, "shares": self._shares, "ahead": ahead}
         return position | {"episodes": self._episodes.state_dict()} | own
@@ -173,7 +174,7 @@ class Pool:
         if workers is None or state["shares"] != self._shares:
             workers = [position_only(state)] * self.size
         elif (ahead := state["ahead"]) is not None:
-            self._ready = [(_batch_from(fields), totals) for fields, totals in ahead["rollouts"]]
+            self._ready = [(_batch_from(fields), Totals(*totals)) for fields, totals in ahead["rollouts"]]
             self._version, self._continues = ahead["version"], True
         if self._batches and any(worker["env"] is None for worker in workers):
             logger.warning(RESTARTING.format(""))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hotlap.collect.base import BaseCollector, position_only
-from hotlap.collect.episodes import EpisodeTracker
+from hotlap.collect.episodes import EpisodeTracker, joined_totals
 from hotlap.collect.pool import Pool
 from hotlap.data.batch import Batch
 from hotlap.data.joining import mean_metrics, side_by_side
@@ -42,7 +42,7 @@ class ShardedSource:
         for report in reports:
             if isinstance(report, HotlapError):
                 raise report
-        episodes = self._episodes.report([sum(each) for each in zip(*(report[2] for report in reports), strict=True)])
+        episodes = self._episodes.report(joined_totals(report[2] for report in reports))
         batch.metrics = episodes | mean_metrics([report[:2] for report in reports]) | episodes
         batch.steps_elsewhere = sum(report[1] for report in reports) - batch.steps
         return batch

@@ -10,7 +10,7 @@ from torch import Tensor
 from hotlap.collect.actor import Named
 from hotlap.collect.base import BaseCollector
 from hotlap.collect.collector import Collector
-from hotlap.collect.episodes import EpisodeTracker
+from hotlap.collect.episodes import EpisodeTracker, Totals
 from hotlap.collect.fused import tensor_collector
 from hotlap.data.batch import Batch, Memories
 from hotlap.data.decisions import Arrays, DecisionBuffer
@@ -18,6 +18,7 @@ from hotlap.data.joining import side_by_side
 from hotlap.data.offload import on_device
 from hotlap.data.small_arrays import cheap_view, read_numbers
 from hotlap.envs import guard
+from hotlap.envs.adapters.infos import Sums
 from hotlap.envs.protocol import Control, Env, Step
 from hotlap.envs.tables import Tables
 from hotlap.envs.tensor.env import TensorEnv
@@ -48,8 +49,9 @@ class TurnCollector(BaseCollector):
     def _collect(self, generator: torch.Generator) -> Batch:
         env = self.env
         noises, games, results = self._noises(generator), 0, np.zeros(len(env.results))
+        successes = 0.0
         while self._held.ready <= self._horizon:
-            guard.step_env(env, self._decide(next(noises), generator), self._env_steps + 1)
+            self._view = guard.step_env(env, self._decide(next(noises), generator), self._env_steps + 1)
             self._env_steps += 1
             for slot, returns in env.endings:
                 self._require_finite(slot, returns or ())
@@ -57,8 +59,10 @@ class TurnCollector(BaseCollector):
                 self._states[slot] = 0
                 if returns is not None:
                     games, results = games + 1, results + env.results[:, slot]
+                    successes += 0 if self._view.success is None else float(self._view.success[slot])
             self._after_step()
-        batch = self._batch(self._held.take(self._horizon))
+        judged = games and self._view.success is not None
+        batch = self._batch(self._held.take(self._horizon), {"success_rate": [games, successes]} if judged else {})
         means = dict(zip(env.tables[0].result_names, (results / games).tolist(), strict=True)) if games else {}
         metrics = batch.metrics | means | {"deadlocks": env.deadlocks, "decisions": env.decisions}
         batch = side_by_side([batch], self._accel.device, self._accel.offload)
@@ -102,8 +106,11 @@ class TurnCollector(BaseCollector):
                 rewards = torch.zeros(len(self._valid), dtype=torch.float64).index_fill(0, torch.tensor(slot), each)
                 guard.explain({"reward": rewards}, self._env_steps)
 
-    def _batch(self, arrays: Arrays) -> Batch:
-        """Make a batch of held rows [T + 1, slots, ...], of which the last gives only what follows the batch."""
+    def _batch(self, arrays: Arrays, sums: Sums) -> Batch:
+        """Make a batch of held rows [T + 1, slots, ...], of which the last gives only what follows the batch.
+
+        `sums` has further numbers to log.
+        """
         rows = {name: torch.from_numpy(values) for name, values in arrays.items()}
         obs, mask = {name: rows[f"obs/{name}"] for name in self._policy.groups}, rows.get("mask")
         reward, terminated = rows["reward"][:-1].float(), rows["terminated"][:-1]
@@ -111,7 +118,8 @@ class TurnCollector(BaseCollector):
         if "state" in rows:
             starts = rows["state"][:: self._segment].contiguous()
             memories = Memories(first=rows["first"], starts=starts, final=starts[0, :0])
-        self.finished = read_numbers(self._episodes.totals(*map(cheap_view, (reward, terminated, valid))))
+        episodes, returns, lengths = read_numbers(self._episodes.totals(*map(cheap_view, (reward, terminated, valid))))
+        self.finished = Totals(episodes, returns, lengths, sums=self.env.info_sums.take() | sums)
         return Batch(
             obs=obs,
             action=rows["action"][:-1],

@@ -12,6 +12,7 @@ from torch import Tensor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import keep_freed_memory
 from hotlap.collect import base
+from hotlap.collect.episodes import Totals
 from hotlap.collect.turns import make_collector
 from hotlap.data.batch import Batch
 from hotlap.distributed import heartbeat
@@ -47,7 +48,7 @@ class Worker:
         self._collector = make_collector(self._env, policy, horizon, accelerator, seed, segment, self._server.beat)
         return policy.spec.masked
 
-    def collect(self, weights: list[Tensor]) -> tuple[Batch, list[float]]:
+    def collect(self, weights: list[Tensor]) -> tuple[Batch, Totals]:
         """Collect one rollout with these weights, and return it with the totals of the episodes that ended in it."""
         self._files_read = None
         for own, new in zip(self._weights, weights, strict=True):

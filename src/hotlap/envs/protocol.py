@@ -44,6 +44,20 @@ class Step:
     """Which actions are legal now, as [slots, spec.mask_width] booleans. Give it in every step or in none."""
     final_action_mask: Tensor | None = None
     """The legal actions at `final_obs`. Without it, the mask of the step before stands in."""
+    success: Tensor | None = None
+    """Whether the episode that ended at this step succeeded, [slots]. Other rows are ignored, and None means no.
+
+    From the first step that has it, `success_rate` is reported.
+    """
+    episode_return: Tensor | None = None
+    """The task's own return [slots], which is reported in place of the summed rewards. See `episode_length`."""
+    episode_length: Tensor | None = None
+    """The length [slots] of the task's own episode that ended at this step, and 0 where none did.
+
+    It is for an environment that reshapes rewards, or cuts one game into several episodes for the learner. Give it with
+    `episode_return`, in every step or in none. It then decides where an episode ends for every score, in valid rows and
+    invalid ones alike, while learning goes by `reward`, `terminated` and `truncated`.
+    """
 
     @classmethod
     def first(cls, obs: Observations, valid: Tensor | None = None, action_mask: Tensor | None = None) -> Self:

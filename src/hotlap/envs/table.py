@@ -45,6 +45,10 @@ class Table(ABC):
     def results(self, seat: int) -> Sequence[float]:
         """Return a seat's number for each of `result_names`, once the game is over."""
 
+    def info(self, seat: int) -> Mapping[str, Any] | None:
+        """Return a seat's latest info. Its numbers are logged at the seat's decisions, and at the game's end."""
+        return None
+
     def forced_move(self) -> Any:
         """Return a move that is no decision, and is made without asking anyone, or None if there is a choice."""
         return None

@@ -12,6 +12,7 @@ import torch
 from hotlap.distributed.heartbeat import beat
 from hotlap.distributed.messages import decode, encode_by_reference
 from hotlap.envs.adapters.base import Adapter, native_actions
+from hotlap.envs.adapters.infos import numbers_in
 from hotlap.envs.calls import CallHistory, call_each, encode_call
 from hotlap.envs.layouts import row_of
 from hotlap.envs.protocol import Control, Step
@@ -146,6 +147,8 @@ class Tables(Adapter):
                 if not self._unasked[slot]:  # what comes before a seat's first decision is paid after it
                     self._pay(slot, returns[learner])
                 self.earned[slot], self._unasked[slot] = returns[table.seat], 0
+                if info := table.info(table.seat):
+                    self._note_info(slot, numbers_in(info), ended=False)
                 return True
 
     def _show(self, slot: int) -> bool:
@@ -188,9 +191,12 @@ class Tables(Adapter):
             returns, alone = list(table.returns()), self.bot is not None or self.network is not None
             self._pay(slot, returns[learner])
             self._terminated[slot] = True
-            self.results[:, slot] = np.mean(
-                [table.results(each) for each in ([learner] if alone else range(table.seats))], 0
-            )
+            seats, successes = [learner] if alone else range(table.seats), 0.0
+            self.results[:, slot] = np.mean([table.results(each) for each in seats], 0)
+            for seat in seats:
+                self._note_info(slot, numbers_in(table.info(seat)), ended=True)
+                successes += self._success[slot]
+            self._success[slot] = successes / len(seats)
             self.endings.append(Ending(slot, returns))
             if self._on_end is not None:
                 self._on_end(table, learner)

@@ -1,6 +1,7 @@
 """The one training loop: collect, update, log, and now and then save."""
 
 import copy
+import logging
 import shlex
 import signal
 import time
@@ -19,6 +20,7 @@ from hotlap.config.run_config import RunConfig
 from hotlap.data.batch import Batch
 from hotlap.deploy.agent import require_masks
 from hotlap.distributed.messages import decode
+from hotlap.envs.adapters import infos
 from hotlap.envs.calls import encode_call
 from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError, HotlapError, RunError
@@ -29,8 +31,11 @@ from hotlap.store.state import split_state
 from hotlap.training.display import Display
 from hotlap.training.signals import StopRequest
 
+logger = logging.getLogger(__name__)
+
 MAX_EMPTY_BATCHES = 1000
 MAX_SKIPPED_IN_A_ROW = 50
+MAX_INFO_NAMES = 100
 
 # The names that hotlap's sources and evaluations log.
 COLLECTED = {"return_mean", "length_mean", "episodes", "policy_lag", "restarts", "deadlocks", "decisions"}
@@ -71,6 +76,7 @@ class Progress:
     eval_env_changes: int = 0  # Scores from before such a change can't be compared with later ones.
     called_envs: bool = False
     callback_state: dict[str, Any] = field(default_factory=dict)
+    info_names: list[str] = field(default_factory=list)  # the numbers of `info` that have been logged
 
 
 class Loop:
@@ -97,6 +103,8 @@ class Loop:
         self._untimed_seconds = 0.0
         self._learned_names = set(algorithm.late_metrics)
         self._logged: dict[str, float] = {}  # These are the numbers that callbacks have logged for the next line.
+        self._admitted: set[str] = set()  # the source's names that are known to be within MAX_INFO_NAMES
+        self._warned_of_names = False
 
     def restore(self, checkpoint: Checkpoint, prepare_envs: Callable[[], None] = lambda: None) -> None:
         """Go back to a checkpoint on all learners.
@@ -323,7 +331,23 @@ class Loop:
                 "steps_per_second": steps / (clock - before),
                 "compile_seconds": compiler.seconds,
             }
-            yield own | self._named_apart(own, batch.metrics, learned)
+            yield own | self._named_apart(own, self._within_limit(batch.metrics), learned)
+
+    def _within_limit(self, collected: Metrics) -> Metrics:
+        """Keep the first MAX_INFO_NAMES names from `info`, as an environment may make up new ones without end."""
+        if collected.keys() <= self._admitted:
+            return collected
+        logged = self.progress.info_names
+        for name in collected:
+            if name.startswith(infos.PREFIX) and name not in logged:
+                if len(logged) >= MAX_INFO_NAMES:
+                    if not self._warned_of_names:
+                        logger.warning(f"Only the first {MAX_INFO_NAMES} names in `info` are logged, and not {name}.")
+                    self._warned_of_names = True
+                    continue
+                logged.append(name)
+            self._admitted.add(name)
+        return {name: value for name, value in collected.items() if name in self._admitted}
 
     def _named_apart(self, own: Metrics, collected: Metrics, learned: Metrics) -> dict[str, float | None]:
         """Join the source's and the algorithm's metrics. A user's that has one of hotlap's names gets a prefix.

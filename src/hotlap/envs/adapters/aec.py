@@ -37,6 +37,7 @@ class AECTable(Table):
     def __init__(self, env: Any) -> None:
         self.env, self.unwrapped, names = env, env.unwrapped, alike_agents(env)
         self._seat_of, self.seats = {name: seat for seat, name in enumerate(names)}, len(names)
+        self._names = names
         self.observation_space, self.action_space = env.observation_space(names[0]), env.action_space(names[0])
         width = spec_from_spaces(self.observation_space, self.action_space, 1).mask_width
         self.mask_key = observed_mask(self.observation_space, width)
@@ -48,6 +49,7 @@ class AECTable(Table):
     def start(self, seed: int) -> None:
         self.env.reset(seed=seed >> 33)  # NumPy's old generator takes 32 bits
         self._returns = [0.0] * self.seats
+        self._infos_of_ended: dict[int, Any] = {}  # PettingZoo forgets an agent that leaves.
         self._find_seat()
 
     def observe(self) -> tuple[Any, Mapping[str, Any]]:
@@ -67,6 +69,9 @@ class AECTable(Table):
         """Return whether the seat won, which takes a return above all others'."""
         return [all(self._returns[seat] > other for each, other in enumerate(self._returns) if each != seat)]
 
+    def info(self, seat: int) -> Mapping[str, Any] | None:
+        return self._infos_of_ended.get(seat) or self.env.infos.get(self._names[seat])
+
     def render(self) -> Any:
         return self.env.render()
 
@@ -80,6 +85,7 @@ class AECTable(Table):
             playing = [name for name in env.agents if not (env.terminations.get(name) or env.truncations.get(name))]
             if not playing or env.agent_selection in playing or env.agent_selection not in env.agents:
                 break
+            self._infos_of_ended[self._seat(env.agent_selection)] = env.infos.get(env.agent_selection)
             env.step(None)
         self.over = not playing
         self.seat = self._seat(env.agent_selection) if playing and env.agent_selection in playing else None

@@ -8,7 +8,9 @@ import gymnasium
 import numpy as np
 import torch
 
+from hotlap.envs.adapters.infos import SUCCESS, InfoSums
 from hotlap.envs.adapters.mask_sources import observed_mask
+from hotlap.envs.adapters.true_scores import restore_totals, running_totals
 from hotlap.envs.adapters.wrappers import clipping_bounds
 from hotlap.envs.calls import call_each
 from hotlap.envs.layouts import nested, parts_of
@@ -121,6 +123,9 @@ class Adapter(Env):
         self._takes_masks = self.spec.mask_width > 0
         self._mask_key = observed_mask(observations, self.spec.mask_width)
         self._masked = self._started = False
+        self.info_sums = InfoSums()
+        self._success = np.zeros(slots, np.float32)  # of each slot's latest episode
+        self._scores: np.ndarray | None = None  # [2, slots]: the step's `episode_return` and `episode_length`
 
     @property
     def unrounded(self) -> Mapping[str, np.ndarray]:
@@ -133,6 +138,24 @@ class Adapter(Env):
     def _first_step(self) -> Step:
         self._started = True
         return Step.first(self._step.obs, self._step.valid, self._step.action_mask)
+
+    def _give_true_scores(self) -> np.ndarray:
+        """Make every step carry the task's own returns and lengths, and return the array [2, slots] that holds them."""
+        self._scores = np.zeros((2, self.spec.slots))
+        self._step.episode_return, self._step.episode_length = torch.from_numpy(self._scores)
+        return self._scores
+
+    def _give_success(self) -> None:
+        if self._step.success is None:
+            self._step.success = torch.from_numpy(self._success)
+
+    def _note_info(self, slot: int, numbers: Mapping[str, float], ended: bool) -> None:
+        """Count the numbers of a slot's `info`. If its episode has ended, they say whether that was a success."""
+        self.info_sums.add(numbers)
+        if SUCCESS in numbers:
+            self._give_success()
+        if ended:
+            self._success[slot] = abs(numbers.get(SUCCESS, 0)) > 0
 
     def _observe(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
         self._obs.write(slot, obs)
@@ -161,11 +184,15 @@ class Adapter(Env):
 
     def state_dict(self) -> dict[str, Any] | None:
         states = [saved_state(env) for env in self.wrapped]
-        return None if any(state is None for state in states) else {"envs": states}
+        if any(state is None for state in states):
+            return None
+        return {"envs": states} | ({} if self._scores is None else {"totals": [*map(running_totals, self.wrapped)]})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for env, saved in zip(self.wrapped, state["envs"], strict=True):
             env.load_state_dict(saved)
+        for env, totals in zip(self.wrapped, state.get("totals", ()), strict=False):
+            restore_totals(env, totals)
 
     def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         return call_each(self.wrapped, name, args, kwargs)

@@ -8,9 +8,13 @@ from typing import Any
 from hotlap.envs.adapters.gym import GymVectorEnv
 from hotlap.errors import ConfigError
 
+BOOKKEEPING = ("env_id", "players", "elapsed_step")
+
 
 class EnvPool(GymVectorEnv):
     """A pool that hotlap makes. It takes its seed only when it is made, so each reset makes a new one."""
+
+    bookkeeping = BOOKKEEPING
 
     def __init__(self, make_pool: Callable[[int], Any]) -> None:
         self._make_pool = make_pool
@@ -26,6 +30,8 @@ class EnvPool(GymVectorEnv):
 
 class SeededPool(GymVectorEnv):
     """A pool from a user's factory, which keeps the seed that it was made with."""
+
+    bookkeeping = BOOKKEEPING
 
     def _reset_all(self, seed: int) -> tuple[Any, Any]:
         return self.wrapped[0].reset()

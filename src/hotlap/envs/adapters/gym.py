@@ -11,7 +11,16 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from hotlap.distributed.outcomes import answers_in
 from hotlap.envs.adapters.base import Adapter, native_actions
+from hotlap.envs.adapters.infos import FINAL, SUCCESS, columns_in, numbers_in
 from hotlap.envs.adapters.mask_sources import INFO_NAMES, NO_INFO, MaskFinder
+from hotlap.envs.adapters.true_scores import (
+    SCORE,
+    Scorekeeper,
+    keep_scores_of_copy,
+    recorded_keys,
+    recorders_in,
+    watch_vector_recorder,
+)
 from hotlap.envs.adapters.vector_copies import prepare_copy
 from hotlap.envs.adapters.wrappers import in_each_copy
 from hotlap.envs.calls import call_copy, call_each, encode_call_for_children, find_method
@@ -22,29 +31,39 @@ from hotlap.envs.spec import MASK
 from hotlap.errors import ConfigError, RunError
 from hotlap.ops.global_generators import seed_generators
 
-# The next obs and info, the reward, terminated, truncated, and a truncated episode's last obs and info.
-Outcome = tuple[Any, Any, Any, bool, bool, Any]
+# The next obs and info, the reward, terminated, truncated, a truncated episode's last obs and info, the numbers in the
+# step's info, and the return and length of the task's own episode if that ended. The last three may be None.
+Outcome = tuple[Any, Any, Any, bool, bool, Any, Any, Any]
 FINAL_OBS = ("final_obs", "final_observation")  # the second is from before Gymnasium 1.0
 
 
 class SingleEnv:
-    """One Gymnasium environment, which restarts as soon as its episode ends. Of `info`, only the mask is passed on.
+    """One Gymnasium environment, which restarts as soon as its episode ends.
 
-    The rest is never read, and might not survive the way back from a subprocess.
+    Of `info`, only the mask and the numbers are passed on. The rest might not survive the way back from a subprocess.
     """
 
     def __init__(self, env: gymnasium.Env, mask_width: int) -> None:
         self.env: Any = env
         self._masks = MaskFinder(env, env.observation_space, env.action_space, mask_width)
+        self._scorekeeper = Scorekeeper(env) if recorders_in(env) else None
+        self._unlogged = recorded_keys(env)
 
     def reset(self, seed: int | None = None) -> tuple[Any, Mapping[str, Any]]:
-        given: Any = self.env.reset() if seed is None else self.env.reset(seed=seed)
+        return self._restart(seed)[:2]
+
+    def _restart(self, seed: int | None) -> tuple[Any, Mapping[str, Any], Any]:
+        """Return the first observation and mask, and the score of the task's episode if the reset has ended one."""
+        reset = self.env.reset if seed is None else partial(self.env.reset, seed=seed)
+        given: Any = reset() if self._scorekeeper is None else self._scorekeeper.reset(reset)
         if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[1], Mapping | None)):
             raise RunError(f"The environment's reset must return (observation, info), not this {type(given).__name__}.")
-        return given[0], self._masks.as_info(given[1])
+        return given[0], self._masks.as_info(given[1]), given[1].get(SCORE) if given[1] else None
 
     def step(self, action: Any) -> Outcome:
-        given: Any = self.env.step(action)
+        given: Any = (
+            self.env.step(action) if self._scorekeeper is None else self._scorekeeper.step(self.env.step, action)
+        )
         if not isinstance(given, (tuple, list)) or len(given) != 5:
             raise RunError("The environment's step must return five values: obs, reward, terminated, truncated, info.")
         obs, reward, terminated, truncated, info = given
@@ -52,12 +71,15 @@ class SingleEnv:
             if reward.size != 1:
                 raise RunError(f"The environment's reward must be one number, not an array of shape {reward.shape}.")
             reward = reward.item()
+        numbers = numbers_in(info, self._unlogged) if info else None
+        score = info.get(SCORE) if self._scorekeeper is not None and info else None
         if not (terminated or truncated):
-            return obs, self._masks.as_info(info), reward, False, False, None
+            return obs, self._masks.as_info(info), reward, False, False, None, numbers, score
         terminated, truncated = bool(terminated), bool(truncated)
         # The reset may overwrite the last observation and mask.
         final = copy.deepcopy((obs, self._masks.as_info(info, ask=not terminated))) if truncated else None
-        return *self.reset(), reward, terminated, truncated, final
+        obs, mask, cut_short = self._restart(None)
+        return obs, mask, reward, terminated, truncated, final, numbers, cut_short if score is None else score
 
 
 class GymEnvs(Adapter):
@@ -69,6 +91,8 @@ class GymEnvs(Adapter):
                 raise ConfigError(f"The environment needs an `{kind}`, from gymnasium.spaces.")
         super().__init__(envs, envs[0].observation_space, envs[0].action_space, len(envs))
         self._singles = [SingleEnv(env, self.spec.mask_width) for env in envs]
+        if all(map(recorders_in, envs)):
+            self._give_true_scores()
 
     def reset(self, seed: int) -> Step:
         for slot, (obs, info) in enumerate(self._reset_each(range(seed, seed + self.spec.slots))):
@@ -82,10 +106,17 @@ class GymEnvs(Adapter):
             actions = [row_of(actions, slot) for slot in range(self.spec.slots)]
         self._terminated.fill(False)
         self._truncated.fill(False)
+        if (scores := self._scores) is not None:
+            scores.fill(0)
         for slot, outcome in enumerate(self._step_each(actions)):
-            obs, info, self._reward[slot], terminated, truncated, final = outcome
+            obs, info, self._reward[slot], terminated, truncated, final, numbers, score = outcome
             if terminated or truncated:
                 self._terminated[slot], self._truncated[slot] = terminated, truncated
+                self._note_info(slot, numbers or NO_INFO, ended=True)
+            elif numbers:
+                self._note_info(slot, numbers, ended=False)
+            if score is not None and scores is not None:
+                scores[:, slot] = score
             if final is not None:
                 self._observe_final(slot, *final)
             self._observe(slot, obs, info)
@@ -102,6 +133,8 @@ class GymEnvs(Adapter):
 class GymVectorEnv(Adapter):
     """A Gymnasium `VectorEnv`, in any of its three autoreset modes."""
 
+    bookkeeping: tuple[str, ...] = ("env_id",)  # keys of `info` that are not logged
+
     def __init__(self, env: VectorEnv) -> None:
         super().__init__([env], env.single_observation_space, env.single_action_space, env.num_envs)
         # The attribute comes first, because some Gymnasium releases share one metadata dict between instances.
@@ -111,6 +144,13 @@ class GymVectorEnv(Adapter):
         width, same_step = self.spec.mask_width, self._mode is AutoresetMode.SAME_STEP
         self._has_copies = bool(width or same_step) and any(in_each_copy(env, partial(prepare_copy, width, same_step)))
         self._masks = MaskFinder(env, env.single_observation_space, env.single_action_space, width)
+        keys_of_copies = in_each_copy(env, recorded_keys)
+        self._unlogged = {SCORE, *FINAL, *self.bookkeeping, *recorded_keys(env)}.union(*keys_of_copies)
+        if keys_of_copies and all(keys_of_copies):
+            in_each_copy(env, keep_scores_of_copy)
+            self._give_true_scores()
+        elif recorders := recorders_in(env):
+            watch_vector_recorder(recorders[-1], self._give_true_scores())
 
     def reset(self, seed: int) -> Step:
         self._valid[:] = True
@@ -118,12 +158,18 @@ class GymVectorEnv(Adapter):
         return self._first_step()
 
     def step(self, action: Control) -> Step:
+        if self._scores is not None:
+            self._scores.fill(0)
         outcome = self.wrapped[0].step(native_actions(self.spec, action))
         obs, self._reward[:], self._terminated[:], self._truncated[:], info = outcome
         self._observe_all(obs, info)
         done = self._terminated | self._truncated
         if self._mode_is_assumed and any(key in info for key in FINAL_OBS):
             self._mode = AutoresetMode.SAME_STEP
+        if info:
+            self._read_info(info, done)
+        elif self._step.success is not None:
+            self._success[done] = 0
         if self._mode is AutoresetMode.NEXT_STEP:
             self._valid[:] = ~done  # the slot's next step only resets it
         self._step.final_obs = self._finish_episodes(obs, info, done) if np.count_nonzero(done) else None
@@ -160,6 +206,37 @@ class GymVectorEnv(Adapter):
         elif self._masked:
             self._mask[rows] = True
 
+    def _read_info(self, info: Any, done: np.ndarray) -> None:
+        """Count the numbers of the slots that really stepped, and note the scores and successes of ended episodes."""
+        columns = columns_in(info, self.spec.slots, self._unlogged)
+        if isinstance(info, Mapping) and (final := info.get("final_info")) is not None:
+            # In the rows that were reset within this step, the rest of `info` is the reset's.
+            restarted, last = info.get("_final_info", done), columns_in(final, self.spec.slots, self._unlogged)
+            if SUCCESS in columns:  # A vector wrapper has no other place for it.
+                last.setdefault(SUCCESS, columns[SUCCESS])
+            columns = {
+                name: np.where(restarted, last.get(name, np.nan), columns.get(name, np.nan)) for name in columns | last
+            }
+            self._read_scores(final)
+        self._read_scores(info)
+        self.info_sums.add_columns(columns, self._valid)
+        if SUCCESS in columns:
+            self._give_success()
+        if self._step.success is not None:
+            np.copyto(self._success, np.abs(columns.get(SUCCESS, 0)) > 0, where=done)
+
+    def _read_scores(self, info: Any) -> None:
+        """Take the scores that the copies have put in `info`, which a wrapper may have made a list of dicts."""
+        if self._scores is None:
+            return
+        if not isinstance(info, Mapping):
+            for slot, row in enumerate(info):
+                for each in (row, row.get("final_info")) if row else ():
+                    if each and SCORE in each:
+                        self._scores[:, slot] = each[SCORE]
+        elif SCORE in info:
+            np.copyto(self._scores, info[SCORE].T, where=info[SCORE][:, 1] > 0)
+
     def _mask_info(self, info: Mapping[str, Any], ask: bool = True) -> Mapping[str, Any]:
         if self._mask_key:
             return NO_INFO
@@ -178,6 +255,7 @@ class GymVectorEnv(Adapter):
             self._final_obs.write(slice(None), obs)
             obs, info = self.wrapped[0].reset(options={"reset_mask": done})
             self._observe_all(obs, info, rows=done)
+            self._read_scores(info)
         elif self._truncated.any():
             self._read_final_obs(obs, info)
         return self._final_obs.tensors

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.envs.adapters.base import Adapter, native_actions
+from hotlap.envs.adapters.infos import numbers_in
 from hotlap.envs.adapters.mask_sources import MaskFinder
 from hotlap.envs.layouts import row_of
 from hotlap.envs.protocol import Control, Step
@@ -57,6 +58,8 @@ class ParallelEnvs(Adapter):
                 self._reward[slot], self._truncated[slot] = np.sum(rewards.get(name, 0)), truncated.get(name, False)
                 # An agent that vanishes unannounced has ended too.
                 self._terminated[slot] = terminated.get(name) or not (name in staying or self._truncated[slot])
+                if (given := (infos or {}).get(name)) or name not in staying:
+                    self._note_info(slot, numbers_in(given), ended=name not in staying)
                 if self._truncated[slot]:
                     # An agent that has left may be unknown to the environment's mask method.
                     info = self._masks[number].as_info((infos or {}).get(name), name, ask=name in env.agents)

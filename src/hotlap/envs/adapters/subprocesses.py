@@ -20,6 +20,7 @@ from hotlap.distributed.requests import call_method
 from hotlap.distributed.serving import Server
 from hotlap.envs.adapters.base import saved_state
 from hotlap.envs.adapters.gym import GymEnvs, Outcome, SingleEnv
+from hotlap.envs.adapters.true_scores import restore_totals, running_totals
 from hotlap.envs.calls import call_copy, encode_call_for_children
 from hotlap.ops.global_generators import generator_states, restore_generators, seed_generators
 
@@ -54,12 +55,15 @@ class SubprocessEnvs(GymEnvs):
     def state_dict(self) -> dict[str, Any] | None:
         if not self._processes.idle:  # a step failed or was interrupted
             return None
-        states, generators = zip(*self._ask("save"), strict=True)
-        return None if any(state is None for state in states) else {"envs": [*states], "generators": [*generators]}
+        states, generators, totals = map(list, zip(*self._ask("save"), strict=True))
+        if any(state is None for state in states):
+            return None
+        return {"envs": states, "generators": generators} | ({} if self._scores is None else {"totals": totals})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # Copies that were saved without subprocesses had no generators of their own.
-        self._ask("load", state["envs"], state.get("generators", [None] * self.spec.slots))
+        nothing = [None] * self.spec.slots
+        self._ask("load", state["envs"], state.get("generators", nothing), state.get("totals", nothing))
 
     def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         return answers_in(self._ask("call", [encode_call_for_children(name, args, kwargs)] * self.spec.slots))
@@ -86,11 +90,13 @@ class _HostedCopy(SingleEnv):
         seed_generators(seed)
         return self.reset(seed)
 
-    def save(self) -> tuple[Any, dict[str, Any]]:
-        return saved_state(self.env), generator_states()
+    def save(self) -> tuple[Any, dict[str, Any], list[Any]]:
+        return saved_state(self.env), generator_states(), running_totals(self.env)
 
-    def load(self, state: Any, generators: dict[str, Any] | None) -> None:
+    def load(self, state: Any, generators: dict[str, Any] | None, totals: list[Any] | None) -> None:
         self.env.load_state_dict(state)
+        if totals is not None:
+            restore_totals(self.env, totals)
         if generators is not None:
             restore_generators(generators)
 
