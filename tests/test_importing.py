@@ -9,8 +9,7 @@ from hotlap.importing import quick_imports
 @pytest.mark.parametrize("frozen", [True, False])
 def test_the_garbage_collector_is_left_as_the_program_set_it_even_if_an_import_fails(enabled, frozen):
     (gc.enable if enabled else gc.disable)()
-    if frozen:
-        gc.freeze()
+    (gc.freeze if frozen else gc.unfreeze)()
     try:
         with pytest.raises(ImportError), quick_imports():
             assert not gc.isenabled()
@@ -18,4 +17,4 @@ def test_the_garbage_collector_is_left_as_the_program_set_it_even_if_an_import_f
         assert (gc.isenabled(), gc.get_freeze_count() > 0) == (enabled, frozen)
     finally:
         gc.enable()
-        gc.unfreeze()
+        gc.freeze()  # as conftest.py had it
