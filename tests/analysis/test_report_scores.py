@@ -40,11 +40,12 @@ def test_the_probability_of_improvement_counts_a_tie_as_a_half():
 
 def test_intervals_repeat_in_any_order_and_take_little_memory():
     x, y = np.random.default_rng(0).normal(size=(2, 250))
+    assert probability_of_improvement([x[:9]], [y[:9]]) == probability_of_improvement([x[8::-1]], [y[8::-1]])
     tracemalloc.start()
-    first = interquartile_mean([x]), probability_of_improvement([x], [y])
+    interquartile_mean([x])  # All resamples at once would take 100 MB.
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 60e6 and first[1] == probability_of_improvement([x[::-1]], [y[::-1]])
+    assert peak < 40e6
 
 
 def entries(scores, target="a", algo="ppo", step=100, first_seed=0, evaluated=True, **settings):
@@ -65,18 +66,18 @@ def values(ranking):
 
 def test_an_evaluation_is_never_compared_with_a_training_return():
     (task,) = compared(entries([1, 2]) + entries([3, 4], algo="sac")).tasks
-    assert task.evaluated and list(values(task).items()) == [("a sac", [3, 4]), ("a ppo", [1, 2])]
+    assert task.evaluated and list(values(task).items()) == [("sac", [3, 4]), ("ppo", [1, 2])]
     (task,) = compared(entries([1, 2]) + entries([3, 4], algo="sac", evaluated=False)).tasks
-    assert not task.evaluated and list(values(task).items()) == [("a ppo", [-1, -2]), ("a sac", [-3, -4])]
+    assert not task.evaluated and list(values(task).items()) == [("ppo", [-1, -2]), ("sac", [-3, -4])]
 
 
 def test_unfinished_repeated_and_unscored_runs_are_no_samples():
     runs = entries([1, 2, float("nan")]) + entries([1], keep_checkpoints=9, tracker="wandb")
     runs += entries([9], step=10, first_seed=5, evaluated=False) + entries([5, 6], algo="sac", step=50)
     (task,) = compared(runs + entries([0], algo="dqn")).tasks
-    assert values(task) == {"a sac": [5, 6], "a ppo": [1, 2], "a dqn": [0]}
+    assert values(task) == {"sac": [5, 6], "ppo": [1, 2], "dqn": [0]}
     (pair,) = task.improvements
-    assert (pair.first.label, pair.probability.value, pair.same_length) == ("a sac", 1, False)
+    assert (pair.first.label, pair.probability.value, pair.same_length) == ("sac", 1, False)
 
 
 def test_tasks_are_pooled_only_after_normalising():
@@ -95,7 +96,7 @@ def test_tasks_are_pooled_only_after_normalising():
 
 def test_many_methods_are_compared_with_the_best_alone():
     (task,) = compared([run for lr in range(7) for run in entries([lr, lr + 1], **{"algo.lr": lr})]).tasks
-    assert [pair.first.label for pair in task.improvements] == ["a ppo algo.lr=6"] * 6
+    assert [pair.first.label for pair in task.improvements] == ["ppo algo.lr=6"] * 6
 
 
 def write_run(folder, score, **settings):

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from hotlap.analysis.deadline import Deadline, Overdue
+from hotlap.analysis.one_run import target_of_one_run
 from hotlap.config.configuring import configure
 from hotlap.envs.adapters.rsl_rl import RslRlEnv
 from hotlap.envs.checks.findings import Finding, Findings, Recording, unbounded_actions
@@ -66,6 +67,7 @@ def check(target: PathLike | Callable[..., object], **settings: Any) -> CheckRep
 
 def check_target(target: object, settings: Mapping[str, Any]) -> CheckReport:
     """Do the work of `check`, with the settings in a dict, as the command line has them."""
+    target = target_of_one_run("check", target, settings)
     limits = validate(Limits, {key: value for key, value in settings.items() if key == "timeout"})
     others = {key: value for key, value in settings.items() if key != "timeout"}
     description, findings, deadline = list[str](), Findings(), Deadline(limits.timeout)

@@ -14,6 +14,7 @@ import gymnasium
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Compiler
 from hotlap.accel.hardware import using_threads
+from hotlap.analysis.one_run import target_of_one_run
 from hotlap.analysis.profile_report import STAGES, Profile, advise
 from hotlap.analysis.stopwatch import Stopwatch
 from hotlap.collect.fused import FusedCollector
@@ -74,6 +75,7 @@ def profile_target(target: object, settings: Mapping[str, Any], seconds: float, 
     if not (isinstance(seconds, numbers.Real) and math.isfinite(seconds) and seconds > 0):
         raise ConfigError(f"seconds must be a positive number, not {seconds!r}.")
     trace = None if trace is None else Path(trace).expanduser()
+    target = target_of_one_run("profile", target, settings)
     given, source, modules, _ = configure(target, settings)
     source.inputs = repeated_inputs(target, settings)
     if trace is not None:

@@ -43,6 +43,7 @@ class Row:
 class Experiment:
     number: int  # It chooses the colour.
     label: str
+    prefix: str  # It names the trial of a sweep that this repeats, and starts the label.
     rows: list[Row]
     task: Texts  # These settings decide what a return means.
     method: Texts  # These are the others that can change what is learned.
@@ -61,8 +62,8 @@ def group_runs(entries: Sequence[Entry], scrub: Callable[[str], str], one_env: b
     for number, (rows, texts, label) in enumerate(zip(groups, settings, labels(settings), strict=True)):
         task = {key: text for key, text in texts.items() if is_of_task(key, one_env)}
         method = {key: text for key, text in texts.items() if key not in task}
-        trial = next((f"trial {row.trial}: " for row in rows if row.trial is not None), "")
-        experiments.append(Experiment(number, trial + label, rows, task, method))
+        prefix = next((f"trial {row.trial}: " for row in rows if row.trial is not None), "")
+        experiments.append(Experiment(number, prefix + label, prefix, rows, task, method))
     return experiments
 
 

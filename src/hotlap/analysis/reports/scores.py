@@ -81,12 +81,12 @@ def _rank_on_task(label: str, experiments: Sequence[Experiment]) -> Ranking:
     """Rank by evaluation if every run that counts has one, and otherwise all by their training return."""
     counted = [_counted(experiment.rows) for experiment in experiments]
     evaluated = all("return_mean" in row.evaluation for rows in counted for row in rows)
-    results = []
-    for experiment, rows in zip(experiments, counted, strict=True):
+    results, names = [], labels([experiment.method for experiment in experiments])
+    for experiment, name, rows in zip(experiments, names, counted, strict=True):
         if scores := _scores(rows, evaluated):
             values = [score.value for score in scores]
             mean = Interval(*estimate_mean(values))
-            results.append(Result(experiment.label, experiment, [scores], interquartile_mean([values]), mean))
+            results.append(Result(experiment.prefix + name, experiment, [scores], interquartile_mean([values]), mean))
     return _ranking(label, results, evaluated)
 
 

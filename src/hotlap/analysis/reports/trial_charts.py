@@ -59,7 +59,7 @@ def _place_numbers(axes: Axes, x: np.ndarray) -> np.ndarray:
 
 def _place_choices(axes: Axes, texts: Sequence[str]) -> tuple[np.ndarray, dict[str, str]]:
     """Give each choice a column. Return each trial's x, and the text of each label by its id."""
-    ordered = sorted(set(texts), key=lambda text: (math.inf if (value := as_number(text)) is None else value, text))
+    ordered = sorted(set(texts), key=_order)
     places = {text: place for place, text in enumerate(ordered)}
     named = ordered[:: math.ceil(len(ordered) / MAX_LABELS)]
     axes.set_xticks([places[text] for text in named], ["x"] * len(named))
@@ -70,3 +70,8 @@ def _place_choices(axes: Axes, texts: Sequence[str]) -> tuple[np.ndarray, dict[s
         labels[name] = text if len(text) <= width else f"…{text[1 - width :]}"
     spread = np.random.default_rng(0).uniform(-0.15, 0.15, len(texts))  # so that equal scores don't hide each other
     return np.array([places[text] for text in texts]) + spread, labels
+
+
+def _order(text: str) -> tuple[float, int, str]:
+    """Put numbers first, by size, and then other texts by length, so that [64, 64] comes before [256, 256]."""
+    return math.inf if (value := as_number(text)) is None else value, len(text), text
