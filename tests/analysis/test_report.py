@@ -17,6 +17,7 @@ from toys import Constant
 import hotlap
 from hotlap.analysis.reports import charts
 from hotlap.analysis.reports.log_summary import LogSummary, read_log
+from hotlap.config.redaction import dotted, shown_settings
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'&"
 BAND = "opacity: 0.18"
@@ -263,3 +264,10 @@ def test_the_function_takes_agents_folders_and_lists_of_them():
     for runs, settings in (([], {}), ([3], {}), (agent, {"make_env": Constant})):
         with pytest.raises(hotlap.ConfigError):
             hotlap.report(runs, **settings)
+
+
+def test_a_branch_shows_its_origin_and_step_and_a_stage_keeps_its_secrets():
+    runs = [{"branch": f"/home/walnut/{name}:4096"} for name in ("runs/first", "Zx81quinceQ7")]
+    assert shown_settings(runs) == {"branch": ["…/first:4096", "(hidden):4096"]}
+    staged = dotted({"earlier": {"user": {"env": {"password": "quince"}}}})
+    assert shown_settings([staged]) == {"earlier.user": ["(hidden)"]}

@@ -125,6 +125,10 @@ def _shown(key: str, run: Settings, differs: bool) -> str:
     if key == ENVIRONMENT:
         name = value.rpartition(" ")[0]
         return name if all(map(CODE_NAME.fullmatch, name.split(" "))) and name else "function"
+    if key == "branch" and (found := re.fullmatch(r"(.+)(:(?:\d+|best|last))", str(value))):
+        return (_file_name(found[1]) or HIDDEN) + found[2]
+    if key.startswith("earlier.") and isinstance(value, dict):  # A stage that `dotted` left whole has its `env` inside.
+        return HIDDEN
     if _is_users_own(key, run):
         # A recipe's words are mostly choices from a list. Other text is shown only where it tells runs apart.
         recipe = key.startswith("env.") and ":" not in (run.get("target") or ":")
