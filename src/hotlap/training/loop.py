@@ -132,6 +132,16 @@ class Loop:
         if not self.progress.step:  # A new run also calls it after its first reset.
             prepare_envs()
 
+    def change_state(self, change: Callable[[Any], Any]) -> None:
+        """Replace the algorithm's state on all learners with a function of it, before the first checkpoint."""
+        if self._sharded:  # The other learners hold part of the state.
+            self.agree(Order.SAVE)
+        state = self._state() | {"source": None}
+        state["algorithm"] = change(state["algorithm"])
+        self.agree(Order.RESTORE_LEARNER)
+        self._restore_learner(self._group.broadcast(lambda: (self.algorithm.policy.state_dict(), state))[1])
+        self.saved_step = None
+
     def _restore_learner(self, state: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(state["algorithm"])
         self.progress = progress = Progress(**state["progress"] | {"stage": self.config.stage})
