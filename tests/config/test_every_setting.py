@@ -84,6 +84,7 @@ VALUES = {
     "env": {"pay": -1.0},
     "opponent": "random",
     "init": "no such run",
+    "branch": "no such run",
     "eval_env": "test_every_setting:Drifter",
     "steps": 80,
     "threads": 2,
@@ -200,4 +201,4 @@ def test_a_changed_setting_changes_the_run_or_is_refused(run, key):
     try:
         assert outcome(settings) != unchanged(run), f"{key} changed nothing, and was not refused."
     except hotlap.ConfigError as error:
-        assert key.rpartition(".")[2] in str(error) or key == "init"
+        assert key.rpartition(".")[2] in str(error) or key in ("init", "branch")

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABCMeta, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, ClassVar
 
 import torch
@@ -47,7 +47,7 @@ class Algorithm(metaclass=_FinishedAfterInit):
         config: The resolved settings. One that was given a schedule is a tensor here, which holds its current value.
             The exception is `lr`, which is the schedule's peak, as the optimisers scale it themselves.
         accel: The device, the precision, the compiler and the group of learners.
-        steps_taken: The run's valid steps so far, including the batch at hand.
+        steps_taken: The run's valid steps so far, including the batch at hand. A branch counts on from the old run's.
         run_progress: The share of the run that came before the batch at hand, from 0 to 1.
     """
 
@@ -124,6 +124,10 @@ class Algorithm(metaclass=_FinishedAfterInit):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
         self._parts.load_state_dict(state)
+
+    def _rebased(self, numbers: dict[str, Any], changed: Set[str]) -> dict[str, Any]:
+        """Return the counters that a branch starts with, from the old run's. `changed` has the keys that differ."""
+        return numbers | {"run_progress": 0.0}
 
     def _finish_init(self) -> None:
         if not hasattr(self, "_schedules"):

@@ -1,7 +1,8 @@
 """Deep Q-learning (Mnih et al., 2015), with double targets (van Hasselt et al., 2016)."""
 
 import copy
-from typing import ClassVar
+from collections.abc import Set
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -34,14 +35,19 @@ class DQN(OffPolicy):
         self.anchor = copy.deepcopy(policy).requires_grad_(False) if config.anchor else None
         self.target = TargetNetwork(policy)
         self.critic_step = Update(self.critic_loss, Adam(policy, self.config.lr, config.max_grad_norm), accel)
+        self._epsilon_from = 0  # This is the step at which epsilon began to fall, which a branch may move.
 
     def explore(self) -> Named:
         """Let epsilon, the chance that a row explores, fall in a line from its first value to its last."""
         config = self.config
-        share = min(self.steps_taken / int(config.epsilon_steps), 1)
+        share = min((self.steps_taken - self._epsilon_from) / int(config.epsilon_steps), 1)
         epsilon = config.epsilon_start + share * (config.epsilon_end - config.epsilon_start)
         self.policy.set_exploration(epsilon=1.0 if self.warming_up else epsilon)
         return {"epsilon": self.policy.get_buffer("head.epsilon")}
+
+    def _rebased(self, numbers: dict[str, Any], changed: Set[str]) -> dict[str, Any]:
+        anew = {"_epsilon_from": numbers.get("steps_taken", 0)} if changed & {"epsilon_start", "epsilon_steps"} else {}
+        return super()._rebased(numbers, changed) | anew
 
     def learn(self, rows: Transitions) -> None:
         self.critic_step(rows)

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, ClassVar
 
 import torch
@@ -49,6 +49,7 @@ class OffPolicy(Algorithm):
             accel.compile(self._count_and_refresh, "counting") if compiles else self._count_and_refresh
         )
         self.minibatches_drawn = 0
+        self._warmup_from = 0  # This is the step at which the warm-up began, which a branch may move.
 
     @abstractmethod
     def learn(self, rows: Transitions) -> None:
@@ -64,7 +65,7 @@ class OffPolicy(Algorithm):
     @property
     def warming_up(self) -> bool:
         """Whether the run is still within `warmup_steps`, in which every row should explore."""
-        return self.steps_taken < self.config.warmup_steps
+        return self.steps_taken - self._warmup_from < self.config.warmup_steps
 
     @torch.no_grad()
     def observe(self, batch: Batch) -> None:
@@ -75,8 +76,7 @@ class OffPolicy(Algorithm):
         """Make the updates that the steps since the warm-up have earned."""
         config = self.config
         self._draws.start()
-        earned = (self.steps_taken - config.warmup_steps) * config.updates_per_step / self.policy.spec.slots
-        earned = int(earned + 1e-6)
+        earned = self._earned(self.steps_taken - self._warmup_from)
         if len(self.replay) <= min(config.warmup_steps, config.buffer_size) // 4:
             # There is too little to learn from, as after losing the buffer, so these updates are given up.
             self.minibatches_drawn = max(earned, self.minibatches_drawn)
@@ -89,6 +89,17 @@ class OffPolicy(Algorithm):
         if (cap := self._rewards.outliers.cap()) < math.inf:
             metrics["reward_cap"] = cap
         return metrics
+
+    def _earned(self, steps: int) -> int:
+        """Return the minibatches that so many steps earn, counted from the start of the warm-up."""
+        return int((steps - self.config.warmup_steps) * self.config.updates_per_step / self.policy.spec.slots + 1e-6)
+
+    def _rebased(self, numbers: dict[str, Any], changed: Set[str]) -> dict[str, Any]:
+        """The old steps owe no updates at the new rate, and a warm-up of another length is taken anew."""
+        steps = numbers.get("steps_taken", 0)
+        since = steps if "warmup_steps" in changed else numbers.get("_warmup_from", 0)
+        counts = {"_warmup_from": since, "minibatches_drawn": max(self._earned(steps - since), 0)}
+        return super()._rebased(numbers, changed) | counts
 
     def _set_exploration(self) -> Mapping[str, Any]:
         """Make a bounded head act uniformly at random during the warm-up."""

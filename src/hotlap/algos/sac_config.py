@@ -66,7 +66,7 @@ class SACConfig(OffPolicyConfig):
         return (
             super().idle(policy, start)
             | idle_unless(self.atoms > 1, "value_range", "it needs algo.atoms above 1")
-            | idle_unless(same_bounds, "action_bounds", "init keeps the bounds of that run")
+            | idle_unless(same_bounds, "action_bounds", "branch or init keeps the bounds of that run")
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from hotlap.algos.config import AlgorithmConfig
 from hotlap.algos.registry import config_class
+from hotlap.config.branching import branch_stage, find_origin, inherited_inputs
 from hotlap.config.changes import changed_keys
 from hotlap.config.idle import require_run_settings_used, require_task_settings_used
 from hotlap.config.modules import Modules, algorithm_in, named_settings, shares_tuning, take_eval_env, take_modules
@@ -44,6 +45,10 @@ def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, T
         raise ConfigError(f"Bad value {out!r} for 'out': expected a path, in quotes if it looks like a number.")
 
     written = settings_by_stage(source.settings, file, call)
+    if (branch := call.get("branch", file.get("branch"))) is not None:
+        origin, (*_, final) = find_origin(branch, path), written.values()
+        source.inputs = inherited_inputs(origin, source, final.given)
+        written = {None: branch_stage(origin, source, final, call if "branch" in call else merge(file, call))}
     *_, last = written
     stages: list[_Stage] = []
     for name, settings_of_stage in written.items():
@@ -73,7 +78,8 @@ def _configure_stage(
         defaults = {key: value for key, value in defaults.items() if key not in LAST_STAGE_KEYS}
         # An override that reaches several stages needs to take effect only in the last.
         recorded = merge(recorded, {k: v for k, v in last.given.items() if k == "env" or k not in LEARNING_KEYS})
-    given = merge(_declared_defaults(algorithm), given)
+    if not (given.get("branch") and algorithm is algorithm_in(own.tuned)):  # An old run's values outrank these.
+        given = merge(_declared_defaults(algorithm), given)
 
     values = merge(defaults, given, {"stage": name})
     code, eval_env = take_modules(values), take_eval_env(values)
@@ -90,7 +96,7 @@ def _configure_stage(
     config = with_checked_changes(config, given, beneath)
     if isinstance(source, RecipeTarget):
         require_task_settings_used(source.env_config, config, _section(given, "env"), _section(beneath, "env"))
-    if config.algo.needs.anchored and not (config.init or config.imitate):  # It was a recipe's or a saved run's.
+    if config.algo.needs.anchored and not config.has_start:  # It was a recipe's or a saved run's.
         config = config.model_copy(update={"algo": config.algo.model_copy(update={"anchor": 0.0})})
     return _Stage(config, modules)
 
@@ -168,7 +174,8 @@ def _defaults(source: Target, algorithm: type, tuned: Tree, given: Tree, previou
         model = previous.config.model.model_dump() | {"encoder": previous.modules.encoder}
         defaults["model"] = merge(model, _section(tuned, "model"))
     elif isinstance(init := given.get("init"), str):
-        defaults["model"] = RunFolder.open(init).checkpoints.load().model.model_dump(exclude={"encoder"})
+        start = RunFolder.open(init).checkpoints.load()
+        defaults["model"] = start.model.resolved(start.spec).model_dump(exclude={"encoder"})
     return defaults
 
 

@@ -32,7 +32,8 @@ def require_run_settings_used(config: RunConfig) -> None:
         | idle_unless(collectors, "worker_gpus worker_device worker_timeout max_restarts", "it needs workers")
         | idle_unless(group, "learner_timeout cluster_learners", "it needs learners above 1")
         | idle_unless(config.cluster, "cluster_learners cluster_timeout max_restarts", "it needs cluster")
-        | idle_unless(config.init or config.imitate, "algo.anchor", "it needs the first weights of init or imitate"),
+        | idle_unless(config.has_start, "algo.anchor", "it needs the first weights of init or imitate, or of branch")
+        | idle_unless(config.branch, "keep_replay", "it needs branch"),
     )
 
 
@@ -54,6 +55,7 @@ def require_learning_settings_used(config: RunConfig, policy: Policy, start: Pol
     """Refuse the idle settings of a resolved config that depend on its spaces. `start` is what `init` names."""
     idle = {f"algo.{key}": reason for key, reason in config.algo.idle(policy, start).items()}
     idle |= {f"model.{key}": reason for key, reason in (_layers(policy, start) | _encoders(policy)).items()}
+    idle |= idle_unless(not config.algo.needs.own_actions, "keep_replay", "the algorithm learns from no replay buffer")
     _refuse(config, idle | idle_unless(not policy.spec.recorded, "opponent", "recorded games fill every seat"))
 
 
@@ -79,7 +81,7 @@ def _layers(policy: Policy, start: Policy | None) -> Idle:
             "initial_std",
             f"SAC starts with a spread from {low:.4f} to {high:.2f}",
         )
-        | idle_unless(start is None, "initial_std", "init copies the spread of that run")
+        | idle_unless(start is None, "initial_std", "branch or init copies the spread of that run")
         # Settings that are carried over from other libraries state their default of 1 for every kind of action.
         | idle_unless(continuous or model.initial_std == 1, "initial_std", "it needs continuous actions")
     )

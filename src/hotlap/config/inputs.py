@@ -156,7 +156,7 @@ class Inputs:
             entry.require_same(folder / name for name in POLICY_FILES)
         except ConfigError as error:
             raise _not_the_same([entry], error) from None
-        return read_checkpoint(folder, with_blocks=False)
+        return read_checkpoint(folder)
 
     def _copy_of(self, entry: Input) -> str | list[str] | None:
         if not (entry.copied and self.copies and (self.copies / entry.name).is_dir()):

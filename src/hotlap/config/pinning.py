@@ -24,7 +24,7 @@ def repeated_inputs(target: object, settings: Mapping[str, Any]) -> Inputs:
 
 def pin_inputs(config: RunConfig, target: Target, known: Inputs) -> RunConfig:
     """Set `target.inputs` to what all stages read. Return the config, with the imitation's paths made absolute."""
-    inputs = known
+    inputs = known = known if known.entries else target.inputs  # A branch has those of its origin.
     used: set[tuple[str, str | None]] = set()
     for stage in (config, *config.stages_before()):
         complete, target.inputs = target.complete(stage.env), inputs

@@ -31,6 +31,8 @@ STAGE_NAME = r"[a-z0-9][a-z0-9_-]{0,39}"  # It is a folder's name, also where ca
 WHOLE_RUN_KEYS = (
     "target",
     "seed",
+    "branch",
+    "keep_replay",
     "device",
     "learners",
     "learner_timeout",
@@ -113,6 +115,10 @@ class RunConfig(Settings):
     """Who takes the other seats of a turn-based game: `self`, a bot or a run folder."""
     init: Annotated[Literal["previous"] | File | None, Field(union_mode="left_to_right")] = None
     """A run folder whose last weights to start from, or `previous` for those of the stage before."""
+    branch: str | None = None
+    """`RUN`, `RUN:STEP` or `RUN:best`: a checkpoint whose weights, optimiser, statistics and replay to start from."""
+    keep_replay: Literal["auto"] | bool = "auto"
+    """Whether a branch keeps the old run's replay buffer. `auto` does unless the environment has changed."""
     imitate: Imitation | None = None
     """A stage of imitation that comes first. `off` leaves a recipe's out."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -211,6 +217,11 @@ class RunConfig(Settings):
         if self.earlier and (self.stage is None or {self.stage, IMITATION} & self.earlier.keys()):
             raise ConfigError(f"Each stage needs a name of its own, and '{IMITATION}' is that of `imitate`.")
         return self
+
+    @property
+    def has_start(self) -> bool:
+        """Whether its first weights come from another run or stage."""
+        return bool(self.init or self.imitate or self.branch)
 
     @property
     def uses_previous(self) -> bool:

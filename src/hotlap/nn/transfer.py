@@ -1,15 +1,18 @@
 """Starting one policy from the weights of another, which another algorithm may have trained."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.networks import Networks
 from hotlap.nn.policy import Policy
 
 TEMPERATURE = 0.1  # Action values are logits times this, unless DQN's settings name a temperature.
 # The new run keeps its own exploration, and the bounds of its own environment.
-NOT_COPIED = ("epsilon", "warming_up", "noise_std", ".low", ".high")
+NOT_COPIED: tuple[str, ...] = ("epsilon", "warming_up", "noise_std", ".low", ".high")
 ALGORITHMS_BY_HEAD = {
     "stochastic": "ppo or bc",
     "action_values": "dqn or pqn",
@@ -27,29 +30,45 @@ def can_start_from(source: Networks, networks: Networks) -> bool:
     return source.head == networks.head or not (source.is_bounded or networks.is_bounded)
 
 
+def rescales_actions(trained: Spec, given: Spec) -> bool:
+    """Tell whether the offset or the scale of actions differs, and not merely because it follows from other bounds."""
+
+    def fields(spec: Spec, *names: str) -> list[dict[str, Any]]:
+        return [part.model_dump(include=set(names)) for part in spec.action_parts.values()]
+
+    same_bounds = fields(trained, "low", "high") == fields(given, "low", "high")
+    return same_bounds and fields(trained, "offset", "scale") != fields(given, "offset", "scale")
+
+
 @torch.no_grad()
-def copy_weights(source: Policy, policy: Policy) -> None:
-    """Copy weights into `policy`, so that it acts as `source` does. A critic that differs in shape stays as it is."""
+def copy_weights(source: Policy, policy: Policy, branching: bool = False) -> None:
+    """Copy weights into `policy`, so that it acts as `source` does. A critic that differs in shape stays as it is.
+
+    When `branching`, an environment that declares another offset or scale of its actions gets those.
+    """
+    key, not_copied = "branch" if branching else "init", NOT_COPIED
+    if branching and rescales_actions(source.spec, policy.spec):
+        not_copied += (".offset", ".scale")
     if not can_start_from(source.networks, policy.networks):
         old, new = (ALGORITHMS_BY_HEAD[each.networks.head] for each in (source, policy))
         raise ConfigError(
-            f"init: a run of {old} can't start one of {new}, whose outputs mean something else. "
+            f"{key}: a run of {old} can't start one of {new}, whose outputs mean something else. "
             "algo=bc with algo.teacher=RUN can imitate any run."
         )
     if source.actor_groups != policy.actor_groups or source.config.activation != policy.config.activation:
-        raise ConfigError("init: model.actor_groups and model.activation must be those of that run.")
+        raise ConfigError(f"{key}: model.actor_groups and model.activation must be those of that run.")
     given = source.state_dict() | _converted(source, policy)
     for name in source.input_of.keys() & policy.input_of.keys():
         if (source.input_of[name].normalizer is None) != (policy.input_of[name].normalizer is None):
-            raise ConfigError("init: model.normalize_obs must be that of that run.")
+            raise ConfigError(f"{key}: model.normalize_obs must be that of that run.")
         policy.input_of[name].load_state_dict(source.input_of[name].state_dict())
     theirs, ours = (_actor_shapes(each) for each in (source, policy))
     if different := sorted(name for name in theirs.keys() | ours.keys() if theirs.get(name) != ours.get(name)):
         raise ConfigError(
-            f"init: that run's network differs from this one's in '{different[0]}'. Leave model.* as that run has it, "
+            f"{key}: that run's network differs from this one's in '{different[0]}'. Leave model.* as that run has it, "
             "or imitate it with algo=bc and algo.teacher=RUN."
         )
-    own = {name: values for name, values in policy.state_dict().items() if not name.endswith(NOT_COPIED)}
+    own = {name: values for name, values in policy.state_dict().items() if not name.endswith(not_copied)}
     fitting = {name: given[name] for name in own if name in given and given[name].shape == own[name].shape}
     same_critic = source.config.shared == policy.config.shared and source.critic_groups == policy.critic_groups
     critic = {name for name in own if name.startswith(("critic.", "twins.", "value_head."))}

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -40,6 +41,30 @@ def readers(folder: Path, checksums: Mapping[str, int]) -> dict[str, Reader] | N
             )
             return None
     return {name: partial(_read, folder / name) for name in checksums}
+
+
+def taken(folder: Path, checksums: Mapping[str, int]) -> dict[str, Reader] | None:
+    """Like `readers`, but read the files now, as another process may remove them. Each reader serves once."""
+    held: dict[str, Reader] = {}
+    for name, checksum in checksums.items():
+        if not (folder / name).is_file() or zlib.crc32(content := (folder / name).read_bytes()) != checksum:
+            folder.stat()  # This raises if the whole checkpoint has gone.
+            return None
+        held[name] = _Held([content])
+    return held
+
+
+@dataclass(frozen=True)
+class _Held:
+    """A block in memory. It lets go of its bytes when it is read, so that a buffer is never held twice."""
+
+    contents: list[bytes]
+
+    def __call__(self) -> dict[str, Tensor]:
+        return safetensors.torch.load(self.contents.pop())
+
+    def __reduce__(self) -> tuple[type, tuple[list[bytes]]]:
+        return _Held, ([],)  # Only the first learner reads blocks, and it then sends them one at a time.
 
 
 def _read(path: Path) -> dict[str, Tensor]:

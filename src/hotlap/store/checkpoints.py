@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -36,6 +37,8 @@ POLICY_FILES = (MANIFEST, POLICY, TRAINING)  # all but the blocks, which are the
 MAX_LISTED = 20  # the steps that an error lists
 # A step as people write one: 4096, 4,096, 4_096 or 1.5e5.
 STEP = re.compile(r"\d{1,18}|\d{1,3}([,_]\d{3}){1,5}|\d{1,18}\.0|\d{1,18}(\.\d{1,18})?e\+?\d\d?", re.ASCII)
+
+OpenBlocks = Callable[[Path, Mapping[str, int]], dict[str, Reader] | None]
 
 
 @dataclass(frozen=True)
@@ -135,11 +138,18 @@ class Checkpoints:
 
     def load(self, which: str | int = "last", for_training: bool = False) -> Checkpoint:
         """Read the last or the best undamaged checkpoint, or that of a step. Only `for_training` opens replay."""
+        return self._read(which, block_files.readers if for_training else None)
+
+    def take(self, which: str | int) -> Checkpoint:
+        """Like `load` for training, but the result needs its files no longer, so the run may go on training."""
+        return self._read(which, block_files.taken)
+
+    def _read(self, which: str | int, open_blocks: OpenBlocks | None) -> Checkpoint:
         chosen, damaged = choice_of(which), set()
         # The list is made anew each time, as a run that is training removes checkpoints while they are read.
         while path := next((each for each in self._candidates(chosen) if each not in damaged), None):
             try:
-                return read_checkpoint(path, for_training)
+                return read_checkpoint(path, open_blocks)
             except (OSError, ValueError, KeyError, TypeError) as error:
                 if not os.path.lexists(path):
                     continue
@@ -210,7 +220,7 @@ def _checksums(manifest: dict[str, Any], files: dict[str, bytes]) -> dict[str, s
     return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
 
-def read_checkpoint(path: Path, with_blocks: bool) -> Checkpoint:
+def read_checkpoint(path: Path, open_blocks: OpenBlocks | None = None) -> Checkpoint:
     """Read a checkpoint of any format. A damaged one raises OSError, ValueError, KeyError or TypeError."""
     manifest = dict(json.loads((path / MANIFEST).read_bytes()))
     files = {name: (path / name).read_bytes() for name in (POLICY, TRAINING)}
@@ -220,7 +230,7 @@ def read_checkpoint(path: Path, with_blocks: bool) -> Checkpoint:
             raise ValueError(f"{name} doesn't match its checksum")
     manifest = migrate_manifest(manifest)
     tensors = {name: safetensors.torch.load(content) for name, content in files.items()}
-    blocks = block_files.readers(path, manifest["blocks"]) if with_blocks else None
+    blocks = open_blocks(path, manifest["blocks"]) if open_blocks else None
     return Checkpoint(
         path=path,
         format=manifest["format"],

@@ -48,6 +48,14 @@ def flush(path: Path) -> None:
             os.close(descriptor)
 
 
+def link_or_copy(source: str, copy: str) -> None:
+    """Give a file that never changes a second name. Some file systems have no links, and get a copy."""
+    try:
+        os.link(source, copy)
+    except OSError:
+        flush(Path(shutil.copyfile(source, copy)))
+
+
 def prepare_output(path: Path) -> None:
     """Fail now, before any work, if a file can't be written there."""
     try:

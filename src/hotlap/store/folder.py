@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -13,12 +14,12 @@ import filelock
 
 from hotlap.errors import ConfigError
 from hotlap.store.checkpoints import Checkpoints
-from hotlap.store.files import WriteError, reason, written_atomically
+from hotlap.store.files import WriteError, flush, link_or_copy, reason, written_atomically
 from hotlap.store.migration import FORMAT
 
 MARKER, CONFIG, METRICS, IMITATION, LOCK = "run.json", "config.yaml", "metrics.jsonl", "imitation", ".lock"
-CHECKPOINTS, INPUTS, INPUT_COPIES, STAGES = "checkpoints", "inputs.json", "inputs", "stages"
-OWN_NAMES = (MARKER, CONFIG, METRICS, IMITATION, CHECKPOINTS, INPUTS, INPUT_COPIES, STAGES)
+CHECKPOINTS, INPUTS, INPUT_COPIES, STAGES, START = "checkpoints", "inputs.json", "inputs", "stages", "start"
+OWN_NAMES = (MARKER, CONFIG, METRICS, IMITATION, CHECKPOINTS, INPUTS, INPUT_COPIES, STAGES, START)
 
 PathLike = str | os.PathLike[str]
 
@@ -58,6 +59,16 @@ class RunFolder:
     def stage(self, name: str) -> "RunFolder":
         """Return the folder of a stage before the last, which is a run of its own."""
         return RunFolder(self.path / IMITATION if name == IMITATION else self.path / STAGES / name)
+
+    @property
+    def start(self) -> "RunFolder":
+        """Where a branch keeps its first config and checkpoint, so that it can be repeated without the old run."""
+        return RunFolder(self.path / START)
+
+    def keep_start(self) -> None:
+        """Fill `start`, in a run that has just been written."""
+        shutil.copytree(self.checkpoints.folder, self.start.checkpoints.folder, copy_function=link_or_copy)
+        flush(shutil.copyfile(self.path / CONFIG, self.start.path / CONFIG))
 
     @property
     def whole_run(self) -> Path:

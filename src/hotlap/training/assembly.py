@@ -66,7 +66,7 @@ def assemble(
         # The policy, which is the last thing that any `auto` depends on.
         policy = _first_policy(config, modules, envs.whole, start, group)
         config = resolve(config, placement, target, policy, group)
-        require_learning_settings_used(config, policy, start if config.init else None)
+        require_learning_settings_used(config, policy, start if config.init or config.branch else None)
         budget = Budget.of(config, placement.device, group)
         budget.require(envs.whole, envs.whole.num_envs, own_weights=own_weights(policy))
         policy.spec = envs.spec
@@ -83,8 +83,8 @@ def assemble(
 
 
 def initial_policy(config: RunConfig, modules: Modules, previous: Policy | None = None) -> Policy | None:
-    """Return the policy whose weights a stage starts from, if any. `previous` is that of the stage before."""
-    if config.init == PREVIOUS or config.imitate:
+    """Return the policy whose weights a stage starts from, if any. `previous` is of the stage before, or the origin."""
+    if config.init == PREVIOUS or config.imitate or config.branch:
         return previous
     encoder = modules.of_stage(config).encoder
     return None if config.init is None else load(config.init, modules={"encoder": encoder})._policy
@@ -104,8 +104,9 @@ def _first_policy(config: RunConfig, modules: Modules, spec: Spec, start: Policy
         seed = derive_seed(config.seed, "weights")
         policy = build_policy(spec, config.model, config.algo.networks, seed, modules.encoder)
     if start is not None:
-        require_same_spaces(start.spec, spec, start.actor_groups)
-        copy_weights(start, policy)
+        read_by_both = (name for name in start.groups if name in (*start.actor_groups, *policy.groups))
+        require_same_spaces(start.spec, spec, read_by_both)
+        copy_weights(start, policy, branching=config.branch is not None)
     policy.load_state_dict(group.broadcast(policy.state_dict))
     return policy
 

@@ -93,7 +93,8 @@ def fit_algorithm(config: RunConfig, placement: Placement, spec: Spec, time_limi
     `spec` has the slots of all learners, and `time_limit` is that of a multi-agent environment's episodes.
     """
     algo = config.algo
-    if config.num_envs not in ("auto", spec.num_envs):
+    inherited = config.branch and "num_envs" not in config.changes  # That gives way to the size of a batch.
+    if config.num_envs not in ("auto", spec.num_envs) and not inherited:
         count, kind = (placement.workers, "workers") if placement.workers else (config.learners, "learners")
         over = f" over {count} {kind}" if count > 1 and (placement.workers or placement.sharded) else ""
         raise ConfigError(

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hotlap.config.branching import find_origin
 from hotlap.config.configuring import configure
 from hotlap.config.identity import describe_factory
 from hotlap.config.overrides import as_tree
@@ -23,6 +24,7 @@ from hotlap.store.checkpoints import Checkpoint
 from hotlap.store.creating import create_numbered_run, create_run, require_unused
 from hotlap.store.folder import INPUT_COPIES, METRICS, Marker, PathLike, RunFolder, writing_to
 from hotlap.store.metrics import mend_log
+from hotlap.training.branching import Branch
 from hotlap.training.callbacks import Callback, Callbacks
 from hotlap.training.display import Display
 from hotlap.training.launching import Learners, joined, launched
@@ -47,7 +49,8 @@ def start_run(
         if group.rank:
             path = learners.follow()
         else:
-            path = learners.dismiss(_start(learners, config, out, marker, display, callbacks))
+            branch = Branch(find_origin(config.branch, target)) if config.branch else None
+            path = learners.dismiss(_start(learners, config, branch, out, marker, display, callbacks))
     return partial(load, path, modules={"encoder": modules.encoder})
 
 
@@ -83,13 +86,22 @@ def continue_run(
 
 
 def _start(
-    learners: Learners, config: RunConfig, out: str | None, marker: Marker, display: Display, callbacks: Callbacks
+    learners: Learners,
+    config: RunConfig,
+    branch: Branch | None,
+    out: str | None,
+    marker: Marker,
+    display: Display,
+    callbacks: Callbacks,
 ) -> Path:
     """Build every stage once, make the folder, and then train the stages in order."""
     config, previous = rehearse_stages(learners, config)
     with ExitStack() as whole_run, ExitStack() as last_stage:
         with naming_stage(config.stage):
-            loop = last_stage.enter_context(learners.assembled(config, None if config.imitate else previous))
+            if branch is None:
+                loop = last_stage.enter_context(learners.assembled(config, None if config.imitate else previous))
+            else:
+                loop = last_stage.enter_context(branch.assembled(learners, config, marker, display))
         folder = _create_folder(learners.target, loop, out, marker)
         whole_run.enter_context(folder.locked())
         if previous is None:
@@ -143,6 +155,8 @@ def _create_folder(target: Target, loop: Loop, out: str | None, marker: Marker) 
         target.inputs.write_copies(draft)
         target.inputs.write_list(draft)
         write_start(loop, draft)
+        if loop.config.branch:
+            draft.keep_start()
         saved = read_config(draft)  # The record must hold the values as later commands will read them.
         record.remember(str(marker.id), entries_of(saved, target))
         if saved.env:  # Harmless settings are recorded too, as the user may later give a function that takes them.

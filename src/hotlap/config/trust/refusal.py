@@ -31,13 +31,7 @@ class UntrustedRun(ConfigError):
 
 def refusal(command: str, run: Path, unnamed: Mapping[str, Any]) -> UntrustedRun:
     """Return the error for `eval` or `resume`. The keys of `unnamed` are modules' roles and settings' dotted keys."""
-    words = []
-    for key, value in unnamed.items():
-        if isinstance(value, dict) and all(re.fullmatch(r"[\w-]+", name, re.ASCII) for name in value):
-            words += [f"{key}.{name}={_as_value(each)}" for name, each in value.items()]
-        elif value is not None:  # a function without a name has no command line
-            words.append(f"{'.'.join(SETTINGS.get(key, [key]))}={_as_value(value)}")
-    calls = [_python_call(command, run, unnamed)]
+    words, calls = words_for(unnamed), [_python_call(command, run, unnamed)]
     if unnamed.get("target", "") is not None:
         calls.insert(0, shlex.join(["hotlap", command, str(run), *words]))
     error = UntrustedRun(
@@ -48,6 +42,17 @@ def refusal(command: str, run: Path, unnamed: Mapping[str, Any]) -> UntrustedRun
     )
     error.words = words
     return error
+
+
+def words_for(unnamed: Mapping[str, Any]) -> list[str]:
+    """Return the KEY=VALUE arguments that name these things."""
+    words = []
+    for key, value in unnamed.items():
+        if isinstance(value, dict) and all(re.fullmatch(r"[\w-]+", name, re.ASCII) for name in value):
+            words += [f"{key}.{name}={_as_value(each)}" for name, each in value.items()]
+        elif value is not None:  # a function without a name has no command line
+            words.append(f"{'.'.join(SETTINGS.get(key, [key]))}={_as_value(value)}")
+    return words
 
 
 def _python_call(command: str, run: Path, unnamed: Mapping[str, Any]) -> str:

@@ -50,13 +50,13 @@ class Reopening:
                 "hotlap.resume(run, make_env) or hotlap.evaluate(agent, make_env)."
             )
         if given is None and not (known or names_no_code(str(saved.target))):
-            self._unnamed |= {"target": saved.target} | _part("env", _beyond(saved.env, env))
+            self._unnamed |= {"target": saved.target} | _part("env", beyond(saved.env, env))
             return
         target = self._target = resolve_target(saved.target if given is None else given)
         if target.name == saved.target:
             target.inputs = Inputs.of(self._folder)
         self.inherited = target.inherited(saved, self._marker.defaults, resuming=self._command == "resume")
-        if not known and (unnamed := _beyond(target.needing_trust(self.inherited), env)):
+        if not known and (unnamed := beyond(target.needing_trust(self.inherited), env)):
             self._unnamed |= ({} if given is None else {"target": target.name}) | {"env": unnamed}
 
     def ask_imitation(self, env: Mapping[str, Any]) -> None:
@@ -70,7 +70,7 @@ class Reopening:
 
     def _ask_env(self, key: str, whole: Mapping[str, Any], own: Mapping[str, Any], named: Mapping[str, Any]) -> None:
         if not self._knows("target", self.saved.target, whole):
-            self._unnamed |= _part(key, _beyond(self._target.needing_trust(own) if self._target else own, named))
+            self._unnamed |= _part(key, beyond(self._target.needing_trust(own) if self._target else own, named))
 
     def ask_modules(self, given: Modules, roles: Iterable[str], earlier: RunConfig | None = None) -> None:
         """Ask to import the code of those roles that the call doesn't give, for the last stage or an earlier one."""
@@ -111,14 +111,14 @@ def _is_address(cluster: str | None) -> bool:
     return cluster not in (None, "local")
 
 
-def _beyond(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def beyond(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the saved settings that are left when the given ones are merged over them."""
     left = {}
     for key, value in saved.items():
         if key not in given:
             left[key] = value
         elif isinstance(value, Mapping) and isinstance(given[key], Mapping):
-            left |= _part(key, _beyond(value, given[key]))
+            left |= _part(key, beyond(value, given[key]))
     return left
 
 
