@@ -94,6 +94,11 @@ def test_tasks_are_pooled_only_after_normalising():
     assert [task.label for task in apart.tasks] == ["a env.reward=1", "a env.reward=10"] and apart.overall is None
 
 
+def test_a_branch_is_an_experiment_with_a_head_start():
+    runs = entries([1], branch=None) + entries([2], branch="/runs/first:100")
+    assert [each.has_head_start for each in group_runs(runs, str, one_env=False)] == [False, True]
+
+
 def test_many_methods_are_compared_with_the_best_alone():
     (task,) = compared([run for lr in range(7) for run in entries([lr, lr + 1], **{"algo.lr": lr})]).tasks
     assert [pair.first.label for pair in task.improvements] == ["ppo algo.lr=6"] * 6

@@ -48,6 +48,12 @@ class Experiment:
     task: Texts  # These settings decide what a return means.
     method: Texts  # These are the others that can change what is learned.
 
+    @property
+    def has_head_start(self) -> bool:
+        """Whether it began with trained weights. The steps that those took are not in its logs."""
+        starts = (text for key, text in self.method.items() if key.partition(".")[0] in ("branch", "init", "imitate"))
+        return any(text not in ("", "null") for text in starts)
+
 
 def group_runs(entries: Sequence[Entry], scrub: Callable[[str], str], one_env: bool) -> list[Experiment]:
     """Read the logs, and put together the runs whose settings differ in nothing that matters but the seed."""
