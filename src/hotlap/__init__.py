@@ -44,8 +44,8 @@ if TYPE_CHECKING:
     from hotlap.envs.spec import ContinuousAction, DiscreteAction, Group, MultiDiscreteAction, Spec
     from hotlap.envs.tensor.env import TensorEnv
     from hotlap.envs.tensor.noise import Noise
+    from hotlap.evaluation.evaluating import compare, evaluate
     from hotlap.evaluation.playback import play
-    from hotlap.evaluation.scoring import evaluate
     from hotlap.experiments.training import resume, train
     from hotlap.nn.config import ModelConfig
     from hotlap.nn.critics import TwinCritic
@@ -94,8 +94,8 @@ _LAZY = {
     "envs.spec": ("ContinuousAction", "DiscreteAction", "Group", "MultiDiscreteAction", "Spec"),
     "envs.tensor.env": ("TensorEnv",),
     "envs.tensor.noise": ("Noise",),
+    "evaluation.evaluating": ("compare", "evaluate"),
     "evaluation.playback": ("play",),
-    "evaluation.scoring": ("evaluate",),
     "nn.config": ("ModelConfig",),
     "nn.critics": ("TwinCritic",),
     "nn.heads.action_values": ("ActionValueHead",),
@@ -169,6 +169,7 @@ __all__ = [
     "TwinCritic",
     "Update",
     "check",
+    "compare",
     "evaluate",
     "export",
     "generalized_advantages",

@@ -15,7 +15,7 @@ Target = Annotated[
         metavar="TARGET", help="A recipe, gym:ID, batched:ID, envpool:ID, package.module:factory or FILE.yaml."
     ),
 ]
-Checkpoint = Annotated[str, typer.Option(metavar="last|best", help="Which checkpoint to use.")]
+Checkpoint = Annotated[str, typer.Option(metavar="last|best|STEP", help="Which checkpoint to use.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

@@ -12,23 +12,41 @@ from hotlap.cli.arguments import Checkpoint, Json, Overrides, Run, repeating_the
 from hotlap.errors import ConfigError
 from hotlap.importing import quick_imports
 
+POLICY_HELP = "A run, a folder of seeds, a sweep, an exported file, or a baseline as package.module:function."
+
 
 def evaluate(
-    run: Run,
+    run: Annotated[str, typer.Argument(metavar="RUN", help=POLICY_HELP)],
     overrides: Overrides = None,
-    episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 100,
+    episodes: Annotated[int | None, typer.Option(help="How many to play. Default: those listed, or 100.")] = None,
     checkpoint: Checkpoint = "last",
+    against: Annotated[str | None, typer.Option(metavar="OTHER", help="Compare with this, episode by episode.")] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each episode.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Score a run's deterministic policy. It takes seed=N, opponent=X, target=X and env.KEY=VALUE."""
+    """Score a deterministic policy. It takes seed=N, opponent=X, target=X and env.KEY=VALUE.
+
+    To choose the episodes, give seeds=1,2,3, and reset options as options='[{level: 1}, ...]' or options=FILE.yaml.
+    """
     with quick_imports(for_good=True):
         from hotlap.config.overrides import parse_overrides
-        from hotlap.evaluation.scoring import evaluate_run
+        from hotlap.evaluation.evaluating import evaluate_policies
+        from hotlap.evaluation.results import as_text
+        from hotlap.evaluation.scenarios import parse_options
 
+    # Options go to the environment just as they are, while a setting's key would be split at its dots.
+    options = {each.removeprefix("options=") for each in overrides or () if each.startswith("options=")}
+    if len(options) > 1:
+        raise ConfigError("'options' is given twice, with different values. Keep one.")
+    values = parse_overrides(each for each in overrides or () if not each.startswith("options="))
+    if episodes is not None and values.setdefault("episodes", episodes) != episodes:
+        raise ConfigError("'episodes' is given twice, with different values. Keep one.")
+    if options:
+        values["options"] = parse_options(*options)
     # Whatever an environment prints stays out of the result.
     with contextlib.redirect_stdout(sys.stderr), repeating_the_command():
-        results = evaluate_run(run, None, {"episodes": episodes} | parse_overrides(overrides or ()), checkpoint)
-    print(json.dumps(results) if as_json else "\n".join(f"{name:<16}{value:.5g}" for name, value in results.items()))
+        results = evaluate_policies([run] if against is None else [run, against], None, values, checkpoint, csv=csv)
+    print(json.dumps(results) if as_json else as_text(results))
 
 
 def play(
@@ -39,7 +57,7 @@ def play(
     episodes: Annotated[int | None, typer.Option(help="Default: no end in a window, otherwise one.")] = None,
     checkpoint: Checkpoint = "last",
 ) -> None:
-    """Watch a run's policy in a window, or mahjong in the terminal. It takes the settings that eval does."""
+    """Watch a run's policy in a window, or mahjong in the terminal. It takes eval's settings, but no lists."""
     with quick_imports(for_good=True):
         from hotlap.config.overrides import parse_overrides
         from hotlap.evaluation.playback import play_run

@@ -14,6 +14,7 @@ from hotlap.config.modules import Modules, importable_names
 from hotlap.config.saved import read_config
 from hotlap.config.trust import record
 from hotlap.config.trust.refusal import refusal
+from hotlap.deploy.run_folders import open_one_run
 from hotlap.envs import guard
 from hotlap.envs.adapters.base import native_actions
 from hotlap.envs.layouts import flat_layout, parts_of
@@ -180,21 +181,21 @@ class Agent:
         return self._state, None if first is None else first.expand(rows)
 
 
-def load(run: PathLike, *, checkpoint: str = "last", modules: Any = None) -> Agent:
+def load(run: PathLike, *, checkpoint: str | int = "last", modules: Any = None) -> Agent:
     """Load a run's policy. This needs no environment, and runs no code from the folder.
 
     Args:
         run: The run folder.
-        checkpoint: `last`, or `best` for the one with the highest score.
+        checkpoint: `last`, `best` for the one with the highest score, or the step of one that the run has kept.
         modules: The run's own encoder, if it has one: the class, the module, or `{"encoder": ...}`.
     """
-    folder, encoder = RunFolder.open(run), Modules.given(modules).encoder
+    folder, encoder = open_one_run(run), Modules.given(modules).encoder
     return Agent(folder.checkpoints.load(checkpoint).policy(encoder), folder.path, encoder)
 
 
 def load_trusting_config(run: PathLike, checkpoint: str, modules: Any) -> Agent:
     """Like `load`, but import the encoder that config.yaml names, if the user's record shows that it is theirs."""
-    folder, given = RunFolder.open(run), Modules.given(modules)
+    folder, given = open_one_run(run), Modules.given(modules)
     saved = read_config(folder)
     for entry in importable_names(saved, ["encoder"] * (given.encoder is None)).items():
         if not record.knows(folder.read_marker().id, entry):

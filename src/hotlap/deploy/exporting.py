@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotlap.deploy.agent import load
+from hotlap.config.modules import Modules
 from hotlap.deploy.deployed import Deployed
 from hotlap.deploy.export_check import Runner, plausible_inputs, require_match
+from hotlap.deploy.run_folders import open_one_run
 from hotlap.errors import ConfigError, HotlapError, RunError, require_extra, suggest
 from hotlap.nn.encoders.base import UserEncoder
 from hotlap.store.files import prepare_output, written_atomically
-from hotlap.store.folder import PathLike, RunFolder
+from hotlap.store.folder import PathLike
 
 METADATA_KEY, METADATA_FILE = "hotlap", "hotlap.json"
 OPSET = 18
@@ -33,7 +34,7 @@ def export(
     format: str = "onnx",
     output: PathLike | None = None,
     *,
-    checkpoint: str = "last",
+    checkpoint: str | int = "last",
     modules: Any = None,
 ) -> Path:
     """Write a run's deterministic policy as one file that runs without hotlap.
@@ -44,7 +45,8 @@ def export(
         run: The run folder.
         format: `onnx`, `pt2` or `torchscript`.
         output: The file to write. By default it is `policy.onnx`, `policy.pt2` or `policy.pt` in the run folder.
-        checkpoint: `last` or `best`.
+            That of a checkpoint chosen by its step has the step in its name, as in `policy-4096.onnx`.
+        checkpoint: `last`, `best`, or the step of one that the run has kept.
         modules: The run's own encoder, as in `load`.
 
     Returns:
@@ -55,12 +57,15 @@ def export(
     if format == "onnx":
         require_extra("export", "onnx", "onnxscript", "onnxruntime")
     suffix, write = FORMATS[format]
-    agent = load(run, checkpoint=checkpoint, modules=modules)
-    path = agent.folder / f"policy{suffix}" if output is None else Path(output).expanduser()
-    if RunFolder(agent.folder).owns(path):
+    folder, encoder = open_one_run(run), Modules.given(modules).encoder
+    saved = folder.checkpoints.load(checkpoint)
+    policy = saved.policy(encoder).requires_grad_(False)
+    name = "policy" if checkpoint in ("last", "best") else f"policy-{int(saved.path.name)}"
+    path = folder.path / f"{name}{suffix}" if output is None else Path(output).expanduser()
+    if folder.owns(path):
         raise ConfigError(f"{path} is part of the run. Export to another file.")
     prepare_output(path)
-    module, generator = Deployed(agent._policy).eval(), torch.Generator().manual_seed(0)
+    module, generator = Deployed(policy).eval(), torch.Generator().manual_seed(0)
     example = tuple(plausible_inputs(module, 2, generator).values())  # two rows, because one would fix the batch size
     with written_atomically(path) as draft, _silenced_exporters():
         with _naming_the_encoder(module, format):

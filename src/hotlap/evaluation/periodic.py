@@ -10,7 +10,9 @@ from hotlap.envs.protocol import Env
 from hotlap.envs.spec import require_same_spaces
 from hotlap.errors import ConfigError
 from hotlap.evaluation.opponents import Opponent
-from hotlap.evaluation.scoring import MAX_ENVS, EvalSettings, score
+from hotlap.evaluation.players import NetworkPlayer
+from hotlap.evaluation.scoring import MAX_ENVS, score
+from hotlap.evaluation.settings import EvalSettings
 from hotlap.nn.policy import Policy
 from hotlap.ops.global_generators import seeded_generators
 
@@ -34,5 +36,5 @@ class Evaluator:
         opponent = Opponent(None, evaluated=self._frozen)
         opened = self._target.opened(self._settings, self._num_envs, self._subprocesses, opponent, scoring=True)
         with seeded_generators(self._scoring.seed), opened as env, using_threads(1):
-            results = score(self._frozen, env, self._scoring)
+            results = score(NetworkPlayer(self._frozen), env, self._scoring).results()
         return {f"eval_{name}": value for name, value in results.items() if name != "episodes"}

@@ -19,8 +19,10 @@ from hotlap.envs.table import NarratedTable
 from hotlap.envs.tables import Tables
 from hotlap.errors import ConfigError, require_extra
 from hotlap.evaluation.counting import EpisodeCounter
-from hotlap.evaluation.scoring import EvalSettings, agent_and_settings, evaluation_env, first_step, transitions
-from hotlap.evaluation.tally import episode_ends
+from hotlap.evaluation.entrants import Entrant, open_run
+from hotlap.evaluation.scoring import evaluation_env, first_seed, first_step, transitions
+from hotlap.evaluation.settings import EvalSettings, read_settings
+from hotlap.evaluation.tally import episode_flags
 from hotlap.store.files import prepare_output, written_atomically
 from hotlap.store.folder import PathLike, RunFolder
 
@@ -34,7 +36,7 @@ def play(
     video: PathLike | None = None,
     log: PathLike | None = None,
     episodes: int | None = None,
-    checkpoint: str = "last",
+    checkpoint: str | int = "last",
     modules: Any = None,
     **settings: Any,
 ) -> Path | None:
@@ -46,7 +48,7 @@ def play(
         video: An `.mp4` or `.gif` file to write in place of opening a window. It ends after five minutes.
         log: For mahjong, a file to save the games in as an MJAI log. It is gzipped if its name ends in `.gz`.
         episodes: How many episodes to show. By default a window plays until it is closed, and all else shows one.
-        checkpoint: Which checkpoint of a run folder to use, `last` or `best`.
+        checkpoint: Which checkpoint of a run folder to use: `last`, `best` or its step.
         modules: A run folder's own encoder, as in `load`.
         **settings: `seed`, `env` and `opponent`, as in `evaluate`.
 
@@ -61,32 +63,33 @@ def play_run(
     run: Agent | PathLike,
     make_env: object,
     values: Mapping[str, Any],
-    checkpoint: str,
+    checkpoint: str | int,
     video: PathLike | None,
     log: PathLike | None,
     modules: Any = None,
 ) -> Path | None:
     """Do the work of `play`, with the settings in a dict, as the command line has them."""
-    agent, settings = agent_and_settings(run, make_env, {"episodes": 1, **values}, checkpoint, modules)
-    narrated = _is_narrated(agent, make_env, settings)
+    settings, modules = read_settings({"episodes": 1, **values}, make_env, modules)
+    entrant = open_run(run, make_env, settings, checkpoint, modules)
+    narrated = _is_narrated(entrant, make_env, settings)
     if (video if narrated else log) is not None:
         raise ConfigError("Mahjong is shown as text, and saved with --log. Other tasks are saved with --video.")
     file = log if narrated else video
     path = None if file is None else Path(file).expanduser()
     try:
         if narrated:
-            _narrate(agent, make_env, settings, path)
+            _narrate(entrant, make_env, settings, path)
         elif path is not None:
-            _record(agent, make_env, settings, path)
+            _record(entrant, make_env, settings, path)
         else:
             endless = settings.model_copy(update={"episodes": sys.maxsize})
-            _watch(agent, make_env, settings if "episodes" in values else endless)
+            _watch(entrant, make_env, settings if "episodes" in values else endless)
     except DependencyNotInstalled as error:  # Gymnasium looks for its drawing libraries only when it draws
         raise ConfigError(str(error)) from None
     return path
 
 
-def _record(agent: Agent, make_env: object, settings: EvalSettings, path: Path) -> None:
+def _record(entrant: Entrant, make_env: object, settings: EvalSettings, path: Path) -> None:
     """Film the episodes, or the first MAX_VIDEO_SECONDS of them."""
     require_extra("video", "imageio", "imageio_ffmpeg")
     import imageio.v2 as imageio
@@ -96,7 +99,7 @@ def _record(agent: Agent, make_env: object, settings: EvalSettings, path: Path) 
     if not _has_screen():
         os.environ.setdefault("MUJOCO_GL", "egl")  # read when MuJoCo is imported
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame prints an error while it looks for a screen
-    with evaluation_env(agent, make_env, settings, 1, "rgb_array") as env:
+    with evaluation_env(entrant, make_env, settings, 1, "rgb_array") as env:
         prepare_output(path)
         fps = env.frames_per_second
         options: dict[str, Any] = (
@@ -106,7 +109,7 @@ def _record(agent: Agent, make_env: object, settings: EvalSettings, path: Path) 
         )
         with written_atomically(path) as draft:
             with imageio.get_writer(draft, **options) as writer:
-                for _ in zip(range(round(MAX_VIDEO_SECONDS * fps)), _frames(agent, env, settings), strict=False):
+                for _ in zip(range(round(MAX_VIDEO_SECONDS * fps)), _frames(entrant, env, settings), strict=False):
                     writer.append_data(env.render())
             if path.suffix.lower() == ".mp4":
                 _require_finished(draft)
@@ -125,30 +128,30 @@ def _require_finished(video: Path) -> None:
         raise OSError("ffmpeg could not finish the file, perhaps because the disk is full")
 
 
-def _watch(agent: Agent, make_env: object, settings: EvalSettings) -> None:
+def _watch(entrant: Entrant, make_env: object, settings: EvalSettings) -> None:
     """Play in real time until the window is closed or the episodes have ended."""
     if not _has_screen():
         raise ConfigError("There is no display to open a window on. Write a video instead, with --video FILE.mp4.")
-    with evaluation_env(agent, make_env, settings, 1, "human") as env:
+    with evaluation_env(entrant, make_env, settings, 1, "human") as env:
         due = time.monotonic()
-        for _ in _frames(agent, env, settings):
+        for _ in _frames(entrant, env, settings):
             if not env.show():
                 return
             due = max(due + 1 / env.frames_per_second, time.monotonic())
             time.sleep(max(due - time.monotonic(), 0))
 
 
-def _is_narrated(agent: Agent, make_env: object, settings: EvalSettings) -> bool:
-    if not agent._policy.spec.turn_based:
+def _is_narrated(entrant: Entrant, make_env: object, settings: EvalSettings) -> bool:
+    if entrant.player.policy is None or not entrant.player.policy.spec.turn_based:
         return False
-    with evaluation_env(agent, make_env, settings, 1) as env:
+    with evaluation_env(entrant, make_env, settings, 1) as env:
         return isinstance(env, Tables) and isinstance(env.tables[0], NarratedTable)
 
 
-def _narrate(agent: Agent, make_env: object, settings: EvalSettings, log: Path | None) -> None:
+def _narrate(entrant: Entrant, make_env: object, settings: EvalSettings, log: Path | None) -> None:
     """Print the games, and save their logs in one file, which is gzipped if its name ends in .gz."""
     if log is not None:
-        if RunFolder(agent.folder).owns(log):
+        if entrant.folder is not None and RunFolder(entrant.folder).owns(log):
             raise ConfigError(f"{log} is part of the run. Write the log to another file.")
         prepare_output(log)
     logs: list[str] = []
@@ -157,27 +160,26 @@ def _narrate(agent: Agent, make_env: object, settings: EvalSettings, log: Path |
         print(table.narration(seat))
         logs.append(table.log())
 
-    with evaluation_env(agent, make_env, settings, 1) as env:
+    with evaluation_env(entrant, make_env, settings, 1) as env:
         assert isinstance(env, Tables)
         env.keep_logs(tell)
-        deque(_frames(agent, env, settings), 0)
+        deque(_frames(entrant, env, settings), 0)
     if log is not None:
         content = "".join(logs).encode()
         with written_atomically(log) as draft:
             draft.write_bytes(gzip.compress(content) if log.suffix.lower() == ".gz" else content)
 
 
-def _frames(agent: Agent, env: Env, settings: EvalSettings) -> Iterator[None]:
+def _frames(entrant: Entrant, env: Env, settings: EvalSettings) -> Iterator[None]:
     """Play the first environment's episodes, and yield before each step so that the caller can draw it."""
-    step, shares = first_step(env, settings), np.zeros(env.spec.num_envs, int)
+    step, shares = first_step(env, first_seed(settings)), np.zeros(env.spec.num_envs, int)
     # One agent's episode would be a glimpse, so there are as many as start together.
     together = int(step.valid[: env.spec.agents].sum()) if env.spec.independent_agents else 1
     shares[0] = min(settings.episodes * max(together, 1), sys.maxsize)
-    steps, counter = transitions(agent._policy, env, step), EpisodeCounter(env.spec, shares)
+    steps, counter = transitions(entrant.player, env, step), EpisodeCounter(env.spec, shares)
     while not counter.complete:
         yield
-        valid, step = next(steps)
-        counter.advance(valid, episode_ends(step))
+        counter.advance(*episode_flags(*next(steps)))
 
 
 def _has_screen() -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from hotlap.envs.adapters.infos import SUCCESS, InfoSums
 from hotlap.envs.adapters.mask_sources import observed_mask
+from hotlap.envs.adapters.slot_infos import SlotInfos
 from hotlap.envs.adapters.true_scores import restore_totals, running_totals
 from hotlap.envs.adapters.wrappers import clipping_bounds
 from hotlap.envs.calls import call_each
@@ -124,6 +125,7 @@ class Adapter(Env):
         self._mask_key = observed_mask(observations, self.spec.mask_width)
         self._masked = self._started = False
         self.info_sums = InfoSums()
+        self.slot_infos: SlotInfos | None = None  # An evaluation sets this.
         self._success = np.zeros(slots, np.float32)  # of each slot's latest episode
         self._scores: np.ndarray | None = None  # [2, slots]: the step's `episode_return` and `episode_length`
 
@@ -152,6 +154,8 @@ class Adapter(Env):
     def _note_info(self, slot: int, numbers: Mapping[str, float], ended: bool) -> None:
         """Count the numbers of a slot's `info`. If its episode has ended, they say whether that was a success."""
         self.info_sums.add(numbers)
+        if self.slot_infos is not None:
+            self.slot_infos.add(slot, numbers, ended)
         if SUCCESS in numbers:
             self._give_success()
         if ended:

@@ -220,6 +220,8 @@ class GymVectorEnv(Adapter):
             self._read_scores(final)
         self._read_scores(info)
         self.info_sums.add_columns(columns, self._valid)
+        if self.slot_infos is not None:
+            self.slot_infos.add_columns(columns)
         if SUCCESS in columns:
             self._give_success()
         if self._step.success is not None:
