@@ -36,7 +36,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def require_extra(extra: str, *modules: str) -> None:
     """Raise a `ConfigError` with the command that installs the extra, if one of its modules is missing."""
     for module in modules:
-        if importlib.util.find_spec(module) is None:
+        # A plain folder of that name, such as the `wandb` of earlier runs, is found too, but has no origin.
+        if getattr(importlib.util.find_spec(module), "origin", None) is None:
             raise ConfigError(
                 f"This needs {module}, from the '{extra}' extra (hotlap[{extra}]). "
                 f'In a clone of hotlap, run: pip install ".[{extra}]"'
