@@ -39,6 +39,7 @@ WHOLE_RUN_KEYS = (
     "cluster",
     "cluster_learners",
     "cluster_timeout",
+    "tracker",
 )
 
 NumEnvs = Annotated[Count, Field(le=2**20)]
