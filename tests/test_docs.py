@@ -132,7 +132,7 @@ def follow(page, command, shorten=shortened):
 
 QUICK = ("README.md", "usage.md", "environments.md", "migrating.md", "networks.md", "ppo.md", "off-policy.md")
 QUICK += ("concepts.md", "classic.md", "imitation.md", "reports.md", "compilation.md", "algorithms.md")
-QUICK += ("runs.md", "callbacks.md")
+QUICK += ("runs.md", "callbacks.md", "metrics.md")
 SLOW = ("adapters.md", "driving.md", "games.md", "locomotion.md", "mahjong.md", "own-robot.md", "profiling.md")
 SLOW += ("workers.md", "index.md")
 ELSEWHERE = ("quickstart.md", "scaling.md", "extending.md", "exports.md")

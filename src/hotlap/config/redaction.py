@@ -1,4 +1,4 @@
-"""What a report may show of runs' settings and folders.
+"""What a report or a tracker may show of runs' settings and folders.
 
 A secret can't be recognised, so this works the other way round: a value is shown only if it is known to be harmless.
 """
@@ -64,6 +64,14 @@ def shown_settings(runs: Sequence[Settings]) -> dict[str, list[str]]:
     return table
 
 
+def shown_values(run: Settings) -> dict[str, Any]:
+    """Return what `shown_settings` shows of one run, with the numbers, flags and lists that it shows as themselves."""
+    return {
+        name: value if text == json.dumps(value, ensure_ascii=False) else text
+        for (name, (text,)), value in zip(shown_settings([run]).items(), run.values(), strict=True)
+    }
+
+
 def distinct(texts: Sequence[str]) -> list[str]:
     """Number the texts that occur more than once."""
     totals = Counter(texts)
@@ -97,10 +105,10 @@ class Scrubber:
             if key == "cluster" or _is_users_own(key, run)
             for text in _sensitive_texts(value, _sensitive(key))
         }
-        self._secrets = sorted((text for text in found if len(text) >= 6), key=len, reverse=True)
+        self.secrets = sorted((text for text in found if len(text) >= 6), key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
-        for secret in self._secrets:
+        for secret in self.secrets:
             text = text.replace(secret, HIDDEN)
         return text
 

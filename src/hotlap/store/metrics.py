@@ -78,7 +78,7 @@ class _WholeWrites(io.FileIO):
 
 
 class MetricsLog:
-    """Writes a line for every iteration, and an event for the latest one a few times a second."""
+    """Writes a line for every iteration, and a few times a second an event with each metric's latest value."""
 
     def __init__(self, folder: Path, step: int) -> None:
         """Continue from a checkpoint taken at `step`, dropping what was logged after it."""
@@ -97,7 +97,7 @@ class MetricsLog:
     def append(self, metrics: Metrics) -> None:
         """A number that is not finite is written as null."""
         self._lines.write(to_json(metrics, inf_nan_mode="null", ensure_ascii=True) + b"\n")
-        self._pending = metrics
+        self._pending = metrics if self._pending is None else {**self._pending, **metrics}  # Some come only rarely.
         if time.monotonic() >= self._next_event:
             self.flush()
 

@@ -24,6 +24,7 @@ from hotlap.nn.policy import Policy
 from hotlap.training.assembly import assemble, initial_policy
 from hotlap.training.loop import Loop, Order
 from hotlap.training.resolving import cores_per_process
+from hotlap.training.tracking import Tracker, require_tracker
 
 
 class Learners:
@@ -31,6 +32,7 @@ class Learners:
 
     def __init__(self, target: Target, modules: Modules, group: LearnerGroup, cluster: Cluster | None) -> None:
         self.target, self.modules, self._group, self._cluster = target, modules, group, cluster
+        self._tracker = Tracker()
 
     @contextmanager
     def assembled(self, config: RunConfig, previous: Policy | None = None, resuming: bool = False) -> Iterator[Loop]:
@@ -38,12 +40,14 @@ class Learners:
 
         `previous` is the policy of the stage before. When `resuming`, the first weights come from a checkpoint.
         """
+        require_tracker(config)
         start = None if resuming else initial_policy(config, self.modules, previous)
         teacher = previous if config.teacher == PREVIOUS and not config.imitate else None
         decided = {"learners": self._group.world_size, "device": choose_device(config.device)}
         config = self._group.broadcast(lambda: config.model_copy(update=decided))
         self._group.broadcast(lambda: (self.target.inputs, teacher))  # By now, the inputs may have been copied.
         with assemble(config, self.target, self.modules, start, teacher, self._group, self._cluster) as loop:
+            loop.tracker = self._tracker
             yield loop
             loop.agree(Order.END)
 

@@ -30,6 +30,7 @@ from hotlap.store.metrics import Metrics, MetricsLog, renamed
 from hotlap.store.state import split_state
 from hotlap.training.display import Display
 from hotlap.training.signals import StopRequest
+from hotlap.training.tracking import Tracker
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +99,7 @@ class Loop:
         self.progress = Progress(stage=config.stage, eval_env=config.eval_env)
         self.saved_step: int | None = None
         self.save_requested = False
+        self.tracker = Tracker()
         self.callback_state: dict[str, Any] = {}
         self._sharded = accel.group.world_size > 1 and config.algo.needs.divides_envs
         self._untimed_seconds = 0.0
@@ -242,37 +244,42 @@ class Loop:
         with writing_to(folder.path):
             log = MetricsLog(folder.path, progress.step)
         try:
-            with closing(log), stop.listening(), display.showing(progress.step, total):
-                last_save, last_step = time.monotonic(), progress.step
-                for metrics in self._iterations(folder, stop):
-                    stop.deferring = True
-                    try:
-                        paused = time.perf_counter()
-                        if results := self._evaluated(since=last_step):
-                            metrics = renamed(metrics, results, "env/") | results
-                        going_on = callbacks(metrics)
-                        self._untimed_seconds += time.perf_counter() - paused
-                    except BaseException:  # The iteration itself is whole, so it is kept.
-                        self._write_line(folder, log, metrics)
-                        self.save(folder)
-                        raise
-                    metrics, last_step = self._write_line(folder, log, metrics), progress.step
-                    last = progress.step >= total or stop.signal is not None or not going_on
-                    due = time.monotonic() - last_save >= self.config.checkpoint_seconds
-                    if last or due or progress.evaluated or self.save_requested:
-                        with writing_to(folder.path):
-                            log.flush()
-                        self.save(folder)
-                        last_save, self.save_requested = time.monotonic(), False
-                    display.update(metrics, last)
-                    if last:
-                        break
-            if stop.signal is not None:
-                stop.stop()
+            with self.tracker.following(self.config, folder, progress.step, display.say):
+                with closing(log), stop.listening(), display.showing(progress.step, total):
+                    self._train(folder, log, display, callbacks)
+                if stop.signal is not None:
+                    stop.stop()
         except (KeyboardInterrupt, SystemExit):
             display.say(f"Stopped. {self._how_to_continue(folder)}")
             raise
         display.say(f"Finished {progress.step:,} steps in {progress.seconds:,.1f} s. Saved in {folder.path}")
+
+    def _train(self, folder: RunFolder, log: MetricsLog, display: Display, callbacks: Callbacks) -> None:
+        progress, total, stop = self.progress, self.config.steps, self._stop
+        last_save, last_step = time.monotonic(), progress.step
+        for metrics in self._iterations(folder, stop):
+            stop.deferring = True
+            try:
+                paused = time.perf_counter()
+                if results := self._evaluated(since=last_step):
+                    metrics = renamed(metrics, results, "env/") | results
+                going_on = callbacks(metrics)
+                self._untimed_seconds += time.perf_counter() - paused
+            except BaseException:  # The iteration itself is whole, so it is kept.
+                self._write_line(folder, log, metrics)
+                self.save(folder)
+                raise
+            metrics, last_step = self._write_line(folder, log, metrics), progress.step
+            last = progress.step >= total or stop.signal is not None or not going_on
+            due = time.monotonic() - last_save >= self.config.checkpoint_seconds
+            if last or due or progress.evaluated or self.save_requested:
+                with writing_to(folder.path):
+                    log.flush()
+                self.save(folder)
+                last_save, self.save_requested = time.monotonic(), False
+            display.update(metrics, last)
+            if last:
+                break
 
     def _how_to_continue(self, folder: RunFolder) -> str:
         how = f"hotlap resume {shlex.quote(str(folder.whole_run))}" if self.config.target else "hotlap.resume"
