@@ -37,7 +37,7 @@ types: .venv-test/installed
 	.venv-test/bin/mypy
 
 pytest: .venv-test/installed
-	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses 2 --dist loadfile $(TESTS)
+	OMP_NUM_THREADS=1 .venv-test/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 test-release:
 	$(PYTHON) tests/check_release.py $(TORCH)

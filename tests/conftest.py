@@ -18,6 +18,11 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+# Parallel workers start with these files, so that neither ends on a long one while the other is idle. The first also
+# fills Numba's cache long before the other tests of driving start, which would otherwise compile the same at once.
+LONGEST = ["test_driving", "test_workers", "test_cluster", "test_compile", "test_docs", "test_examples", "test_export"]
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="Run the slow tests too, and build every traced step.")
     parser.addoption("--kernels", action="store_true", help="Let compile=auto compile, as it does for users.")
@@ -74,6 +79,7 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
