@@ -26,6 +26,7 @@ app = typer.Typer(
 COMMANDS: dict[str, Callable[..., None]] = {
     "list": training.list_recipes,
     "train": training.train,
+    "sweep": training.sweep,
     "resume": training.resume,
     "eval": policies.evaluate,
     "play": policies.play,
@@ -56,7 +57,11 @@ def _run_command() -> None:
         try:
             app(prog_name="hotlap")
         except SystemExit as end:
-            if not end.code and sys.argv[1:2] not in (["train"], ["resume"]):  # whose progress is not their result
+            if not end.code and sys.argv[1:2] not in (
+                ["train"],
+                ["sweep"],
+                ["resume"],
+            ):  # whose progress is not their result
                 with contextlib.suppress(BrokenPipeError):
                     print(end="", flush=True)
             raise

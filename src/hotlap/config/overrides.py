@@ -118,13 +118,18 @@ def dump_yaml(values: Mapping[str, Any]) -> str:
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     """Turn KEY=VALUE arguments into a tree. Values are YAML, except for the path given as `out`."""
-    pairs = []
-    for argument in arguments:
-        key, equals, text = argument.partition("=")
-        if not (key and equals and text):
-            raise ConfigError(f"Expected KEY=VALUE, such as steps=1e6, but got '{argument}'.")
-        pairs.append((key, text if key == "out" else parse_yaml(text, f"the value of '{key}'")))
-    return _TreeBuilder().build(pairs)
+    return _TreeBuilder().build((key, parse_value(key, text)) for key, text in map(split_override, arguments))
+
+
+def split_override(argument: str) -> tuple[str, str]:
+    key, equals, text = argument.partition("=")
+    if not (key and equals and text):
+        raise ConfigError(f"Expected KEY=VALUE, such as steps=1e6, but got '{argument}'.")
+    return key, text
+
+
+def parse_value(key: str, text: str) -> Any:
+    return text if key == "out" else parse_yaml(text, f"the value of '{key}'")
 
 
 def as_tree(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -221,6 +226,12 @@ def own_fields(kind: type[BaseModel]) -> set[str]:
             declared &= {name for base in each.__bases__ for name in getattr(base, "model_fields", ())}
         names |= declared
     return names & kind.model_fields.keys()
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value in a tree of settings, after its dotted key."""
+    for key, value in tree.items():
+        yield from leaves(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import math
 import os
 import secrets
 import select
@@ -80,6 +81,13 @@ class Cluster:
         import ray
 
         return ray.util.get_node_ip_address()
+
+    def capacity(self, cpus: int, gpus: int) -> int:
+        """Return how many workers of that size the cluster's nodes have room for."""
+        import ray
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return sum(int(min(each.get("CPU", 0) // cpus, each.get("GPU", 0) if gpus else math.inf)) for each in nodes)
 
     def start_workers(
         self, names: Sequence[str], cores: int, cpus: int, gpus: float, timeout: float, restarts: int

@@ -95,10 +95,7 @@ class Process:
 
     def _raise_died(self) -> NoReturn:
         code, self.state = self._launched.exit_code(CLOSE_SECONDS), "failed"
-        how = f"with exit status {code}"
-        if code is not None and code < 0:
-            how = f"from signal {-code} ({next((each.name for each in signal.Signals if each == -code), 'unnamed')})"
-        raise Lost(f"{self.name} died {how}.\n{self._launched.last_stack(hung=False)}".rstrip())
+        raise Lost(f"{self.name} died {describe_exit(code)}.\n{self._launched.last_stack(hung=False)}".rstrip())
 
     def _raise_hung(self) -> NoReturn:
         message = f"{self.name} hangs: it made no progress for {self._timeout_now:g} s. {self._advice}".rstrip()
@@ -175,6 +172,13 @@ class LocalWorkerGroup(Processes):
     ) -> None:
         advice = "If the environment is only slow, raise worker_timeout."
         super().__init__(Process(name, Interpreter(cores, variables or {}), timeout, advice) for name in names)
+
+
+def describe_exit(code: int | None) -> str:
+    """Complete "it died ...", from an exit status or minus a signal's number."""
+    if code is not None and code < 0:
+        return f"from signal {-code} ({next((each.name for each in signal.Signals if each == -code), 'unnamed')})"
+    return f"with exit status {code}"
 
 
 def require_running(stopping: Callable[[], bool], waiting_since: float) -> None:

@@ -1,12 +1,18 @@
 """`hotlap.train` and `hotlap.resume`, for one run or for several seeds."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from hotlap.deploy.agent import Agent
+from hotlap.config.modules import take_modules
+from hotlap.config.overrides import SettingsFile, as_tree, merge, yaml_path
+from hotlap.deploy.agent import Agent, load_trusting_config
+from hotlap.errors import ConfigError
+from hotlap.store.experiments import Seeds, Sweep
 from hotlap.store.folder import PathLike
-from hotlap.training.callbacks import Callback
+from hotlap.training.callbacks import Callback, Callbacks
 from hotlap.training.display import Display
 from hotlap.training.running import continue_run, start_run
 
@@ -17,7 +23,7 @@ def train(
     quiet: bool = False,
     callback: Callback | Sequence[Callback] | None = None,
     **settings: Any,
-) -> Agent:
+) -> Any:
     """Train a policy, and save it in a new run folder.
 
     Args:
@@ -27,12 +33,13 @@ def train(
         callback: A function or a list of functions, called after each iteration with its metrics. One that has a second
             required parameter also gets the `LiveRun`. The run stops if any of them returns False.
         **settings: The settings of the command line, with dicts or typed configs for `algo`, `model` and `env`.
-            `eval_env` may be a function, like `target`.
+            `eval_env` may be a function, like `target`. With `seeds`, a run is trained from each of those, `jobs` at
+            once, in other processes. Each then has its own copy of the callbacks.
 
     Returns:
-        The trained agent, whose `folder` is the run's.
+        The trained agent, whose `folder` is the run's. With `seeds`, a list of them.
     """
-    return start_run(target, settings, Display(None if quiet else sys.stderr), callback)()
+    return train_target(target, settings, Display(None if quiet else sys.stderr), callback)()
 
 
 def resume(
@@ -43,11 +50,11 @@ def resume(
     callback: Callback | Sequence[Callback] | None = None,
     modules: Any = None,
     **settings: Any,
-) -> Agent:
+) -> Any:
     """Continue a run from its last checkpoint.
 
     Args:
-        run: The run's folder.
+        run: The run's folder, or that of several seeds or of a sweep.
         make_env: The target. Without it, the target and the user's own code that the run's config.yaml names are
             imported, if this user trained the run with them. With it, that code must be given as `modules`.
         quiet: Whether to show no progress.
@@ -57,6 +64,48 @@ def resume(
             else's run also needs its `env`, `imitate.env`, `eval_env` and `cluster` to be given.
 
     Returns:
-        The trained agent.
+        The trained agent. For seeds it is a list of them, and for a sweep its result.
     """
-    return continue_run(run, make_env, settings, Display(None if quiet else sys.stderr), callback, modules)()
+    return resume_folder(run, make_env, settings, Display(None if quiet else sys.stderr), callback, modules)()
+
+
+def train_target(
+    target: object, settings: Mapping[str, Any], display: Display, callback: Any = None
+) -> Callable[[], Any]:
+    """Train one run or several seeds, and return a function that loads the result."""
+    if not {"seeds", "jobs"} & {*settings, *(SettingsFile.read(path) if (path := yaml_path(target)) else ())}:
+        return start_run(target, settings, display, callback)
+    from hotlap.experiments.seeds import train_seeds  # One run starts sooner without these.
+
+    Callbacks(callback)  # This refuses what is no callback.
+    return partial(_load_all, train_seeds(target, settings, display, callback), as_tree(settings))
+
+
+def resume_folder(
+    run: PathLike,
+    make_env: object,
+    settings: Mapping[str, Any],
+    display: Display,
+    callback: Any = None,
+    modules: Any = None,
+) -> Callable[[], Any]:
+    """Continue one run, several seeds or a sweep, and return a function that loads the result."""
+    if not (Seeds.is_in(run) or Sweep.is_in(run)):
+        return continue_run(run, make_env, settings, display, callback, modules)
+    from hotlap.experiments.calls import named_in
+    from hotlap.experiments.seeds import resume_seeds
+    from hotlap.experiments.sweeping import resume_sweep
+
+    folder, named = Path(run).expanduser(), named_in(make_env, modules, settings)
+    if Seeds.is_in(run):
+        Callbacks(callback)
+        return partial(_load_all, resume_seeds(folder, dict(named), display, callback), named)
+    if callback is not None:
+        raise ConfigError("A sweep takes no callback.")
+    result = resume_sweep(folder, named, display)
+    return lambda: result
+
+
+def _load_all(runs: Sequence[Path], settings: Mapping[str, Any]) -> list[Agent]:
+    encoder = take_modules(merge(settings), ["encoder"]) or None
+    return [load_trusting_config(run, "last", encoder) for run in runs]

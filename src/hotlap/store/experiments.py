@@ -31,6 +31,8 @@ class Record(BaseModel):
     """Random. Like a run's, it ties the folder to the user's record of what they have trained."""
     call: dict[str, JsonValue]
     """The target and the settings that every run starts from, as a YAML file for `train` would hold them."""
+    working_folder: str = "."
+    """Where the call was made, and so where its relative paths and modules are."""
 
     @classmethod
     def is_in(cls, folder: PathLike) -> bool:

@@ -1,7 +1,7 @@
 """Progress for people: a live panel on a terminal, and plain lines anywhere else."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -13,7 +13,7 @@ from hotlap.nn.policy import Policy
 from hotlap.store.metrics import Metrics
 
 if TYPE_CHECKING:
-    from rich.console import Console, Group
+    from rich.console import Console, Group, RenderableType
 
 LINE_SECONDS = 5.0
 NOT_IN_PANEL = (
@@ -81,30 +81,42 @@ class Display:
     @contextmanager
     def showing(self, step: int, total: int) -> Iterator[None]:
         self._metrics, self._total = {"step": step}, total
+        with self.live(self._panel):
+            yield
+
+    @contextmanager
+    def live(self, panel: "Callable[[], RenderableType]") -> Iterator[None]:
+        """On a terminal, keep drawing the panel below whatever is said."""
         if self._console is None or not self._console.is_interactive:
             yield
             return
         from rich.live import Live
 
-        with Live(console=self._console, get_renderable=self._panel, refresh_per_second=2):
+        with Live(console=self._console, get_renderable=panel, refresh_per_second=2):
             yield
+
+    def wants_line(self, urgent: bool = False) -> bool:
+        """Tell whether it is time for a line of progress, which only a stream that is no terminal gets."""
+        if self._console is None or self._console.is_interactive or not (urgent or time.monotonic() >= self._next_line):
+            return False
+        self._next_line = time.monotonic() + LINE_SECONDS
+        return True
 
     def update(self, metrics: Metrics, last: bool) -> None:
         if self._console is None:
             return
         evaluated = metrics.get("eval_return_mean")
         self._metrics = {**metrics, **self._metrics, **metrics}  # Those that this iteration lacks stay, at the end.
-        if not self._console.is_interactive and (last or evaluated is not None or time.monotonic() >= self._next_line):
-            self._next_line = time.monotonic() + LINE_SECONDS
-            evaluation = "" if evaluated is None else f"  evaluation {_number(evaluated)}"
-            self.say(f"{self._pace()}  return {_number(metrics['return_mean'])}{evaluation}")
+        if self.wants_line(urgent=last or evaluated is not None):
+            evaluation = "" if evaluated is None else f"  evaluation {short_number(evaluated)}"
+            self.say(f"{self._pace()}  return {short_number(metrics['return_mean'])}{evaluation}")
 
     def _pace(self) -> str:
         step, seconds, rate = (self._metrics.get(name) or 0 for name in ("step", "seconds", "steps_per_second"))
         text = f"step {step:,}/{self._total:,}"
         if rate:
             left = max(self._total - step, 0) * seconds / step
-            text += f"  {rate:,.0f} steps/s  {_clock(seconds)} elapsed  {_clock(left)} left"
+            text += f"  {rate:,.0f} steps/s  {clock_time(seconds)} elapsed  {clock_time(left)} left"
         return text
 
     def _panel(self) -> "Group":
@@ -114,7 +126,9 @@ class Display:
 
         metrics = self._metrics
         cells = [
-            (name, _number(value)) for name, value in metrics.items() if name not in NOT_IN_PANEL and "/" not in name
+            (name, short_number(value))
+            for name, value in metrics.items()
+            if name not in NOT_IN_PANEL and "/" not in name
         ]
         table = Table.grid(padding=(0, 2))
         for _ in range(2):
@@ -141,9 +155,9 @@ def _readers(policy: Policy) -> str:
     return text + f" Neither reads {', '.join(unread)}." * bool(unread)
 
 
-def _number(value: float | None) -> str:
+def short_number(value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def _clock(seconds: float) -> str:
+def clock_time(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))).removeprefix("0:")

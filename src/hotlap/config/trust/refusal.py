@@ -55,6 +55,17 @@ def words_for(unnamed: Mapping[str, Any]) -> list[str]:
     return words
 
 
+def refusal_of_seeds(folder: Path, unnamed: Mapping[str, Any]) -> UntrustedRun:
+    """Return the error for resuming a folder in which some seeds have yet to start. The keys are dotted."""
+    words = words_for(unnamed)
+    error = UntrustedRun(
+        f"There is no record that you started {folder} with the code, arguments or address that it names, and starting "
+        f"its other seeds would use them. {_CALLS}{shlex.join(['hotlap', 'resume', str(folder), *words])}"
+    )
+    error.words = words
+    return error
+
+
 def _python_call(command: str, run: Path, unnamed: Mapping[str, Any]) -> str:
     arguments = [ascii(str(run))]
     if "target" in unnamed:
