@@ -163,7 +163,7 @@ def test_an_episode_depends_only_on_its_own_seed(target):
         (Walk, {"seeds": [1.5]}, "Bad value 1.5 for 'seeds'"),
         (Walk, {"seeds": range(10**12)}, "10,000 at most"),
         (Walk, {"options": {"bonus": 1}}, "a dict of reset options for each episode"),
-        (Walk, {"options": [{}, 3]}, "episode 1 has a int"),
+        (Walk, {"options": [{}, 3]}, "episode 1 has one of type int"),
         (Walk, {"options": "levels.csv"}, r"\.json or \.yaml"),
         (Walk, {"checkpoint": "best"}, "needs a run folder"),
         ("batched:CartPole-v1", {"options": [{}]}, "takes only a seed"),
@@ -263,7 +263,7 @@ def test_a_baseline_is_compared_in_the_runs_environment(seeds):
     assert results["b"] == hotlap.evaluate(seeds / "seed-1", seeds=[1, 2]) and results["a"]["length_mean"] == 5
 
 
-def test_a_folder_of_seeds_has_each_result_and_their_interval(seeds, command):
+def test_a_folder_of_seeds_has_each_result_and_their_interval(seeds, command, caplog):
     one, two = (hotlap.evaluate(seeds / f"seed-{seed}", episodes=2) for seed in (1, 2))
     results = hotlap.evaluate(seeds, episodes=2, csv="rows.csv")
     mean, error = (one["return_mean"] + two["return_mean"]) / 2, abs(one["return_mean"] - two["return_mean"]) / 2
@@ -272,6 +272,7 @@ def test_a_folder_of_seeds_has_each_result_and_their_interval(seeds, command):
         [mean, error, mean - 12.7062047 * error, mean + 12.7062047 * error]
     )
     assert [row["run_seed"] + row["episode"] for row in read_csv("rows.csv")] == ["10", "11", "20", "21"]
+    assert "have no run, and are left out: 3." in caplog.text
     sweep = seeds.parent.parent
     assert json.loads(command("eval", sweep, "--episodes", 2, "--json").stdout)["return_mean"] == mean
     assert command("eval", seeds, "--episodes", 2).stdout.splitlines()[1].split()[:2] == [

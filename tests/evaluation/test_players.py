@@ -82,7 +82,7 @@ def test_what_is_no_policy_is_refused():
     for policy, message in [
         (lambda: 0, "can't be called with an observation"),
         (Counter, "define __call__"),
-        (3, "not a int"),
+        (3, "not this int"),
     ]:
         with pytest.raises(ConfigError, match=message):
             hotlap.evaluate(policy, Echo)

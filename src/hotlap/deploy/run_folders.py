@@ -1,10 +1,13 @@
 """Telling a single run from a folder that holds several."""
 
+import logging
 from pathlib import Path
 
 from hotlap.errors import ConfigError
 from hotlap.store.experiments import Seeds, Sweep, finalist_folder, runs_of_seeds, trial_folder
 from hotlap.store.folder import PathLike, RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 def runs_inside(folder: PathLike) -> dict[int, Path] | None:
@@ -21,6 +24,8 @@ def runs_inside(folder: PathLike) -> dict[int, Path] | None:
         return None
     if not (runs := runs_of_seeds(path)):
         raise ConfigError(f"{path} is a folder of seeds, but none of its runs has saved anything yet.")
+    if missing := [str(seed) for seed in Seeds.read(path).seeds if seed not in runs]:
+        logger.warning(f"These seeds of {path} have no run, and are left out: {', '.join(missing)}.")
     return runs
 
 

@@ -54,7 +54,7 @@ def open_entrant(given: Any, make_env: object, settings: EvalSettings, checkpoin
         given = import_named(str(given), "function")
     if not callable(given):
         raise ConfigError(
-            f"A policy is an agent, a run folder, an exported file or a function, not a {type(given).__name__}."
+            f"A policy is an agent, a run folder, an exported file or a function, not this {type(given).__name__}."
         )
     if isinstance(getattr(given, "__self__", None), Agent):
         raise ConfigError("Pass the agent itself, and not one of its methods.")

@@ -49,7 +49,9 @@ def read_options(given: Any) -> list[Mapping[Any, Any] | None]:
     options = _not_empty(_limited(given), source)
     for number, each in enumerate(options):
         if not isinstance(each, Mapping | None):
-            raise ConfigError(f"{source} must be {OPTIONS}, but episode {number} has a {type(each).__name__}.")
+            raise ConfigError(
+                f"{source} must be {OPTIONS}, but episode {number} has one of type {type(each).__name__}."
+            )
     return options
 
 
