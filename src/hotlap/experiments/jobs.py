@@ -17,7 +17,7 @@ from hotlap.config.trust.refusal import UntrustedRun
 from hotlap.deploy.agent import Agent
 from hotlap.distributed.group import SINGLE_LEARNER
 from hotlap.distributed.jobs import Send
-from hotlap.evaluation.scoring import evaluate
+from hotlap.evaluation.evaluating import evaluate
 from hotlap.experiments.calls import Call
 from hotlap.experiments.shipping import pieces_of
 from hotlap.nn.policy import Policy
