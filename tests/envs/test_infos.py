@@ -137,6 +137,11 @@ def test_a_vector_recorder_beneath_lost_lives(mode):
     assert not any(name.startswith("info/episode") for name in metrics)
 
 
+def test_a_reset_that_reaches_a_vector_recorder_ends_the_score():
+    metrics = collected(lambda: VectorLives(wrappers.vector.RecordEpisodeStatistics(vector(Game, DISABLED))))
+    assert [metrics[name] for name in ("return_mean", "length_mean", "episodes")] == [20, 2, 8]
+
+
 def test_only_single_finite_numbers_under_plain_names_are_kept():
     info = {"flag": True, "half": np.float16(0.5), "tensor": torch.tensor(2), "array": np.array(3.0), 7: 7, "_own": 1}
     info |= {"nan": math.nan, "inf": -math.inf, "huge": 10**400, "complex": 1j, "list": [1], "none": None, (1, 2): 1}
@@ -234,6 +239,29 @@ def test_a_resumed_run_logs_the_same(layout):
     assert lines[-1] == [40, 4, 24, 0.5, pytest.approx(17 / 6), pytest.approx(1 / 6), 5.5, 4]
 
 
+class SavedVector(VectorWrapper):
+    def state_dict(self):
+        return {"copies": [each.state_dict() for each in self.unwrapped.envs]}
+
+    def load_state_dict(self, state):
+        for each, own in zip(self.unwrapped.envs, state["copies"], strict=True):
+            each.load_state_dict(own)
+
+
+@pytest.mark.parametrize(
+    "make_env",
+    [
+        partial(vector, saved, SAME),
+        lambda: wrappers.vector.RecordEpisodeStatistics(vector(lambda: Saved(Game()), SAME)),
+    ],
+)
+def test_what_the_recorders_of_a_vector_have_summed_is_saved(make_env):
+    first, second = (engine(lambda: SavedVector(make_env()), horizon=2, minibatches=1)[0] for _ in range(2))
+    first.next()
+    second.load_state_dict(first.state_dict())
+    assert second.next().metrics["return_mean"] == 40
+
+
 def test_what_is_learned_does_not_depend_on_info():
     def silent():
         return wrappers.ClipReward(Game(), -1, 1)
@@ -245,13 +273,13 @@ def test_what_is_learned_does_not_depend_on_info():
 class Inventive(Game):
     def step(self, action):
         *outcome, _ = super().step(action)
-        return *outcome, {"steady": 1} | {f"{self.games}-{self.age}-{number}": 1 for number in range(10)}
+        return *outcome, {"steady": 1} | {f"{self.np_random.random()}": 1 for _ in range(10)}
 
 
 def test_endless_names_stop_at_the_limit(caplog):
-    hotlap.train(Inventive, steps=96, out="run", **TINY)
+    hotlap.train(Inventive, steps=96, out="run", eval_every=96, eval_episodes=1, **TINY)
     assert caplog.text.count("Only the first 100 names") == 1
     hotlap.resume("run", Inventive, steps=160, quiet=True)
     lines = read_metrics("run")
-    assert len({name for line in lines for name in line if name.startswith("info/")}) == 100
+    assert len({name.removeprefix("eval_") for line in lines for name in line if "info/" in name}) == 100
     assert all(line["info/steady"] == 1 for line in lines)

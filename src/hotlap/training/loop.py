@@ -105,7 +105,7 @@ class Loop:
         self._untimed_seconds = 0.0
         self._learned_names = set(algorithm.late_metrics)
         self._logged: dict[str, float] = {}  # These are the numbers that callbacks have logged for the next line.
-        self._admitted: set[str] = set()  # the source's names that are known to be within MAX_INFO_NAMES
+        self._admitted: set[str] = set()  # the names that are known to be within MAX_INFO_NAMES
         self._warned_of_names = False
 
     def restore(self, checkpoint: Checkpoint, prepare_envs: Callable[[], None] = lambda: None) -> None:
@@ -262,7 +262,7 @@ class Loop:
             try:
                 paused = time.perf_counter()
                 if results := self._evaluated(since=last_step):
-                    metrics = renamed(metrics, results, "env/") | results
+                    metrics = renamed(metrics, results, "env/") | {**self._within_limit(results)}
                 going_on = callbacks(metrics)
                 self._untimed_seconds += time.perf_counter() - paused
             except BaseException:  # The iteration itself is whole, so it is kept.
@@ -356,13 +356,13 @@ class Loop:
             return collected
         logged = self.progress.info_names
         for name in collected:
-            if name.startswith(infos.PREFIX) and name not in logged:
+            if (plain := name.removeprefix("eval_")).startswith(infos.PREFIX) and plain not in logged:
                 if len(logged) >= MAX_INFO_NAMES:
                     if not self._warned_of_names:
                         logger.warning(f"Only the first {MAX_INFO_NAMES} names in `info` are logged, and not {name}.")
                     self._warned_of_names = True
                     continue
-                logged.append(name)
+                logged.append(plain)
             self._admitted.add(name)
         return {name: value for name, value in collected.items() if name in self._admitted}
 

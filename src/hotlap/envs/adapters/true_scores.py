@@ -6,13 +6,13 @@ ended too. If it doesn't, as after a lost life, the task's episode goes on.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import VectorWrapper
 
+from hotlap.envs.adapters.vector_copies import Replacement
 from hotlap.envs.adapters.wrappers import in_each_copy
 
 SCORE = "hotlap_score"  # the key of `info` for the return and length of the task's episode that has just ended
@@ -91,11 +91,8 @@ def _with_score(outcome: Any, score: np.ndarray) -> Any:
     return (*outcome[:-1], {**(outcome[-1] or {}), SCORE: score}) if score[1] else outcome
 
 
-class _Watched(partial):
-    """A function that stands in for a method, which is its first argument. A copy of its owner gets the plain one."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (self.args[0],)
+class _Watched(Replacement):
+    """Marks a method that keeps scores already, as a factory may return the same environment again."""
 
 
 def keep_scores_of_copy(env: Any) -> None:

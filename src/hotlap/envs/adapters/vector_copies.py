@@ -14,14 +14,14 @@ def prepare_copy(mask_width: int, same_step: bool, env: Any) -> bool:
     Under same-step autoreset, Gymnasium hands that observation on without copying it. The methods are replaced on the
     instance, because an AsyncVectorEnv's worker can't be given a wrapper once it runs.
     """
-    if not isinstance(env.step, _Replacement):
+    if not isinstance(env.step, Replacement):
         masks = MaskFinder(env, env.observation_space, env.action_space, mask_width)
-        env.reset = _Replacement(_reset, env.reset, masks)
-        env.step = _Replacement(_step, env.step, masks, same_step)
+        env.reset = Replacement(_reset, env.reset, masks)
+        env.step = Replacement(_step, env.step, masks, same_step)
     return True
 
 
-class _Replacement(partial):
+class Replacement(partial):
     """A function that stands in for one of an environment's methods, which is its first argument."""
 
     def __reduce__(self) -> tuple[Any, ...]:
