@@ -52,6 +52,11 @@ def test_auxiliary_network(example):
 
 
 def test_camera_only(example):
+    assert ast.literal_eval(example("camera_only", 1)[0])["length_mean"] == 9
+
+
+@pytest.mark.slow
+def test_camera_only_learns(example):
     assert ast.literal_eval(example("camera_only", 12_000)[0])["return_mean"] > 0.5  # random play gets -0.6
 
 
@@ -72,5 +77,12 @@ def test_deploy_onnx(example):
 
 
 def test_connect_four(example):
+    pytest.importorskip("pygame")
+    results = ast.literal_eval(example("connect_four", 1)[0])
+    assert results["episodes"] == 200 and 0 < results["win_rate"] < 1
+
+
+@pytest.mark.slow
+def test_connect_four_learns(example):
     pytest.importorskip("pygame")
     assert ast.literal_eval(example("connect_four", 30_000)[0])["win_rate"] > 0.75  # random play wins half

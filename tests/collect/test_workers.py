@@ -106,7 +106,7 @@ def test_compiled_collectors_take_the_weights_with_a_bounded_lag_and_a_closure_f
     assert lines[0]["return_mean"] < 0.6 and lines[-1]["return_mean"] > 0.9 and lines[-1]["episodes"] == 2000
 
 
-@pytest.mark.parametrize("name", ["fastsac", "dqn"])
+@pytest.mark.parametrize("name", [slow("fastsac"), "dqn"])
 def test_replay_gets_every_step_at_the_configured_ratio(name):
     gym.register("OnlyHere-v0", Echo if name == "dqn" else Aim)
     try:
@@ -144,7 +144,7 @@ def test_resuming_keeps_the_batch_that_was_under_way_and_so_is_exact(name, model
     [
         ("raise", "init", "failed.*in strike.*KeyError: 'the gearbox'"),
         ("exit", "reset", "died with exit status 3"),
-        ("hang", "init", "hangs.*in strike"),
+        slow("hang", "init", "hangs.*in strike"),
         ("segfault", "step", r"died from signal 11 \(SIGSEGV\).*in strike.*Step 96 is saved"),
         ("hang", "step", "hangs: it made no progress for 2 s.*in strike.*Step 96 is saved"),
     ],
