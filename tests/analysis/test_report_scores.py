@@ -133,7 +133,7 @@ def test_folders_of_seeds_give_scores_and_a_table(command):
     write_seeds(Path("other"), [-3, -200], env=env, algo={"lr": 0.5})
     assert command("report", "=1+1", "other", "other/seed-1", "--csv", "table.csv").returncode == 0
     words, rows = read_words(), read_table()
-    assert re.search(r"algo.lr=[\d.]+ -3 -100 to -1 -26.75 ", words) and "algo.lr=0.5 0.75 " in words
+    assert re.search(r"algo.lr=[\d.]+ -3 \(-100 to -1\) -26.75 ", words) and "algo.lr=0.5 0.75 " in words
     assert "have not started: =1+1/seed-5" in words and "Training success rate" in words
     assert "own numbers info/lap" in words and "walnut" not in words + str(rows)
     assert [float(row["score"]) for row in rows] == [-1, -2, -4, -100, -3, -200]
@@ -166,7 +166,7 @@ def test_a_sweep_names_its_best_by_fresh_seeds_and_hides_secrets():
     sweep = Sweep(id="1", call=call, space=space, trials=trials, importance={"env.token": 0.2, "algo.lr": 0.8}, best=1)
     folder = Path("search")
     write_run(trial_folder(folder, 0), 90, algo={"name": "mine:Algorithm"})
-    write_seeds(finalist_folder(folder, 1), [40, 60])
+    write_seeds(finalist_folder(folder, 1), [1, 2])  # The sweep's own evaluation outranks these.
     sweep.write(folder)
 
     hotlap.report(folder, csv="table.csv")

@@ -62,8 +62,10 @@ def report(
     )
     entries = []
     for run, settings in zip(found, comparable_settings(folders), strict=True):
-        with _scrubbing_errors(run.folder, settings):
-            evaluation = None if scoring is None else _evaluate(run, make_env, modules, scoring)
+        evaluation: Line | None = None if run.fresh_score is None else {"return_mean": run.fresh_score}
+        if scoring is not None:
+            with _scrubbing_errors(run.folder, settings):
+                evaluation = _evaluate(run, make_env, modules, scoring)
         entries.append(Entry(next(names), settings, read_log(run.folder.path / METRICS), evaluation, run.trial))
     sweep_entries = [SweepEntry(path, next(names), record) for path, record in sweeps]
     write_page(entries, output, sweep_entries, list(names), csv, one_env=make_env is not None)

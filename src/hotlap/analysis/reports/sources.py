@@ -1,7 +1,7 @@
 """The runs and sweeps that a report's arguments stand for."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ class Run(NamedTuple):
     folder: RunFolder
     agent: Agent | None = None  # if that was given in place of its folder
     trial: int | None = None  # if it trains the settings of a sweep's trial on a fresh seed
+    fresh_score: float | None = None  # the sweep's evaluation of such a run, which is not in the run's own log
 
 
 @dataclass
@@ -32,32 +33,33 @@ class Sources:
 
     def add(self, source: Source) -> None:
         if isinstance(source, Agent):
-            self._add_run(source.folder, agent=source)
+            self._add_run(Run(RunFolder.open(source.folder), source))
         elif Sweep.is_in(path := Path(source).expanduser()):
             self._add_sweep(path)
         elif Seeds.is_in(path):
             self._add_seeds(path)
         else:
-            self._add_run(path)
+            self._add_run(Run(RunFolder.open(path)))
 
     def _add_sweep(self, path: Path) -> None:
         """Add a sweep and its finalists' runs. All that is shown of its trials is in its record."""
         sweep = Sweep.read(path)
         self.sweeps[path.resolve()] = path, sweep
-        for number in range(len(sweep.trials)):
+        for number, trial in enumerate(sweep.trials):
             if Seeds.is_in(finalist := finalist_folder(path, number)):
-                self._add_seeds(finalist, number)
+                self._add_seeds(finalist, number, trial.fresh_scores)
 
-    def _add_seeds(self, path: Path, trial: int | None = None) -> None:
-        started = runs_of_seeds(path)
-        for run in started.values():
-            self._add_run(run, trial=trial)
-        absent = [seed_folder(path, seed) for seed in Seeds.read(path).seeds if seed not in started]
+    def _add_seeds(self, path: Path, trial: int | None = None, fresh_scores: Sequence[float | None] = ()) -> None:
+        seeds, started = Seeds.read(path).seeds, runs_of_seeds(path)
+        scores = dict(zip(seeds, fresh_scores, strict=False))
+        for seed, run in started.items():
+            self._add_run(Run(RunFolder.open(run), trial=trial, fresh_score=scores.get(seed)))
+        absent = [seed_folder(path, seed) for seed in seeds if seed not in started]
         self.missing |= {run.resolve(): run for run in absent}
 
-    def _add_run(self, path: PathLike, agent: Agent | None = None, trial: int | None = None) -> None:
-        folder = RunFolder.open(path)
-        self.runs[folder.path.resolve()] = Run(folder, agent, trial)
+    def _add_run(self, run: Run) -> None:
+        if (place := run.folder.path.resolve()) not in self.runs or run.agent or run.trial is not None:
+            self.runs[place] = run
         if len(self.runs) > MAX_RUNS:
             raise ConfigError(f"A report takes up to {MAX_RUNS} runs, and got more. A sweep's trials don't count.")
 

@@ -25,7 +25,7 @@ class TrialRow(NamedTuple):
     number: int
     state: str
     score: float | None
-    evaluations: int
+    progress: float  # the share of its steps that it has trained
     settings: Texts
     fresh_scores: list[float | None]  # Only a finalist has any.
     fresh: Interval | None  # their mean
@@ -74,7 +74,8 @@ class SweepEntry:
             texts = {key: values[number] for key, values in table.items()}
             fresh = list(filter(is_usable, trial.fresh_scores))
             mean = Interval(*estimate_mean(fresh)) if fresh else None
-            rows.append(TrialRow(number, trial.state, score, len(trial.scores), texts, trial.fresh_scores, mean))
+            progress = len(trial.scores) / 10  # A trial has a score for each tenth of its steps.
+            rows.append(TrialRow(number, trial.state, score, progress, texts, trial.fresh_scores, mean))
         shares = sorted(record.importance.items(), key=lambda item: -item[1])
         ranges = {names.get(key) for key, values in record.space.items() if isinstance(values, str)}
         return SweepSummary(

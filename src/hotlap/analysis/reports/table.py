@@ -55,6 +55,6 @@ def _trials(sweeps: Sequence[SweepSummary]) -> Iterator[tuple[Cells, Texts]]:
         for trial in sorted(sweep.trials):
             cells: Cells = {"run": f"{sweep.name}/trials/trial-{trial.number}", "trial": trial.number}
             cells |= {"state": trial.state, "score": trial.score, "score_from": "trial"}
-            cells |= {"evaluations": trial.evaluations, "best": trial is sweep.best}
+            cells |= {"progress": trial.progress, "best": trial is sweep.best}
             cells |= zip(("fresh_mean", "fresh_low", "fresh_high"), trial.fresh or (None,) * 3, strict=True)
             yield cells, {key: trial.settings[key] for key in sweep.searched} | dict(sweep.fixed)

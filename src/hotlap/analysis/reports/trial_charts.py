@@ -52,8 +52,8 @@ def _place_numbers(axes: Axes, x: np.ndarray) -> np.ndarray:
         axes.set_xscale("log")
         if x.max() < 200 * x.min():
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter("{x:g}")
     return x
 
 
