@@ -70,6 +70,8 @@ bench: .venv-bench/installed peers
 	.venv-bench/bin/python benchmarks/cartpole.py
 	.venv-bench/bin/python benchmarks/scores.py --out $(SCORES)
 	.venv-bench/bin/python benchmarks/scores.py --out $(SCORES) --peer --race cartpole-ppo lunarlander-ppo cartpole-dqn pendulum-sac
+	.venv-bench/bin/python benchmarks/experiments.py seeds
+	.venv-bench/bin/python benchmarks/experiments.py sweep
 	.venv-bench/bin/python benchmarks/walking.py
 	.venv-bench/bin/python benchmarks/defaults.py
 	.venv-bench/bin/python benchmarks/networks.py

@@ -1,4 +1,4 @@
-"""One timed process of scores.py. Each library imports only what it needs, and evaluates off the clock."""
+"""One timed process of timed_scores.py. Each library imports only what it needs, and evaluates off the clock."""
 
 import gc
 import json

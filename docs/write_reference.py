@@ -12,6 +12,8 @@ import hotlap
 from hotlap.algos.registry import CONFIGS
 from hotlap.config.recipes import load_recipe
 from hotlap.config.run_config import Imitation, RunConfig
+from hotlap.experiments.seeds import SeedsSettings
+from hotlap.experiments.sweeping import SweepSettings
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """\
@@ -126,6 +128,8 @@ def reference():
             "| `algo` | `num_envs` | `steps` | `model.hidden` | `model.activation` | `model.layer_norm` |\n",
             "|---|---|---|---|---|---|\n",
             *changes,
+            section("Several seeds", "[seeds](experiments.md#seeds)", "", {"Default": SeedsSettings()}),
+            section("A sweep", "[sweeps](experiments.md#sweeps)", "", {"Default": SweepSettings()}),
             section("The model", "[networks](networks.md)", "model.", {"Default": RunConfig().model}),
             section("PPO", "[PPO](ppo.md)", "algo.", algorithms("ppo")),
             section("PQN", "[PQN](ppo.md#pqn)", "algo.", algorithms("pqn")),

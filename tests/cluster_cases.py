@@ -89,6 +89,14 @@ class TestTwoNodes:
         assert lines[-1]["return_mean"] > lines[0]["return_mean"] / 2 and "died from signal 9" in caplog.text
 
     @pytest.mark.slow
+    def test_a_sweep_trains_on_the_nodes_and_its_runs_come_back(self, cluster):
+        settings = TINY | {"steps": 64, "env": {"folder": str(Path.cwd())}, "cluster": cluster.address, "jobs": 2}
+        result = hotlap.sweep("cluster_cases:Tracked", {"algo.lr": [1e-5, 0.02]}, trials=2, seeds=[1], **settings)
+        assert os.getpid() not in pids() and len(pids()) == 5  # one rehearsal, two trials and two finalists
+        assert read_metrics(result.folder / "trials/trial-1")[-1]["step"] == 64
+        assert hotlap.evaluate(result.runs / "seed-1", episodes=20, seed=1)["return_mean"] == result.score.mean
+
+    @pytest.mark.slow
     def test_a_replacement_catches_up_with_the_curriculum(self, cluster):
         with (
             opened_cluster(cluster.address, 60) as opened,

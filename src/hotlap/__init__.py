@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from hotlap.envs.tensor.noise import Noise
     from hotlap.evaluation.evaluating import compare, evaluate
     from hotlap.evaluation.playback import play
+    from hotlap.experiments.sweeping import SweepResult, sweep
     from hotlap.experiments.training import resume, train
     from hotlap.nn.config import ModelConfig
     from hotlap.nn.critics import TwinCritic
@@ -106,6 +107,7 @@ _LAZY = {
     "ops.randomness": ("RandomStream",),
     "ops.returns": ("generalized_advantages",),
     "training.callbacks": ("LiveRun",),
+    "experiments.sweeping": ("SweepResult", "sweep"),
     "experiments.training": ("resume", "train"),
 }
 
@@ -162,6 +164,7 @@ __all__ = [
     "Spec",
     "SquashedHead",
     "Step",
+    "SweepResult",
     "TD3Config",
     "TargetNetwork",
     "TensorEnv",
@@ -178,6 +181,7 @@ __all__ = [
     "profile",
     "report",
     "resume",
+    "sweep",
     "train",
 ]
 

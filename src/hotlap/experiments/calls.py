@@ -74,6 +74,10 @@ class Call:
         kept = {key: value for key, value in leaves(self.values) if not f"{key}.".startswith(prefixes)}
         return replace(self, values=as_tree(kept))
 
+    def pinned(self, config: RunConfig) -> Self:
+        """Return this call with the step that `config` branches from, as the old run may still be training."""
+        return self.overridden({"branch": config.branch}) if config.branch else self
+
     def evaluated(self) -> Self:
         """Return this call with periodic evaluations, if it has none."""
         config = self.config({})

@@ -71,7 +71,7 @@ def train_seeds(target: object, settings: Mapping[str, Any], display: Display, c
         raise ConfigError("`jobs` and `seeds` are for several runs, so list their seeds, as in seeds=1,2,3.")
     if "seed" in settings:
         raise ConfigError("Give either seed or seeds, and not both.")
-    config = call.config({"seed": options.seeds[0]})
+    call = call.pinned(config := call.config({"seed": options.seeds[0]}))
     if options.out is not None:
         require_unused(Path(options.out).expanduser())
     record = Seeds(**call.identity(), seeds=options.seeds)

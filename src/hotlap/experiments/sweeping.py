@@ -102,20 +102,24 @@ def start_sweep(target: object, space: Mapping[str, Any], settings: Mapping[str,
     call, searched = _without_searched(call, space)
     options = validate(SweepSettings, own)
     asked: dict[str, Any] = {key: each.written for key, each in searched.items()}
+    branch = call.values.get("branch")
     if options.out is not None and Sweep.is_in(folder := Path(options.out).expanduser()):
         with RunFolder(folder).locked():
             record = Sweep.read(folder)
+            if branch and branch == record.options.get("branch"):
+                call = call.overridden({"branch": record.call.get("branch")})
             _require_same_sweep(record, call, asked, folder)
             return _continue(folder, record, call, own, display)
     if options.out is not None:
         require_unused(Path(options.out).expanduser())
+    call = call if "branch" in searched else call.pinned(_any_config(call, searched))
     with ExitStack() as stack:
         scheduler = _scheduler(stack, call, searched, options, display)
         plan: Plan = scheduler.call(Rehearsal(call, searched))
         record = Sweep(
             **call.identity(),
             space={key: each.written for key, each in plan.space.items()},
-            options={**_recorded(options), "asked": asked},
+            options={**_recorded(options), "asked": asked, "branch": branch},
         )
         folder = stack.enter_context(created(options.out, record))
         return _run(folder, record, call, plan, options, scheduler, display)
@@ -173,7 +177,7 @@ def _require_same_sweep(record: Sweep, call: Call, asked: Mapping[str, Any], fol
 
 def _continue(folder: Path, record: Sweep, call: Call, own: Mapping[str, Any], display: Display) -> SweepResult:
     """A cluster is used only if `own` names it."""
-    saved = {key: value for key, value in record.options.items() if key not in ("asked", "cluster")}
+    saved = {key: value for key, value in record.options.items() if key not in ("asked", "branch", "cluster")}
     before, options = validate(SweepSettings, saved), validate(SweepSettings, saved | dict(own))
     for key in own.keys() - {*CHANGEABLE, "out"}:
         if getattr(options, key) != getattr(before, key):

@@ -1,0 +1,40 @@
+"""Environments whose scores are known, for runs in other processes."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from toys import Constant
+
+MADE = []  # This is the kind of state that a user's module keeps.
+
+
+def hill(x=0.0, bonus=0.0, fails_above=100.0, pause=0.0):
+    """Pays most at x = 3, whatever the policy does."""
+    env = Constant(reward=bonus - (x - 3) ** 2)
+    step = env.step
+
+    def slow_step(action):
+        if x > fails_above:
+            raise ZeroDivisionError("too steep")
+        time.sleep(pause)
+        return step(action)
+
+    env.step = slow_step
+    return env
+
+
+def counting():
+    """Pays the number of copies that this process had made before it."""
+    MADE.append(None)
+    return Constant(reward=float(len(MADE)))
+
+
+def fail_some(metrics, run):
+    """A callback that ends seed 2 with an error and seed 3 with a crash, for as long as a file called `broken` exists."""
+    if Path("broken").exists() and metrics["step"] == 64:
+        if run.folder.name == "seed-2":
+            raise KeyError("the gearbox")
+        if run.folder.name == "seed-3":
+            os.kill(os.getpid(), signal.SIGKILL)
