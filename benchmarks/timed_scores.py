@@ -1,4 +1,4 @@
-"""The part of scores.py that times hotlap against Stable-Baselines3. Each run is a whole process, and runs take turns."""
+"""The part of scores.py that times hotlap against Stable-Baselines3, in whole processes that take turns."""
 
 import json
 import os
@@ -84,7 +84,7 @@ def compare(recipe: str, seeds: range, libraries: list[str], racing: bool, folde
     entries = [
         Entry(
             str(out),
-            {"target": NAMES[library], "algo.name": recipe, "seed": seed},
+            {"target": recipe, "algo.name": NAMES[library], "seed": seed},
             read_metrics(out),
             {"return_mean": results[library, seed]["score"], "process_seconds": results[library, seed]["seconds"]},
         )

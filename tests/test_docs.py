@@ -21,6 +21,7 @@ PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("doc
 SAVED_AS = re.compile(r"(?:Save this as|This) `(\w+\.\w+)`")
 SHORTER = {"train": "steps=1 compile=off", "eval": "--episodes 2", "profile": "--seconds 0.1 compile=off"}
 SHORTER_TASKS = {
+    "sweep": "steps=1 compile=off trials=2 finalists=1 eval_episodes=1",
     "train go1-walk": "num_envs=8",
     "train drive": "num_envs=2 env.towns=2",
     "train mahjong": "workers=0 num_envs=4 algo.horizon=16",
@@ -134,7 +135,7 @@ QUICK = ("README.md", "usage.md", "environments.md", "migrating.md", "networks.m
 QUICK += ("concepts.md", "classic.md", "imitation.md", "reports.md", "compilation.md", "algorithms.md")
 QUICK += ("runs.md", "callbacks.md", "metrics.md")
 SLOW = ("adapters.md", "driving.md", "games.md", "locomotion.md", "mahjong.md", "own-robot.md", "profiling.md")
-SLOW += ("workers.md", "index.md", "evaluation.md")
+SLOW += ("workers.md", "index.md", "evaluation.md", "experiments.md")
 ELSEWHERE = ("quickstart.md", "scaling.md", "extending.md", "exports.md")
 
 

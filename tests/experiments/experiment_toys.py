@@ -32,7 +32,7 @@ def counting():
 
 
 def fail_some(metrics, run):
-    """A callback that ends seed 2 with an error and seed 3 with a crash, for as long as a file called `broken` exists."""
+    """A callback that ends seed 2 with an error and seed 3 with a crash, while a file called `broken` exists."""
     if Path("broken").exists() and metrics["step"] == 64:
         if run.folder.name == "seed-2":
             raise KeyError("the gearbox")

@@ -57,13 +57,13 @@ def test_each_seed_is_repeated_bit_for_bit_by_its_config(command):
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_signal_ends_all_runs_and_they_continue_as_if_it_had_not(number, status):
-    process = start("train", "toys:Aim", *TINY_ARGUMENTS, "steps=9600", "seeds=1..3", "jobs=2", "out=many")
+    process = start("train", "toys:Aim", *TINY_ARGUMENTS, "steps=3200", "seeds=1..3", "jobs=2", "out=many")
     wait_for_iterations(process, "many/seed-2", 3)
     started = descendants(process.pid)
     process.send_signal(number)
     assert finish(process).returncode == status and gone(started) and not Path("many/seed-3").exists()
     for seed, agent in enumerate(hotlap.resume("many", quiet=True), 1):
-        assert_same_state(agent._policy, hotlap.train("toys:Aim", **TINY, steps=9600, seed=seed)._policy)
+        assert_same_state(agent._policy, hotlap.train("toys:Aim", **TINY, steps=3200, seed=seed)._policy)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import json
 import signal
+import statistics
 import time
 from pathlib import Path
 
@@ -183,7 +184,8 @@ def test_the_search_closes_in_and_knows_which_key_mattered():
             trials.append(Trial(settings=settings, state="complete", scores=[-abs(settings["x"] - 3)]))
             search.tell(number, trials[-1])
         importance = search.importance(trials)
-    assert max(each.scores[0] for each in trials) > -0.2 and importance["x"] > 0.7
+    # At random, half of the draws would miss by 5 or more.
+    assert statistics.median(each.scores[0] for each in trials[20:]) > -2.5 and importance["x"] > 0.7
 
 
 def test_a_rebuilt_search_prunes_beneath_the_median_but_not_early_or_at_the_end():

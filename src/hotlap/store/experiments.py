@@ -75,7 +75,7 @@ class Trial(BaseModel):
     """The value that it has for each searched key."""
     state: Literal["running", "complete", "pruned", "failed"] = "running"
     scores: list[float] = Field(default_factory=list)
-    """The mean return of each periodic evaluation. The last is the trial's score."""
+    """Its evaluation's mean return at each tenth of its steps. The last is the trial's score."""
     fresh_scores: list[float | None] = Field(default_factory=list)
     """For one of the best trials: its settings' score on each fresh seed, or None where that run failed."""
 
