@@ -9,8 +9,8 @@ SCORES := runs/scores-$(shell date +%Y%m%d-%H%M%S)
 unexport PYTHONDONTWRITEBYTECODE
 
 EXTRAS_demo = robots,export
-EXTRAS_test = classic,robots,driving,mahjong,export,pettingzoo,envpool,ray,sweep,wandb,dev
-EXTRAS_bench = classic,robots,driving,mahjong,ray,sweep,bench
+EXTRAS_test = classic,robots,driving,mahjong,export,pettingzoo,envpool,ray,sweep,wandb,atari,minari,dev
+EXTRAS_bench = classic,robots,driving,mahjong,ray,sweep,atari,bench
 
 # The peers of benchmarks/races.py. Each has its own environment, as RLtools' MKL clashes with PyTorch's.
 PEERS ?= .venv-peers

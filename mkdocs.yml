@@ -60,9 +60,12 @@ nav:
           - adapters.md
           - games.md
       - Algorithms:
+          - choosing.md
           - ppo.md
           - off-policy.md
           - imitation.md
+          - logs.md
+          - goals.md
           - networks.md
       - Results:
           - runs.md
@@ -82,6 +85,7 @@ nav:
           - scaling.md
   - Tasks:
       - classic.md
+      - atari.md
       - locomotion.md
       - own-robot.md
       - driving.md

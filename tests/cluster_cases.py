@@ -95,6 +95,7 @@ class TestTwoNodes:
         assert os.getpid() not in pids() and len(pids()) == 5  # one rehearsal, two trials and two finalists
         assert read_metrics(result.folder / "trials/trial-1")[-1]["step"] == 64
         assert hotlap.evaluate(result.runs / "seed-1", episodes=20, seed=1)["return_mean"] == result.score.mean
+        Path(f"pid-{os.getpid()}").unlink()
 
     @pytest.mark.slow
     def test_a_replacement_catches_up_with_the_curriculum(self, cluster):
