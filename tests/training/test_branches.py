@@ -174,7 +174,7 @@ def test_exploration_goes_on_unless_its_settings_change(old, algo, epsilons):
     assert [float(saved("new", step).weights["head.epsilon"]) for step in (0, 32)] == pytest.approx(epsilons)
 
 
-@pytest.mark.parametrize("kind", ["ppo", "sac"])
+@pytest.mark.parametrize("kind", [slow("ppo"), "sac"])
 def test_it_repeats_and_resumes_without_the_old_run_and_seeds_differ(old, kind):
     shutil.copytree(old(kind), "a:b")
     changes = {"algo": {"lr": 0.002, "gamma": 0.8}, "num_envs": 2, "steps": 48, "keep_checkpoints": 1}
@@ -242,6 +242,7 @@ def test_actions_take_the_scale_that_the_new_environment_declares(caplog):
     assert "the offset and scale of actions" in caplog.text
 
 
+@pytest.mark.slow
 def test_memory_and_an_anchor_carry_over_to_other_slots():
     hotlap.train(Aim, out="first", steps=32, **TINY | {"model": {"hidden": [4], "memory": "gru", "memory_size": 4}})
     branch("first", out="anchored", algo={"anchor": 0.5})
