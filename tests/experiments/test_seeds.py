@@ -150,3 +150,9 @@ def test_the_interval_by_hand():
 def test_text_stays_text_in_a_spreadsheet():
     write_csv(Path("a.csv"), [{"=a": "=1+1", "b": -1.5}, {"=a": "x;@y", "b": float("nan"), "c": " -z"}])
     assert Path("a.csv").read_text().splitlines() == ["'=a,b,c", "'=1+1,-1.5,", "x;'@y,,' -z"]
+
+
+def test_all_seeds_branch_from_one_step():
+    hotlap.train("toys:Aim", **TINY, steps=64, out="old")
+    call = Call({"target": "toys:Aim", "branch": "old"})
+    assert call.pinned(call.config({})).values["branch"] == f"{Path('old').absolute()}:64"

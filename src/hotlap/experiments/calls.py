@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from hotlap.config.branching import find_origin
 from hotlap.config.configuring import configure
 from hotlap.config.modules import SETTINGS, by_role, name_of
 from hotlap.config.overrides import SettingsFile, as_tree, leaves, merge, yaml_path
@@ -76,7 +77,9 @@ class Call:
 
     def pinned(self, config: RunConfig) -> Self:
         """Return this call with the step that `config` branches from, as the old run may still be training."""
-        return self.overridden({"branch": config.branch}) if config.branch else self
+        if not config.branch or (origin := find_origin(config.branch, self.values["target"])).repeated:
+            return self
+        return self.overridden({"branch": origin.setting(int(origin.checkpoints.load(origin.choice).path.name))})
 
     def evaluated(self) -> Self:
         """Return this call with periodic evaluations, if it has none."""
