@@ -4,7 +4,6 @@ Only the learner writes and reads it, between one another, so no reader meets a 
 the learner's device. What goes into which row is worked out on the host, in NumPy, as that takes many tiny operations.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hotlap.data.batch import Batch
+from hotlap.data.frames import observation_ring, stored_bytes
 from hotlap.data.ring import Columns, Ring
 from hotlap.data.small_arrays import Array, cheap_view
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
@@ -62,8 +62,7 @@ def map_rows(change: Callable[[Any], Any], rows: Transitions) -> Transitions:
 
 def row_bytes(spec: Spec, groups: Iterable[str], action_bytes: int) -> int:
     """Return the bytes of one row of replay. A mask counts if there could be one, as only a reset shows if there is."""
-    observed = (spec.observations[name] for name in groups)
-    obs = sum(math.prod(group.shape) * group.torch_dtype.itemsize for group in observed)
+    obs = sum(stored_bytes(spec.observations[name]) for name in groups)
     return obs + spec.mask_width + action_bytes + 2 * 8 + 2 * 4
 
 
@@ -97,7 +96,8 @@ class Replay:
         if spec.masked:
             obs[MASK_COLUMN] = action.new_empty(0, spec.mask_width, dtype=torch.bool)
         pairs = {"rows": action.new_empty(0, 2, dtype=torch.int64), "sums": action.new_empty(0, 2, dtype=torch.float32)}
-        self._observations, self._transitions = Ring(obs, capacity), Ring({"action": action, **pairs}, capacity)
+        self._observations = observation_ring(spec, obs, capacity)
+        self._transitions = Ring({"action": action, **pairs}, capacity)
         self._first = 0  # This is the oldest transition whose observation is still there.
         # These are the rows [slots] of the observations that the next batch starts from.
         self._latest: np.ndarray | None = None

@@ -26,6 +26,7 @@ class Ring:
         self.columns = {name: cheap_view(column) for name, column in self.empty(capacity).items()}
         self._in_numpy = all(isinstance(column, np.ndarray) for column in self.columns.values())
         self.capacity, self.written = capacity, 0
+        self.row_bytes = sum(column[0].nbytes for column in self.columns.values())
 
     @property
     def oldest(self) -> int:
@@ -63,8 +64,7 @@ class Ring:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the rows in blocks, each named after its end. Rows never change, so a block is saved only once."""
-        size = max(1, BLOCK_BYTES // sum(column[0].nbytes for column in self.columns.values()))
-        size = min(size, self.capacity)
+        size = min(max(1, BLOCK_BYTES // self.row_bytes), self.capacity)
         starts = range(self.oldest // size * size, self.written, size)
         spans = [(max(start, self.oldest), min(start + size, self.written)) for start in starts]
         return {"blocks": Blocks({f"{end:015d}": partial(self._block, start, end) for start, end in spans})}

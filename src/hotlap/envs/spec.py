@@ -47,11 +47,19 @@ class Group(Settings):
     """Whether it is a set [elements, features], padded with rows of zeros."""
     types: Count | None = None
     """The number of types in a set whose last column is each element's type, from 0 to `types - 1`."""
+    stacked: bool = False
+    """Whether its first dimension holds the frames of the latest few steps. Replay then keeps each frame once."""
 
     @model_validator(mode="after")
     def _one_entry_per_element(self) -> Self:
         if any(isinstance(each, tuple) and len(each) != math.prod(self.shape) for each in (self.classes, self.start)):
             raise ValueError(f"classes and start each need one entry, or {math.prod(self.shape)}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_frames(self) -> Self:
+        if self.stacked and not self.shape:
+            raise ValueError("a stacked group needs a shape, which starts with the number of frames")
         return self
 
     @property
