@@ -98,7 +98,7 @@ def _encoders(policy: Policy) -> Idle:
     return (
         idle_unless(shareable, "share_encoders", "actor and critic read no group through the same kind of encoder")
         | idle_unless(not model.shared, "share_encoders", "actor and critic are one network")
-        | idle_unless(CNN in kinds, "cnn.layers cnn.features cnn.activation", "no CNN reads an image")
+        | idle_unless(CNN in kinds, "cnn.layers cnn.features cnn.activation cnn.layer_norm", "no CNN reads an image")
         | idle_unless(channels, "cnn.channels", "no image with channels is read")
         | idle_unless(images.isdisjoint(model.resnet.groups), "cnn.groups", "model.resnet.groups has the same group")
         | idle_unless(images <= read, "cnn.groups", unread)

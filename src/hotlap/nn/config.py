@@ -31,6 +31,8 @@ class CNNConfig(Settings):
     """The width of the dense layer after the convolutions."""
     activation: Activation = "relu"
     """The activation after each of the CNN's layers."""
+    layer_norm: bool = False
+    """Whether each of its layers has LayerNorm, over the channels of each pixel, before the activation."""
 
 
 class SetsConfig(Settings):

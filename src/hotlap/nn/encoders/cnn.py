@@ -13,6 +13,13 @@ NATURE_MIN_SIDE = 36
 MAX_CELLS = 144  # The default layers leave at most this many cells in the last feature map.
 
 
+class ChannelNorm(nn.LayerNorm):
+    """LayerNorm over the channels of each pixel of feature maps [n, channels, height, width]."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return super().forward(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
 class CNN(nn.Module):
     """Encodes images [n, *shape] as features [n, width]. The frames of a stack count as channels."""
 
@@ -26,10 +33,11 @@ class CNN(nn.Module):
         for width, kernel, stride in config.layers or default_layers(sides):
             padding = (_padding(sides[0], kernel, stride), _padding(sides[1], kernel, stride))
             layer = orthogonal(nn.Conv2d(channels, width, kernel, stride, padding), HIDDEN_GAIN)
-            self.convolutions.extend([layer, ACTIVATIONS[config.activation]()])
+            norm = [ChannelNorm(width)] if config.layer_norm else []
+            self.convolutions.extend([layer, *norm, ACTIVATIONS[config.activation]()])
             channels, sides = width, _after(sides, kernel, stride)
         self.width = config.features or (512 if large else 128)
-        self.dense = mlp(channels * math.prod(sides), [self.width], config.activation)
+        self.dense = mlp(channels * math.prod(sides), [self.width], config.activation, config.layer_norm)
 
     def forward(self, images: Tensor) -> Tensor:
         if not self._channels_first:
