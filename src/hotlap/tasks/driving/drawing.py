@@ -1,11 +1,8 @@
 """Drawing a world as seen from above."""
 
-from typing import Any
-
 import numpy as np
 from PIL import Image, ImageDraw
 
-from hotlap.errors import ConfigError
 from hotlap.tasks.driving.maps.packing import PackedMaps
 from hotlap.tasks.driving.simulator.geometry import LANE
 from hotlap.tasks.driving.simulator.records import ABSENT, REPLAYED, Record
@@ -21,7 +18,6 @@ CARS = ("#1f6fd0", "#0f9d76", "#8a4fd3", "#d08a00", "#0f9fbf", "#5b7f1a", "#c04b
 class Painter:
     def __init__(self, maps: PackedMaps) -> None:
         self._maps, self._ticks = maps, np.inf
-        self._picture: Any = None
 
     def paint(self, world: Record, bodies: np.ndarray) -> np.ndarray:
         """Return a picture [SIDE, SIDE, 3] of the world. Its roads are painted only once."""
@@ -35,21 +31,6 @@ class Painter:
         for slot in present[np.argsort(bodies["z"][present])]:
             self._paint_body(pen, bodies[slot], CARS[slot % len(CARS)])
         return np.asarray(image.reduce(OVERSAMPLING))
-
-    def show(self, pixels: np.ndarray) -> bool:
-        """Show the picture in a window, and return whether that is still open."""
-        from matplotlib import pyplot
-
-        if self._picture is None:
-            figure = pyplot.figure("hotlap", figsize=(SIDE / 100, SIDE / 100), dpi=100)
-            if figure.canvas.required_interactive_framework is None:
-                raise ConfigError("Matplotlib finds no way to open a window. Install Tk or Qt, or use --video FILE.")
-            self._picture = figure.figimage(pixels)
-            figure.show()
-        self._picture.set_data(pixels)
-        self._picture.figure.canvas.draw_idle()
-        self._picture.figure.canvas.flush_events()
-        return pyplot.fignum_exists("hotlap")
 
     def _frame(self, cars: np.ndarray) -> None:
         """Choose the centre and the scale at which these cars and their goals all fit in the picture."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from hotlap.accel.hardware import using_threads
 from hotlap.envs.protocol import Env, Step
 from hotlap.envs.spec import ContinuousAction, DiscreteAction, Group, Spec
+from hotlap.envs.window import Window
 from hotlap.errors import ConfigError
 from hotlap.tasks.driving.config import ROAD_TYPES, DriveConfig
 from hotlap.tasks.driving.maps import load_maps
@@ -116,7 +117,11 @@ class DriveEnv(Env):
         return self._painter.paint(self.worlds[0], self.bodies[0])
 
     def show(self) -> bool:
-        return self._painter.show(self.render())
+        return self._window.show(self.render())
+
+    @cached_property
+    def _window(self) -> Window:
+        return Window()
 
     @cached_property
     def _painter(self) -> "Painter":
