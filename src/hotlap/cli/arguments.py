@@ -12,7 +12,8 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help
 Target = Annotated[
     str,
     typer.Argument(
-        metavar="TARGET", help="A recipe, gym:ID, batched:ID, envpool:ID, package.module:factory or FILE.yaml."
+        metavar="TARGET",
+        help="A recipe, gym:ID, batched:ID, atari:GAME, envpool:ID, package.module:factory or FILE.yaml.",
     ),
 ]
 Checkpoint = Annotated[str, typer.Option(metavar="last|best|STEP", help="Which checkpoint to use.")]

@@ -60,6 +60,6 @@ def load_recipe(name: str) -> Recipe | GymRecipe:
     if name not in found.names:
         raise ConfigError(
             f"Unknown recipe '{name}'. {suggest(name, found.names)} "
-            "A target may also be gym:ID, batched:ID, envpool:ID, package.module:factory or FILE.yaml."
+            "A target may also be gym:ID, batched:ID, atari:GAME, envpool:ID, package.module:factory or FILE.yaml."
         )
     return found[name].load()

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import gymnasium
 
 from hotlap.algos.registry import config_class, family_of
+from hotlap.config.atari import atari_recipe
 from hotlap.config.imports import import_named, importable_name, search_working_folder
 from hotlap.config.inputs import Inputs
 from hotlap.config.modules import Modules, algorithm_in, shares_tuning
@@ -360,6 +361,8 @@ def resolve_target(target: object) -> Target:
         return GymTarget(target)
     if target.startswith("batched:"):
         return BatchedTarget(target)
+    if target.startswith("atari:"):
+        return RecipeTarget(*atari_recipe(target.removeprefix("atari:")))
     if target.startswith("envpool:"):
         return EnvPoolTarget(target)
     if ":" in target:
@@ -383,8 +386,8 @@ def evaluation_target(config: RunConfig, trained: Target, modules: Modules) -> t
 
 
 def names_no_code(target: str) -> bool:
-    """Tell whether it is a recipe, `batched:ID` or a plain Gymnasium id, which only choose among what is installed."""
-    return target.startswith("batched:") or ":" not in target.removeprefix("gym:")
+    """Tell whether it is a recipe, `batched:`, `atari:` or a plain Gymnasium id, which choose among what is installed."""
+    return target.startswith(("batched:", "atari:")) or ":" not in target.removeprefix("gym:")
 
 
 def _model_file(env: Mapping[str, Any]) -> Path | None:
