@@ -386,7 +386,7 @@ def evaluation_target(config: RunConfig, trained: Target, modules: Modules) -> t
 
 
 def names_no_code(target: str) -> bool:
-    """Tell whether it is a recipe, `batched:`, `atari:` or a plain Gymnasium id, which choose among what is installed."""
+    """Tell whether it is a recipe, a built-in task or game, or a plain Gymnasium id, which are installed already."""
     return target.startswith(("batched:", "atari:")) or ":" not in target.removeprefix("gym:")
 
 

@@ -1,5 +1,7 @@
 """Drawing a world as seen from above."""
 
+from typing import Any
+
 import numpy as np
 from PIL import Image, ImageDraw
 
