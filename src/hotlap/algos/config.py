@@ -25,6 +25,8 @@ class Needs:
     """The consecutive steps that are learned from together, and so between two stored recurrent states."""
     own_actions: bool = True
     """Whether the actions in a batch must be the policy's own, which rules out recorded games."""
+    offline: bool = False
+    """Whether it learns only from `data`, and never acts in training. A run without `data` is then refused."""
     teacher: bool = False
     """Whether its constructor takes the teacher that `algo.teacher` names, as a fifth argument."""
     divides_envs: bool = True
