@@ -142,7 +142,7 @@ def reference():
             ),
             section(
                 "Learning from replay", "[SAC, TD3 and DQN](off-policy.md)", "algo.",
-                algorithms("sac", "fastsac", "td3", "dqn"), lambda name: name in shared,
+                algorithms("sac", "fastsac", "td3", "dqn", "iql"), lambda name: name in shared,
             ),
             section(
                 "SAC and FastSAC", "[SAC](off-policy.md#sac-and-fastsac)", "algo.", algorithms("sac", "fastsac"),
@@ -152,6 +152,7 @@ def reference():
             section(
                 "DQN", "[DQN](off-policy.md#dqn)", "algo.", algorithms("dqn"), lambda name: name not in shared
             ),
+            section("IQL", "[learning from logs](logs.md)", "algo.", algorithms("iql"), lambda name: name not in shared),
             section("Schedules", SCHEDULES, "algo.KEY.", {"Default": hotlap.Schedule(start=1, end=1)}),
             section("Walking", "[walking robots](locomotion.md)", "env.", task("go1-walk", "g1-walk")),
             section("Driving", "[driving](driving.md)", "env.", task("drive", "drive-gpu")),

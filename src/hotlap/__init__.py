@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hotlap.algos.config import AlgorithmConfig, Needs
     from hotlap.algos.dqn import DQN
     from hotlap.algos.dqn_config import DQNConfig
+    from hotlap.algos.iql import IQL, IQLConfig
     from hotlap.algos.off_policy import OffPolicy
     from hotlap.algos.off_policy_config import OffPolicyConfig
     from hotlap.algos.on_policy import OnPolicy, OnPolicyConfig
@@ -67,6 +68,7 @@ _LAZY = {
     "algos.config": ("AlgorithmConfig", "Needs"),
     "algos.dqn": ("DQN",),
     "algos.dqn_config": ("DQNConfig",),
+    "algos.iql": ("IQL", "IQLConfig"),
     "algos.off_policy": ("OffPolicy",),
     "algos.off_policy_config": ("OffPolicyConfig",),
     "algos.on_policy": ("OnPolicy", "OnPolicyConfig"),
@@ -113,6 +115,7 @@ _LAZY = {
 
 __all__ = [
     "DQN",
+    "IQL",
     "PPO",
     "PQN",
     "SAC",
@@ -138,6 +141,7 @@ __all__ = [
     "Group",
     "GuardError",
     "HotlapError",
+    "IQLConfig",
     "LiveRun",
     "Minibatch",
     "ModelConfig",

@@ -35,6 +35,7 @@ CASES = {
     "sac": ("sac", Aim, OFF_POLICY | {"schedule": "linear"}),
     "fastsac": ("fastsac", Aim, OFF_POLICY | {"updates_per_step": 0.5}),
     "td3": ("td3", Aim, OFF_POLICY),
+    "iql": ("iql", Aim, OFF_POLICY),
     "dqn": ("dqn", Echo, OFF_POLICY | {"cql": 0.1, "temperature": 1.0, "top_p": 0.9, "anchor": 0.1}),
 }
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from toys import Aim, Echo
 
 import hotlap
-from hotlap.algos import pqn, td3
+from hotlap.algos import iql, pqn, td3
 
 
 @torch.no_grad()
@@ -71,7 +71,7 @@ def test_discrete_actions_are_refused():
         hotlap.train(Echo, **tiny("td3"))
 
 
-@pytest.mark.parametrize("module", [td3, pqn])
+@pytest.mark.parametrize("module", [td3, pqn, iql])
 def test_it_uses_public_names_alone(module):
     for node in ast.walk(ast.parse(Path(module.__file__).read_text())):
         if isinstance(node, ast.ImportFrom | ast.Import):

@@ -283,7 +283,7 @@ def test_nothing_that_only_a_strangers_run_names_is_used(old, planted, monkeypat
         ("", {"stages": [{"name": "only"}]}, "can't go with stages"),
         ("", {"model": {"hidden": [8]}}, "branch: that run's network differs"),
         ("", {"model": {"initial_std": 0.1}}, "initial_std has no effect"),
-        ("", {"algo": "sac"}, "branch: a run of ppo or bc can't start one of sac"),
+        ("", {"algo": "sac"}, "branch: a run of ppo, bc or iql can't start one of sac"),
         ("", {"keep_replay": True}, "keep_replay has no effect"),
         ("", {"target": Echo}, "The policy reads observation"),
     ],

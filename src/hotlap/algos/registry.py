@@ -7,6 +7,7 @@ from hotlap.algos.base import Algorithm
 from hotlap.algos.bc import BC
 from hotlap.algos.config import AlgorithmConfig
 from hotlap.algos.dqn import DQN
+from hotlap.algos.iql import IQL
 from hotlap.algos.plain import METHODS, PlainAlgorithm
 from hotlap.algos.ppo import PPO
 from hotlap.algos.pqn import PQN
@@ -17,7 +18,7 @@ from hotlap.nn.policy import Policy
 
 DEFAULT, IMITATION = "ppo", "bc"
 ALGORITHMS: dict[str, type[Algorithm]] = {
-    "ppo": PPO, "sac": SAC, "fastsac": FastSAC, "td3": TD3, "dqn": DQN, "pqn": PQN, "bc": BC,
+    "ppo": PPO, "sac": SAC, "fastsac": FastSAC, "td3": TD3, "dqn": DQN, "pqn": PQN, "bc": BC, "iql": IQL,
 }  # fmt: skip
 CONFIGS: dict[str, type[AlgorithmConfig]] = {name: kind.Config for name, kind in ALGORITHMS.items()}
 

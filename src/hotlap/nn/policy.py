@@ -139,13 +139,14 @@ class Policy(nn.Module):
     def set_exploration(self, **values: float) -> None:
         """Set how the head explores while collecting: its `epsilon`, its `noise_std`, or whether it is `warming_up`."""
         for name, value in values.items():
-            if not hasattr(self._head_parts[0], name):
+            if not hasattr(self.head_parts[0], name):
                 raise ConfigError(f"A head of the kind '{self.networks.head}' has no '{name}' to explore with.")
-            for part in self._head_parts:
+            for part in self.head_parts:
                 getattr(part, name).fill_(value)
 
     @property
-    def _head_parts(self) -> list[Head]:
+    def head_parts(self) -> list[Head]:
+        """The head of each part of the action."""
         return list(self.head.part_of.values()) if isinstance(self.head, MixedHead) else [self.head]
 
     def initial_state(self, rows: int) -> Tensor | None:
@@ -189,7 +190,7 @@ class Policy(nn.Module):
         if self.networks.head != "squashed":
             raise ConfigError(f"`policy.sample` needs a squashed head, and this one is '{self.networks.head}'.")
         parameters = self.head(self._features(ACTOR, self._encode(ACTOR, obs, cache), None, None)[0])
-        halves = [own.chunk(2, -1) for own in parameters.split([part.width for part in self._head_parts], -1)]
+        halves = [own.chunk(2, -1) for own in parameters.split([part.width for part in self.head_parts], -1)]
         mean, log_std = (torch.cat(half, -1) for half in zip(*halves, strict=True))
         return squashed_gaussian(mean, log_std, normal)
 

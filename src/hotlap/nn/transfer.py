@@ -7,6 +7,8 @@ from torch import Tensor
 
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
+from hotlap.nn.heads.bounded import BoundedHead
+from hotlap.nn.heads.stochastic import GaussianHead
 from hotlap.nn.networks import Networks
 from hotlap.nn.policy import Policy
 
@@ -14,7 +16,7 @@ TEMPERATURE = 0.1  # Action values are logits times this, unless DQN's settings 
 # The new run keeps its own exploration, and the bounds of its own environment.
 NOT_COPIED: tuple[str, ...] = ("epsilon", "warming_up", "noise_std", ".low", ".high")
 ALGORITHMS_BY_HEAD = {
-    "stochastic": "ppo or bc",
+    "stochastic": "ppo, bc or iql",
     "action_values": "dqn or pqn",
     "squashed": "sac or fastsac",
     "deterministic": "td3",
@@ -25,9 +27,14 @@ def temperature_of(policy: Policy) -> float:
     return policy.networks.temperature or TEMPERATURE
 
 
-def can_start_from(source: Networks, networks: Networks) -> bool:
-    """Tell whether weights carry over. Logits and action values convert, but a bounded head suits only its own kind."""
-    return source.head == networks.head or not (source.is_bounded or networks.is_bounded)
+def can_start_from(source: Networks, networks: Networks, branching: bool) -> bool:
+    """Tell whether weights carry over. Logits and action values convert exactly.
+
+    A Gaussian's mean converts to a bounded head only roughly, which will do for a start, and not for a branch.
+    """
+    if source.head == networks.head or not (source.is_bounded or networks.is_bounded):
+        return True
+    return source.head == "stochastic" and not branching
 
 
 def rescales_actions(trained: Spec, given: Spec) -> bool:
@@ -49,7 +56,7 @@ def copy_weights(source: Policy, policy: Policy, branching: bool = False) -> Non
     key, not_copied = "branch" if branching else "init", NOT_COPIED
     if branching and rescales_actions(source.spec, policy.spec):
         not_copied += (".offset", ".scale")
-    if not can_start_from(source.networks, policy.networks):
+    if not can_start_from(source.networks, policy.networks, branching):
         old, new = (ALGORITHMS_BY_HEAD[each.networks.head] for each in (source, policy))
         raise ConfigError(
             f"{key}: a run of {old} can't start one of {new}, whose outputs mean something else. "
@@ -62,7 +69,8 @@ def copy_weights(source: Policy, policy: Policy, branching: bool = False) -> Non
         if (source.input_of[name].normalizer is None) != (policy.input_of[name].normalizer is None):
             raise ConfigError(f"{key}: model.normalize_obs must be that of that run.")
         policy.input_of[name].load_state_dict(source.input_of[name].state_dict())
-    theirs, ours = (_actor_shapes(each) for each in (source, policy))
+    bounding = policy.networks.is_bounded and not source.networks.is_bounded
+    theirs, ours = (_actor_shapes(each, with_head=not bounding) for each in (source, policy))
     if different := sorted(name for name in theirs.keys() | ours.keys() if theirs.get(name) != ours.get(name)):
         raise ConfigError(
             f"{key}: that run's network differs from this one's in '{different[0]}'. Leave model.* as that run has it, "
@@ -74,12 +82,18 @@ def copy_weights(source: Policy, policy: Policy, branching: bool = False) -> Non
     critic = {name for name in own if name.startswith(("critic.", "twins.", "value_head."))}
     left_out = set() if same_critic and critic <= fitting.keys() else critic
     for name, values in fitting.items():
-        if name not in left_out and not name.startswith("inputs."):
+        if name not in left_out and not name.startswith(("inputs.", "head.") if bounding else "inputs."):
             own[name].copy_(values)
+    if bounding:
+        policy.return_scale.unit.fill_(1)  # The critics start afresh.
+        for gaussian, bounded in zip(source.head_parts, policy.head_parts, strict=True):
+            assert isinstance(gaussian, GaussianHead) and isinstance(bounded, BoundedHead)
+            bounded.start_from(gaussian)
 
 
-def _actor_shapes(policy: Policy) -> dict[str, torch.Size]:
-    parts: dict[str, torch.nn.Module] = {"actor": policy.actor, "head": policy.head, "memory": policy.memories[:1]}
+def _actor_shapes(policy: Policy, with_head: bool) -> dict[str, torch.Size]:
+    parts: dict[str, torch.nn.Module] = {"actor": policy.actor, "memory": policy.memories[:1]}
+    parts |= {"head": policy.head} if with_head else {}
     parts |= {f"encoder {number}": encoder for number, encoder in enumerate(policy.actor_encoders)}
     named = {f"{part}.{name}": each for part, module in parts.items() for name, each in module.named_parameters()}
     return {name: each.shape for name, each in named.items() if not name.startswith("head.state_value")}
@@ -87,7 +101,7 @@ def _actor_shapes(policy: Policy) -> dict[str, torch.Size]:
 
 def _converted(source: Policy, policy: Policy) -> dict[str, Tensor]:
     """Return the head's weights converted between logits with a value, and action values: Q = temperature * logits."""
-    if source.networks.head == policy.networks.head:
+    if source.networks.head == policy.networks.head or policy.networks.is_bounded:
         return {}
     given, to_q = source.state_dict(), policy.networks.head == "action_values"
     scale = temperature_of(policy) if to_q else 1 / temperature_of(source)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hotlap.envs.spec import CLIPS, UNBOUNDED, ContinuousAction, Spec
 from hotlap.errors import ConfigError
-from hotlap.nn.heads.stochastic import ContinuousHead, MixedHead
+from hotlap.nn.heads.stochastic import ContinuousHead, GaussianHead, MixedHead
 from hotlap.nn.layers import linear
 from hotlap.nn.networks import Networks
 from hotlap.ops.sampling import squashed_gaussian
@@ -16,6 +16,8 @@ from hotlap.ops.sampling import squashed_gaussian
 LOG_STD_RANGE = (-5.0, 1.0)
 # The first spread keeps out of the last hundredth at each end, where the sigmoid would hardly learn.
 FIRST_LOG_STD_RANGE = (-4.94, 0.94)
+# Of all tanh(k * x), this k is the nearest to x from -1 to 1, by least squares.
+NEAREST_SLOPE = 1.23
 
 
 class BoundedHead(ContinuousHead):
@@ -24,6 +26,7 @@ class BoundedHead(ContinuousHead):
     The first `size` parameters of a row, one for each dimension of the action, are its mode before the tanh.
     """
 
+    output: nn.Linear
     warming_up: Tensor
     """Whether actions are drawn uniformly. Set it with `policy.set_exploration(warming_up=...)`."""
 
@@ -48,6 +51,13 @@ class BoundedHead(ContinuousHead):
         control, fields = super().control(parameters, action)
         return control, {"action": parameters[:, : self.size], "control": fields["control"]}
 
+    @torch.no_grad()
+    def start_from(self, source: GaussianHead) -> None:
+        """Act nearly as a Gaussian head does on the same features, but for the bend of the tanh."""
+        gain = torch.where(self.scale != 0, NEAREST_SLOPE / self.scale, 0.0)
+        self.output.weight[: self.size] = (gain * source.scale)[:, None] * source.output.weight
+        self.output.bias[: self.size] = gain * (source.offset - self.offset + source.scale * source.output.bias)
+
     def _explore(self, parameters: Tensor, normal: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -62,9 +72,16 @@ class SquashedHead(BoundedHead):
         super().__init__(action, bounds)
         self.width = 2 * self.size
         self.output = linear(features, self.width, gain=0.01)
+        self._set_spread(torch.tensor(math.log(initial_std), dtype=torch.float64))
+
+    def start_from(self, source: GaussianHead) -> None:
+        super().start_from(source)
+        self._set_spread(source.bounded_log_std())
+
+    @torch.no_grad()
+    def _set_spread(self, log_std: Tensor) -> None:
         low, high = LOG_STD_RANGE
-        start = torch.tensor((math.log(initial_std) - low) / (high - low)).logit(0.01)
-        nn.init.constant_(self.output.bias[self.size :], float(start))
+        self.output.bias[self.size :] = ((log_std - low) / (high - low)).float().logit(0.01)
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return the parameters [n, 2 * size]: the mean, and then log std, which a sigmoid keeps between -5 and 1."""

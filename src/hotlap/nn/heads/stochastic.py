@@ -58,6 +58,10 @@ class ContinuousHead(BaseHead):
         """Return zeros [*rows, size] with the type and device of raw actions."""
         return self.offset.new_zeros(*rows, len(self.offset))
 
+    def encoded(self, action: Tensor) -> Tensor:
+        """Return raw actions as a network's inputs [n, size], which they are already."""
+        return action
+
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
         """Fill `noise` [n, noise_width] with the standard normal numbers that `sample` takes."""
         noise.normal_(generator=generator)
@@ -131,6 +135,10 @@ class CategoricalHead(BaseHead):
         """Return zeros [*rows] with the type and device of raw actions."""
         return self.output.bias.new_zeros(rows, dtype=torch.int64)
 
+    def encoded(self, action: Tensor) -> Tensor:
+        """Return raw actions as a network's inputs [n, width], with 1 for each class that was chosen."""
+        return (action[:, None] == torch.arange(self.width, device=action.device)).float()
+
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
         """Fill `noise` [n, width] with Gumbel noise, -log(-log(u)) for uniform u."""
         noise.uniform_(generator=generator).clamp_(min=1e-30).log_().neg_().log_().neg_()
@@ -190,6 +198,10 @@ class MultiCategoricalHead(CategoricalHead):
     def empty_actions(self, *rows: int) -> Tensor:
         return super().empty_actions(*rows, len(self.start))
 
+    def encoded(self, action: Tensor) -> Tensor:
+        chosen = (action + self.position[:, 0])[..., None] == torch.arange(self.width, device=action.device)
+        return chosen.float().sum(1)
+
     def control(self, logits: Tensor, action: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         control, fields = super().control(logits, action)
         return control.reshape(-1, *self.shape), fields
@@ -233,6 +245,10 @@ class MixedHead(BaseHead):
 
     def empty_actions(self, *rows: int) -> Tensor:
         return next(self.parameters()).new_zeros(*rows, sum(example.numel() for example in self._examples))
+
+    def encoded(self, action: Tensor) -> Tensor:
+        unused = action.new_zeros(len(action), self.width)
+        return torch.cat([part.encoded(each) for part, _, each in self._with(unused, action)], -1)
 
     def fill_noise(self, noise: Tensor, generator: torch.Generator) -> None:
         for part, own in self.split(noise):
