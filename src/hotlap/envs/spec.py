@@ -19,6 +19,8 @@ RESIDUE = 1e-14  # what float64 arithmetic on numbers near 1 may leave where it 
 MASK = "action_mask"
 # In a spec's `deployment`, this says that the environment takes any action, and clips it to the spec's bounds itself.
 CLIPS = "environment_clips_actions"
+# There too, this says that the spaces are only the smallest that hold some recorded data.
+INFERRED = "spaces_inferred_from_data"
 # A part of a group's path that is `critic`, `critic_obs` or `privileged...`, in any letter case, but not `critical`.
 PRIVILEGED_NAME = re.compile(r"(^|/)((?i:privileged)|[Cc]ritic(?![a-z])|CRITIC(?![A-Z]))")
 
@@ -236,8 +238,25 @@ def require_same_spaces(trained: Spec, given: Spec, groups: Iterable[str]) -> No
     ours, theirs = (
         {name: part.model_dump(exclude=free) for name, part in spec.action_parts.items()} for spec in (trained, given)
     )
-    if ours != theirs:
+    if ours != theirs and not (_inferred_within(trained, given) or _inferred_within(given, trained)):
         raise ConfigError(f"The policy's actions are {ours}, but the environment takes {theirs}.")
+
+
+def _inferred_within(inner: Spec, outer: Spec) -> bool:
+    """Tell whether actions that were inferred from data are all among those of `outer`, but for rounding."""
+
+    def holds(small: Any, large: Any) -> bool:
+        if type(small) is not type(large) or getattr(small, "shape", ()) != getattr(large, "shape", ()):
+            return False
+        (low, high), (least, most) = (
+            np.array([each.low, each.high] if hasattr(each, "low") else [each.start, np.add(each.start, each.classes)])
+            for each in (small, large)
+        )
+        return bool(np.all((low >= least - 1e-6 * abs(least)) & (high <= most + 1e-6 * abs(most))))
+
+    if not inner.deployment.get(INFERRED) or inner.action_parts.keys() != outer.action_parts.keys():
+        return False
+    return all(holds(part, outer.action_parts[name]) for name, part in inner.action_parts.items())
 
 
 def _within(inner: Any, outer: Any) -> bool:
