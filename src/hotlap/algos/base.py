@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABCMeta, abstractmethod
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, ClassVar
 
 import torch
@@ -60,6 +60,7 @@ class Algorithm(metaclass=_FinishedAfterInit):
     def __init__(self, policy: Policy, config: Any, accel: Accelerator, seed: int) -> None:
         self.policy, self.accel, self._policy_keys = policy, accel, set(policy.state_dict())
         self.steps_taken, self.run_progress = 0, 0.0
+        self._only_preloaded = config.needs.offline and config.needs.replay_rows > 0
         self._schedules = {name: value for name, value in config if isinstance(value, Schedule)}
         current: dict[str, Any] = {
             name: torch.tensor(schedule.start, device=accel.device) for name, schedule in self._schedules.items()
@@ -83,12 +84,27 @@ class Algorithm(metaclass=_FinishedAfterInit):
         """Set how the next batch explores, through `policy.set_exploration`, and return numbers to log."""
         return {}
 
+    def preload(self, batches: Iterable[Batch]) -> bool:
+        """Observe all of a run's `data` before the first update, and return whether it did. They count as no steps.
+
+        The run calls this if `Config.needs` has `replay_rows`. A replay buffer that a checkpoint has restored is left
+        as it is. An offline algorithm observes no batch after these, as its replay has every row already.
+        """
+        if any(map(len, self._parts.of_type(Replay).values())):
+            return False
+        for batch in batches:
+            Algorithm._count_observations(self, batch)  # A subclass may have compiled its own for a rollout's shape.
+            self.observe(batch)
+        self.policy.refresh_normalizers()
+        return True
+
     def run_iteration(self, batch: Batch, progress: float) -> dict[str, Any]:
         """Do all that the loop asks for one batch, and return its metrics."""
         self.steps_taken += batch.steps + batch.steps_elsewhere
         scheduled = self._follow_schedules(progress)
-        self._count_observations(batch)
-        self.observe(batch)
+        if not self._only_preloaded:
+            self._count_observations(batch)
+            self.observe(batch)
         metrics = self.update(progress)
         if not isinstance(metrics, Mapping):
             raise ConfigError(f"An algorithm's `update` must return a dict of single numbers, not {metrics!r}.")

@@ -44,6 +44,11 @@ class Needs:
     anchored: bool = False
     """Whether it keeps a copy of its first weights."""
 
+    @property
+    def uses_replay(self) -> bool:
+        """Whether it learns from a replay buffer, which a run's `data` then fills."""
+        return bool(self.batch_size or self.replay_rows)
+
 
 class AlgorithmConfig(Settings):
     """The settings of an algorithm. Each field of a subclass is an `algo.*` setting, which is checked and saved."""

@@ -1,6 +1,7 @@
 """What several commands share."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -16,8 +17,22 @@ Target = Annotated[
         help="A recipe, gym:ID, batched:ID, atari:GAME, envpool:ID, package.module:factory or FILE.yaml.",
     ),
 ]
+OptionalTarget = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[TARGET]",
+        help="A recipe, gym:ID, batched:ID, envpool:ID, package.module:factory or FILE.yaml. data= may stand in.",
+    ),
+]
 Checkpoint = Annotated[str, typer.Option(metavar="last|best|STEP", help="Which checkpoint to use.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def target_and_overrides(target: str | None, overrides: list[str] | None) -> tuple[str | None, list[str]]:
+    """Tell a target that was left out by the KEY=VALUE in its place. Only a YAML file's name could look like that."""
+    if target is not None and re.match(r"[\w.]+=", target) and not target.lower().endswith((".yaml", ".yml")):
+        return None, [target, *(overrides or ())]
+    return target, overrides or []
 
 
 @contextlib.contextmanager

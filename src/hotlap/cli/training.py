@@ -2,7 +2,7 @@
 
 import sys
 
-from hotlap.cli.arguments import Overrides, Run, Target, repeating_the_command
+from hotlap.cli.arguments import OptionalTarget, Overrides, Run, repeating_the_command, target_and_overrides
 from hotlap.importing import quick_imports
 
 
@@ -15,20 +15,22 @@ def list_recipes() -> None:
         print(f"{name:<18}{load_recipe(name).description}")
 
 
-def train(target: Target, overrides: Overrides = None) -> None:
+def train(target: OptionalTarget = None, overrides: Overrides = None) -> None:
     """Train a policy, for example: hotlap train gym:CartPole-v1 steps=1e5 algo.lr=3e-4 out=runs/cartpole
 
-    With seeds=1,2,3 it trains a run from each, jobs=N at once.
+    With seeds=1,2,3 it trains a run from each, jobs=N at once. To learn from recorded episodes with no simulator:
+    hotlap train algo=iql data=logs.npz
     """
     with quick_imports(for_good=True):
         from hotlap.config.overrides import parse_overrides
         from hotlap.experiments.training import train_target
         from hotlap.training.display import Display
 
-    train_target(target, parse_overrides(overrides or ()), Display(sys.stdout))
+    target, overrides = target_and_overrides(target, overrides)
+    train_target(target, parse_overrides(overrides), Display(sys.stdout))
 
 
-def sweep(target: Target, overrides: Overrides = None) -> None:
+def sweep(target: OptionalTarget = None, overrides: Overrides = None) -> None:
     """Search for good settings, for example: hotlap sweep gym:Pendulum-v1 algo.lr=1e-4..1e-2 algo.epochs=2,4,8
 
     LOW..HIGH is a range, and commas separate choices. With neither, it searches the algorithm's usual space. It takes
@@ -39,7 +41,8 @@ def sweep(target: Target, overrides: Overrides = None) -> None:
         from hotlap.experiments.sweeping import start_sweep
         from hotlap.training.display import Display
 
-    start_sweep(target, *split_arguments(overrides or (), ["seeds", "out"]), Display(sys.stdout))
+    target, overrides = target_and_overrides(target, overrides)
+    start_sweep(target, *split_arguments(overrides, ["seeds", "out"]), Display(sys.stdout))
 
 
 def resume(run: Run, overrides: Overrides = None) -> None:

@@ -9,7 +9,7 @@ from hotlap.algos.registry import ALGORITHMS
 from hotlap.config.inputs import Inputs, value_at
 from hotlap.config.modules import SETTINGS, algorithm_in, name_of, saved_names, shares_tuning
 from hotlap.config.overrides import merge
-from hotlap.config.run_config import PREVIOUS, RunConfig
+from hotlap.config.run_config import NO_TARGET, PREVIOUS, RunConfig
 from hotlap.config.saved import read_config
 from hotlap.config.stages import StageSettings, Tree
 from hotlap.config.targets import Target
@@ -117,6 +117,8 @@ def _environment(origin: Origin, source: Target, given: Tree) -> Tree:
     """Return the origin's settings of the environment, as far as they suit the branch's target."""
     old = origin.config
     inherited: Tree = {"env": dict(source.inherited(old, origin.folder.read_marker().defaults, resuming=False))}
+    if old.data and (source.name == old.target or NO_TARGET in (source.name, old.target)):
+        inherited |= {"data": old.data, "held_out": old.held_out}
     if source.name == old.target and source.name is not None:
         inherited |= {"opponent": old.opponent, "subprocesses": old.subprocesses}
         if old.cluster is None and not {"num_envs", "cluster", "learners"} & given.keys():

@@ -12,6 +12,7 @@ from hotlap.config.changes import changed_keys
 from hotlap.config.idle import require_run_settings_used, require_task_settings_used
 from hotlap.config.modules import Modules, algorithm_in, named_settings, shares_tuning, take_eval_env, take_modules
 from hotlap.config.overrides import SettingsFile, as_tree, merge, own_fields, yaml_path
+from hotlap.config.recorded import with_data_settled
 from hotlap.config.run_config import PREVIOUS, WHOLE_RUN_KEYS, RunConfig
 from hotlap.config.stages import LAST_STAGE_KEYS, LEARNING_KEYS, StageSettings, Tree, naming_stage, settings_by_stage
 from hotlap.config.targets import RecipeTarget, Target, resolve_target
@@ -92,6 +93,7 @@ def _configure_stage(
     config = validate(RunConfig, values).checked(algorithm)
 
     _require_one_start(config)
+    config = with_data_settled(config, source, given)
     beneath = merge(defaults, recorded)
     config = with_checked_changes(config, given, beneath)
     if isinstance(source, RecipeTarget):
@@ -143,9 +145,11 @@ def _checked_algo(values: Mapping[str, Any], algorithm: type) -> AlgorithmConfig
 
 
 def _require_one_start(config: RunConfig) -> None:
-    if config.imitate and (config.init or config.algo.needs.teacher or config.algo.networks.is_bounded):
+    if config.imitate and (config.init or config.algo.needs.teacher):
         other = "init" if config.init else f"algo={config.algo.name}"
-        raise ConfigError(f"imitate gives PPO or DQN its first weights, and can't go with {other}. Set imitate=off.")
+        raise ConfigError(
+            f"imitate gives another algorithm its first weights, and can't go with {other}. Set imitate=off."
+        )
 
 
 def _declared_defaults(algorithm: type) -> Tree:

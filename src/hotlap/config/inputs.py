@@ -33,7 +33,7 @@ Tree = Mapping[str, Any]
 class Input(Settings):
     """One setting that names files, and what they held when the run began."""
 
-    key: str  # `env.` and a key below it, `opponent` or `algo.teacher`, in any stage
+    key: str  # `env.` and a key below it, `data`, `opponent` or `algo.teacher`, in any stage
     value: str | list[str]
     files: dict[str, str]  # the SHA-256 of each, by its absolute path
     copied: bool = False
@@ -88,6 +88,9 @@ class Inputs:
         stages = (given, given.get("imitate"), *(earlier.values() if isinstance(earlier, Mapping) else ()))
         kept = (entry for entry in self.entries if all(value_at(stage, entry.key) is None for stage in stages))
         return replace(self, entries=tuple(kept))
+
+    def only(self, key: str) -> Self:
+        return replace(self, entries=tuple(entry for entry in self.entries if entry.key == key))
 
     def find(self, key: str, value: Any) -> Input | None:
         return next((entry for entry in self.entries if (entry.key, entry.value) == (key, value)), None)
@@ -144,6 +147,16 @@ class Inputs:
         if problems:
             raise problems[0]
         return env
+
+    def require_unchanged(self, key: str, value: str, files: Iterable[Path]) -> None:
+        """Refuse files that are never copied, unless they hold what they did when the run began."""
+        if (entry := self.find(key, value)) is not None:
+            try:
+                entry.require_same(files)
+            except ConfigError as error:
+                raise ConfigError(
+                    f"It is not what this run began with: {error} Put it back, or give its new place as {key}=PATH."
+                ) from None
 
     def checkpoint(self, key: str, run: str) -> Checkpoint:
         """Return the checkpoint of an opponent or a teacher that this run began with, or else that run's last."""

@@ -100,7 +100,9 @@ class SettingsFile(dict[str, Any]):
 
     @classmethod
     def read(cls, path: Path) -> "SettingsFile":
-        if (values := read_yaml(path)).get("target") is None:
+        if "target" not in (values := read_yaml(path)) and "data" in values:
+            return cls(values | {"target": None})
+        if values.get("target") is None:
             raise ConfigError(f"{path} names no target. Add a line such as 'target: gym:CartPole-v1'.")
         return cls(values)
 

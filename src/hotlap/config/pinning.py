@@ -10,6 +10,7 @@ from hotlap.config.overrides import as_tree, merge
 from hotlap.config.run_config import RunConfig
 from hotlap.config.stages import where_alike
 from hotlap.config.targets import Target
+from hotlap.data.recorded.reading import files_of, naming_data
 from hotlap.errors import ConfigError
 from hotlap.store.folder import CONFIG, IMITATION, MARKER, RunFolder
 
@@ -44,6 +45,10 @@ def pin_inputs(config: RunConfig, target: Target, known: Inputs) -> RunConfig:
             if name and Path(name).is_absolute() and not inputs.find(key, name) and Path(name, MARKER).is_file():
                 inputs = inputs.adding_run(key, name)
             used.add((key, name))
+        if stage.data and not inputs.find("data", stage.data):
+            with naming_data(stage.data):  # Logs are often large or private, so they never go into a run's folder.
+                inputs = inputs.adding("data", stage.data, files_of(stage.data), copied=False)
+        used.add(("data", stage.data))
     target.inputs = Inputs(tuple(each for each in inputs.entries if (each.key, str(each.value)) in used), known.copies)
     return config
 
@@ -71,6 +76,17 @@ def follow_moves(
         moves = _moves(target, config.imitation_env, stage_env, "imitate.env.")
         config = _with_stage_env(config, merge(config.imitate.env, moves))
     return config
+
+
+def follow_data(config: RunConfig, target: Target, before: str | None) -> RunConfig:
+    """Expect the same files at the place that `resume` was given as `data`, in every stage that read them `before`."""
+    if config.data == before:
+        return config
+    if config.data is None or (entry := target.inputs.find("data", before)) is None:
+        raise ConfigError("A resumed run can't change 'data', but only say where it has moved. Use branch=RUN.")
+    target.inputs = target.inputs.moved(entry, config.data)
+    moved = {name: each | {"data": config.data} for name, each in config.earlier.items() if each.get("data") == before}
+    return config.model_copy(update={"earlier": config.earlier | moved})
 
 
 def _moves(target: Target, saved: Mapping[str, Any], given: Mapping[str, Any], prefix: str) -> dict[str, Any]:

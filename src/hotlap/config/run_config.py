@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, Self
 
 from pydantic import (
@@ -20,12 +21,15 @@ from hotlap.algos.bc import BCConfig
 from hotlap.algos.config import AlgorithmConfig
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.algos.registry import CONFIGS, DEFAULT, config_class
+from hotlap.data.recorded.minari import PREFIX as MINARI
 from hotlap.errors import ConfigError, suggest
 from hotlap.nn.config import ModelConfig
 from hotlap.settings import Count, File, Fraction, Integer, NonNegative, Positive, Settings, validate
 from hotlap.store.folder import IMITATION
 
 PREVIOUS = "previous"  # As `init` or `algo.teacher`, this names the result of the stage before.
+NO_TARGET = "none"  # This is the target of a run that has only `data`.
+EVALUATIONS = 10  # A run has this many if it is to be evaluated, and was given no `eval_every`.
 STAGE_NAME = r"[a-z0-9][a-z0-9_-]{0,39}"  # It is a folder's name, also where capitals are not told apart.
 # All stages of a run have the same value of each of these.
 WHOLE_RUN_KEYS = (
@@ -112,6 +116,10 @@ class RunConfig(Settings):
     model: ModelConfig = Field(default_factory=ModelConfig)
     env: dict[str, JsonValue] = Field(default_factory=dict)
     """A recipe's own settings, or keyword arguments of `gym.make` or of your factory."""
+    data: Annotated[str, Field(min_length=1)] | None = None
+    """Recorded episodes to learn from, or to fill replay with: `FILE.npz` or `minari:ID`."""
+    held_out: Annotated[Fraction, Field(lt=1)] = 0.1
+    """The share of those episodes that an algorithm which never acts is only measured on."""
     opponent: str = "self"
     """Who takes the other seats of a turn-based game: `self`, a bot or a run folder."""
     init: Annotated[Literal["previous"] | File | None, Field(union_mode="left_to_right")] = None
@@ -198,6 +206,11 @@ class RunConfig(Settings):
             raise unknown_algorithm(name)
         return validate(CONFIGS[name], algo, "algo.")
 
+    @field_validator("data")
+    @classmethod
+    def _found_from_any_folder(cls, data: str | None) -> str | None:
+        return data if data is None or data.startswith(MINARI) else str(Path(data).expanduser().absolute())
+
     @field_validator("imitate", mode="before")
     @classmethod
     def _on_or_off(cls, imitate: Any) -> Any:
@@ -223,6 +236,19 @@ class RunConfig(Settings):
     def has_start(self) -> bool:
         """Whether its first weights come from another run or stage."""
         return bool(self.init or self.imitate or self.branch)
+
+    @property
+    def offline(self) -> bool:
+        """Whether this stage learns from `data` alone, and never acts. Its algorithm must be checked."""
+        if self.data is None:
+            return False
+        needs = self.algo.needs
+        return needs.offline or not (needs.own_actions or needs.uses_replay)
+
+    @property
+    def imitates_data(self) -> bool:
+        """Whether the stage that `imitate` describes learns from `data`, as it does unless it is given a teacher."""
+        return bool(self.data and self.imitate and self.teacher is None)
 
     @property
     def uses_previous(self) -> bool:
@@ -274,7 +300,8 @@ class RunConfig(Settings):
         stage = {"steps": self.imitate.steps, "algo": algo, "env": self.imitation_env, "imitate": None}
         stage |= {"stage": IMITATION, "earlier": {}, "eval_every": None, "eval_env": None}
         stage["compile"] = "off" if self.compile == "off" else "auto"  # The stage may be too short to gain by it.
-        if self.learners > 1 and not self.algo.needs.divides_envs:
+        stage["data"] = self.data if self.imitates_data else None
+        if self.imitates_data or (self.learners > 1 and not self.algo.needs.divides_envs):
             own.setdefault("num_envs", "auto")
         changes = self._changes_under("imitate.")
         return validate(type(self), self.model_dump(warnings=False) | own | stage).with_changes(changes)

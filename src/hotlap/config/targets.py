@@ -21,7 +21,7 @@ from hotlap.config.inputs import Inputs
 from hotlap.config.modules import Modules, algorithm_in, shares_tuning
 from hotlap.config.overrides import as_tree, merge
 from hotlap.config.recipes import GymRecipe, Recipe, load_recipe
-from hotlap.config.run_config import RunConfig
+from hotlap.config.run_config import NO_TARGET, RunConfig
 from hotlap.envs.adapters.adapt import ONLY_GYMNASIUM, adapt
 from hotlap.envs.adapters.envpool import EnvPool, require_lockstep
 from hotlap.envs.protocol import Env
@@ -118,6 +118,18 @@ class Target(ABC):
     def rendering(self, mode: str) -> dict[str, Any]:
         """Return the `env.*` settings that make it draw, in one of Gymnasium's render modes."""
         return {}
+
+
+class NoTarget(Target):
+    """What a run has in place of a target if it learns from `data` with no simulator."""
+
+    name = NO_TARGET
+
+    def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool, scoring: bool) -> Env:
+        raise ConfigError(
+            "This run learned from data alone, so it has no environment. Give one: make_env in Python, or such as "
+            "target=gym:Pendulum-v1 on the command line."
+        )
 
 
 class RecipeTarget(Target):
@@ -347,6 +359,8 @@ class FactoryTarget(Target):
 
 def resolve_target(target: object) -> Target:
     """Return the target for a name or a function. A name of the user's code is imported."""
+    if target is None or (isinstance(target, str) and target == NO_TARGET):
+        return NoTarget()
     if hasattr(target, "step") and not callable(target):
         raise ConfigError(
             "Pass a function that makes the environment, such as `lambda: gym.make(...)`, not one itself."

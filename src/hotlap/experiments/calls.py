@@ -13,7 +13,7 @@ from hotlap.config.branching import find_origin
 from hotlap.config.configuring import configure
 from hotlap.config.modules import SETTINGS, by_role, name_of
 from hotlap.config.overrides import SettingsFile, as_tree, leaves, merge, yaml_path
-from hotlap.config.run_config import WHOLE_RUN_KEYS, RunConfig
+from hotlap.config.run_config import EVALUATIONS, WHOLE_RUN_KEYS, RunConfig
 from hotlap.config.stages import settings_by_stage
 from hotlap.config.targets import names_no_code
 from hotlap.config.trust import record as trust
@@ -21,7 +21,6 @@ from hotlap.config.trust.refusal import refusal_of_seeds
 from hotlap.errors import ConfigError
 from hotlap.store.experiments import Record
 from hotlap.store.folder import CONFIG, MARKER
-from hotlap.training.resolving import EVALUATIONS
 
 Tree = dict[str, Any]
 

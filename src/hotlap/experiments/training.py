@@ -18,7 +18,7 @@ from hotlap.training.running import continue_run, start_run
 
 
 def train(
-    target: PathLike | Callable[..., object],
+    target: PathLike | Callable[..., object] | None = None,
     *,
     quiet: bool = False,
     callback: Callback | Sequence[Callback] | None = None,
@@ -28,7 +28,7 @@ def train(
 
     Args:
         target: A recipe, `gym:ID`, `batched:ID`, `envpool:ID`, `package.module:factory`, a YAML file, or a function
-            that makes an environment.
+            that makes an environment. With `data`, `bc` and `iql` need none.
         quiet: Whether to show no progress. Otherwise it goes to standard error.
         callback: A function or a list of functions, called after each iteration with its metrics. One that has a second
             required parameter also gets the `LiveRun`. The run stops if any of them returns False.

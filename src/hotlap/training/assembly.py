@@ -24,6 +24,7 @@ from hotlap.ops.global_generators import seeded_generators
 from hotlap.ops.randomness import derive_seed
 from hotlap.training.loop import Loop
 from hotlap.training.memory import Budget, own_weights
+from hotlap.training.recorded import RecordedLoop, Recording, well_mixed
 from hotlap.training.resolving import fit_algorithm, place, resolve
 from hotlap.training.signals import StopRequest
 from hotlap.training.sources import Environments, opened_environments, start_source
@@ -46,7 +47,7 @@ def assemble(
     """
     modules, stop = modules.of_stage(config), StopRequest()
     algorithm_class = modules.algorithm(config.algo)
-    config = config.checked(algorithm_class)
+    config = well_mixed(config.checked(algorithm_class))
     with ExitStack() as stack:
         # Where things go.
         placement = place(config, algorithm_class, group, cluster)
@@ -55,19 +56,26 @@ def assemble(
         group.connect(placement.device)
         stack.enter_context(seeded_generators(derive_seed(config.seed, "globals", group.rank)))
 
-        # The environments.
-        opponent = Opponent(config.opponent, modules.encoder)
-        envs = stack.enter_context(
-            opened_environments(config, placement, target, opponent, group, cluster, budget, stop.is_requested)
+        # The environments, or the recorded data that takes their place.
+        recording = (
+            Recording(config, target) if config.data and (config.offline or config.algo.needs.uses_replay) else None
         )
+        if recording and config.offline:
+            envs = recording.as_environments(config, placement, target, group)
+        else:
+            opponent = Opponent(config.opponent, modules.encoder)
+            envs = stack.enter_context(
+                opened_environments(config, placement, target, opponent, group, cluster, budget, stop.is_requested)
+            )
         budget.require(envs.whole, envs.whole.num_envs)
         config = fit_algorithm(config, placement, envs.whole, envs.agent_time_limit)
 
         # The policy, which is the last thing that any `auto` depends on.
         policy = _first_policy(config, modules, envs.whole, start, group)
+        config = recording.fit(config, policy) if recording else config
         config = resolve(config, placement, target, policy, group)
         require_learning_settings_used(config, policy, start if config.init or config.branch else None)
-        budget = Budget.of(config, placement.device, group)
+        budget = Budget.of(config, placement.device, group, recording.nbytes if recording else 0)
         budget.require(envs.whole, envs.whole.num_envs, own_weights=own_weights(policy))
         policy.spec = envs.spec
 
@@ -76,10 +84,19 @@ def assemble(
         hardware.keep_freed_memory()
         stack.enter_context(hardware.using_threads(int(config.threads)))
         accel = Accelerator(config.device, config.precision, config.compile, config.algo.needs.offloads, group)
-        source = start_source(config, placement, envs, policy, accel)
+        if recording and config.offline:
+            source = recording.source(config, envs, policy, accel)
+        else:
+            source = start_source(config, placement, envs, policy, accel)
         needed = [find_teacher(config, target, modules, teacher, policy, accel)] if config.algo.needs.teacher else []
         algorithm = build_algorithm(algorithm_class, policy.to(config.device), config.algo, accel, envs.seed, *needed)
-        yield Loop(config, source, algorithm, accel, envs.whole.slots, stop, evaluator)
+        loop = (RecordedLoop if recording else Loop)(
+            config, source, algorithm, accel, envs.whole.slots, stop, evaluator
+        )
+        if recording and isinstance(loop, RecordedLoop):
+            recording.attach(loop)
+        del recording  # Once replay has the data, nothing keeps a second copy.
+        yield loop
 
 
 def initial_policy(config: RunConfig, modules: Modules, previous: Policy | None = None) -> Policy | None:

@@ -128,11 +128,21 @@ class Branch:
             return "it holds other observations"
         if spec.masked and not policy.spec.masked:
             return "it holds action masks, and this environment has none"
+        if config.data and self._data_has_changed(config, target):
+            if config.keep_replay is True:
+                raise ConfigError("keep_replay=true can't go with other data, which fills a replay buffer of its own.")
+            return "the new data fills it instead"
         if config.keep_replay != "auto":
             return None if config.keep_replay else "keep_replay is off"
         if what := self._environment_change(config, target, marker):
             return f"{what} has changed, so its rewards and steps may be wrong (keep_replay=true keeps it)"
         return None
+
+    def _data_has_changed(self, config: RunConfig, target: Target) -> bool:
+        old = self._origin.config
+        pins = Inputs.of(self._origin.folder).find("data", old.data), target.inputs.find("data", config.data)
+        before, now = (each and sorted(each.files.values()) for each in pins)
+        return before != now or old.held_out != config.held_out
 
     def _environment_change(self, config: RunConfig, target: Target, marker: Marker) -> str | None:
         """Name something that sets the new environment apart from the origin's."""

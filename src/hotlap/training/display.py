@@ -7,8 +7,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from hotlap.config.run_config import RunConfig
+from hotlap.config.run_config import NO_TARGET, RunConfig
 from hotlap.envs.spec import MASK
+from hotlap.evaluation.held_out import ERROR
 from hotlap.nn.policy import Policy
 from hotlap.store.metrics import Metrics
 
@@ -57,7 +58,7 @@ class Display:
     def __init__(self, stream: TextIO | None) -> None:
         self._console = None if stream is None else _console_on(stream)
         self._metrics: Metrics = {}
-        self._total = 0
+        self._total, self._offline = 0, False
         self._next_line = 0.0
 
     def say(self, message: str) -> None:
@@ -66,11 +67,13 @@ class Display:
 
     def announce(self, config: RunConfig, policy: Policy, folder: Path) -> None:
         """Say what is about to be trained, where and how."""
+        self._offline = config.offline
         shown = ["device", "threads", "precision", "compile"]
         usual = {"learners": 1, "workers": 0, "cluster": None}
         shown += [key for key, value in usual.items() if getattr(config, key) != value]
+        subject = "on data" if config.target == NO_TARGET else config.target or "your environment"
         self.say(
-            f"Training {config.target or 'your environment'} with {config.algo.name} in {folder} "
+            f"Training {subject} with {config.algo.name} in {folder} "
             f"({' '.join(f'{key}={getattr(config, key)}' for key in shown)})"
         )
         if len(policy.spec.observations.keys() - {MASK}) > 1:
@@ -109,7 +112,8 @@ class Display:
         self._metrics = {**metrics, **self._metrics, **metrics}  # Those that this iteration lacks stay, at the end.
         if self.wants_line(urgent=last or evaluated is not None):
             evaluation = "" if evaluated is None else f"  evaluation {short_number(evaluated)}"
-            self.say(f"{self._pace()}  return {short_number(metrics['return_mean'])}{evaluation}")
+            label, name = ("held-out error", ERROR) if self._offline else ("return", "return_mean")
+            self.say(f"{self._pace()}  {label} {short_number(self._metrics.get(name))}{evaluation}")
 
     def _pace(self) -> str:
         step, seconds, rate = (self._metrics.get(name) or 0 for name in ("step", "seconds", "steps_per_second"))

@@ -61,9 +61,10 @@ class Budget:
     learners: int
     neighbours: int  # the learners on this machine
     processes: tuple[Need, ...]
+    has_data: bool
 
     @classmethod
-    def of(cls, config: RunConfig, device: str, group: LearnerGroup) -> Self:
+    def of(cls, config: RunConfig, device: str, group: LearnerGroup, data_bytes: int = 0) -> Self:
         halved = config.precision == "bf16" or (config.precision == "auto" and hardware.has_fast_bf16(device))
         here = 0 if config.cluster not in (None, "local") else group.local_world_size / group.world_size
         forked = config.num_envs if config.subprocesses and config.num_envs != "auto" else 0
@@ -76,9 +77,11 @@ class Budget:
             max_inputs=Accelerator(device).max_inputs,
             learners=group.world_size,
             neighbours=group.local_world_size,
+            has_data=config.data is not None,
             processes=(
                 Need(here * config.workers * INTERPRETER_BYTES, "The collector processes need", "workers"),
                 Need(here * forked * SUBPROCESS_BYTES, "The environments' processes need", "num_envs"),
+                Need(group.local_world_size * data_bytes, "The data needs", "the number of episodes in data"),
             ),
         )
 
@@ -126,7 +129,7 @@ class Budget:
             parts = spec.action_parts.values()
             action = sum(FLOAT * len(part.low) if isinstance(part, ContinuousAction) else 8 for part in parts)
             size = self.needs.replay_rows * replay_row_bytes(spec, _groups(model), action)
-            yield Need(size, "The replay buffer needs", "algo.buffer_size")
+            yield Need(size, "The replay buffer needs", "algo.buffer_size" + ", or the size of data" * self.has_data)
 
     def _passes(self, spec: Spec | None, model: ModelConfig, layers: Sequence[Layer], slots: float) -> Iterator[Need]:
         plan, (numbers, observed) = self.needs, _observed(spec, model)

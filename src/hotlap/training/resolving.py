@@ -11,7 +11,7 @@ from typing import Any
 from hotlap.accel import hardware
 from hotlap.accel.cuda_graphs import GRAPH_MODES
 from hotlap.algos.registry import allows_several_learners
-from hotlap.config.run_config import RunConfig
+from hotlap.config.run_config import EVALUATIONS, RunConfig
 from hotlap.config.targets import Target
 from hotlap.distributed.cluster import Cluster
 from hotlap.distributed.cores import divide_cores, usable_cores
@@ -20,8 +20,6 @@ from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.cost import is_mlp, reads_sets, row_cost
 from hotlap.nn.policy import Policy
-
-EVALUATIONS = 10  # A run has this many if it was given `eval_env` and no `eval_every`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +50,7 @@ def place(config: RunConfig, algorithm: type, group: LearnerGroup, cluster: Clus
     sharded = learners > 1 and config.algo.needs.divides_envs
     collecting = learners if sharded else 1
     remote = cluster is not None and not (config.cluster_learners and learners > 1)
-    workers = max(config.workers, collecting) if config.workers or remote else 0
+    workers = max(config.workers, collecting) if (config.workers or remote) and not config.offline else 0
     num_envs = max(config.algo.default_num_envs, workers, collecting) if config.num_envs == "auto" else config.num_envs
     for key, count in (("learners", collecting), ("workers", workers)):
         if count > num_envs:
@@ -100,7 +98,7 @@ def fit_algorithm(config: RunConfig, placement: Placement, spec: Spec, time_limi
         raise ConfigError(
             f"num_envs={config.num_envs}, but the environment is already a batch of {spec.num_envs}{over}."
         )
-    if spec.recorded and algo.needs.own_actions:
+    if spec.recorded and algo.needs.own_actions and not config.offline:
         raise ConfigError(
             "This algorithm, like PPO, learns from its own moves, not from recorded games. Use algo=bc or "
             "algo=dqn, or give the games to the first stage alone, as imitate.env.KEY=VALUE."

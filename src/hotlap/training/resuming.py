@@ -7,7 +7,7 @@ from typing import Any
 from hotlap.config.configuring import with_checked_changes
 from hotlap.config.modules import SETTINGS, Modules, by_role, name_of, saved_names, take_eval_env, take_modules
 from hotlap.config.overrides import merge
-from hotlap.config.pinning import follow_moves
+from hotlap.config.pinning import follow_data, follow_moves
 from hotlap.config.run_config import PREVIOUS, WHOLE_RUN_KEYS, RunConfig
 from hotlap.config.stages import LEARNING_KEYS, require_earlier_stage, take_addressed, where_alike
 from hotlap.config.targets import Target
@@ -114,6 +114,7 @@ def plan_resumption(
     if saved.model.resolved(checkpoint.spec) != model:
         raise ConfigError("model.* in config.yaml differs from the checkpoint's. Change it back.")
     target = reopening.target
+    config = follow_data(config, target, saved.data)
     stored = follow_moves(config, target, last.env, imitation_env, {each: earlier[each].env for each in earlier})
     used = merge(reopening.inherited, {key: stored.env[key] for key in last.env if key in stored.env})
     config = stored.model_copy(update={"env": used, "model": model})
@@ -183,7 +184,7 @@ def _changed(saved: RunConfig, changes: dict[str, Any]) -> RunConfig:
     """Return the saved config with the call's settings, or refuse one that a resumed run can't change."""
     regrouped = changes.get("learners", saved.learners) != saved.learners
     # A factory that returns a batch is called once by each learner, so their number decides num_envs.
-    allowed = (*RESUME_KEYS, *["num_envs"] * regrouped)
+    allowed = (*RESUME_KEYS, "data", *["num_envs"] * regrouped)
     for key in changes:
         if key not in allowed:
             raise ConfigError(f"A resumed run can't change '{key}'. {suggest(key, RESUME_KEYS)}")

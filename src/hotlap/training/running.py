@@ -13,7 +13,7 @@ from hotlap.config.configuring import configure
 from hotlap.config.identity import describe_factory
 from hotlap.config.overrides import as_tree
 from hotlap.config.pinning import pin_inputs, repeated_inputs
-from hotlap.config.run_config import PREVIOUS, RunConfig
+from hotlap.config.run_config import NO_TARGET, PREVIOUS, RunConfig
 from hotlap.config.saved import read_config
 from hotlap.config.stages import naming_stage
 from hotlap.config.targets import Target
@@ -164,7 +164,9 @@ def _create_folder(target: Target, loop: Loop, out: str | None, marker: Marker) 
 
     marker = replace(marker, defaults=target.own_defaults(loop.config.env))
     if out is None:
-        folder = create_numbered_run(target.name, marker, fill)
+        folder = create_numbered_run(
+            Path(str(loop.config.data)).stem if target.name == NO_TARGET else target.name, marker, fill
+        )
     else:
         folder = create_run(Path(out).expanduser(), marker, fill)
     target.inputs = replace(target.inputs, copies=(folder.path / INPUT_COPIES).absolute())

@@ -55,6 +55,8 @@ class Reopening:
         target = self._target = resolve_target(saved.target if given is None else given)
         if target.name == saved.target:
             target.inputs = Inputs.of(self._folder)
+        elif self._command == "resume" and (saved.data or saved.earlier):  # Its data holds for any target.
+            target.inputs = Inputs.of(self._folder).only("data")
         self.inherited = target.inherited(saved, self._marker.defaults, resuming=self._command == "resume")
         if not known and (unnamed := beyond(target.needing_trust(self.inherited), env)):
             self._unnamed |= ({} if given is None else {"target": target.name}) | {"env": unnamed}

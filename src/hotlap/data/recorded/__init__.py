@@ -1,0 +1,1 @@
+"""Recorded episodes: reading them from files, checking them against spaces, and cutting them into batches."""
