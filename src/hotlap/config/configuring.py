@@ -147,9 +147,7 @@ def _checked_algo(values: Mapping[str, Any], algorithm: type) -> AlgorithmConfig
 def _require_one_start(config: RunConfig) -> None:
     if config.imitate and (config.init or config.algo.needs.teacher):
         other = "init" if config.init else f"algo={config.algo.name}"
-        raise ConfigError(
-            f"imitate gives another algorithm its first weights, and can't go with {other}. Set imitate=off."
-        )
+        raise ConfigError(f"imitate gives a run its first weights, and can't go with {other}. Set imitate=off.")
 
 
 def _declared_defaults(algorithm: type) -> Tree:

@@ -27,9 +27,7 @@ from hotlap.training.resolving import Placement
 from hotlap.training.sources import Environments
 
 MEASUREMENTS = 20  # A run measures its held-out error this often, and at each evaluation.
-MIXING = (
-    8  # Reading costs nothing, so by default a batch has this many times more slots, and as many times fewer steps.
-)
+MIXING = 8  # By default, a batch of data has this many times the slots of a rollout, and as many times fewer steps.
 
 
 def well_mixed(config: RunConfig) -> RunConfig:
