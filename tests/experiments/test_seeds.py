@@ -115,6 +115,8 @@ def test_someone_elses_folder_imports_nothing_until_its_code_is_named(command):
     done = command("resume", "many")
     assert done.returncode == 2 and "hotlap resume many target=planted:make env.size=1" in done.stderr
     assert "can't change 'algo.lr'" in command("resume", "many", "algo.lr=0.1").stderr and not Path("ran").exists()
+    Path("many/seed-1").symlink_to(Path.cwd())
+    assert "seed-1 is a link" in command("resume", "many").stderr
 
 
 @pytest.mark.parametrize(

@@ -98,10 +98,30 @@ def test_a_sweep_survives_kill(command, again):
         assert old.settings == new.settings and old.state in ("running", new.state)
 
 
-def test_someone_elses_sweep_imports_nothing(command):
+@pytest.mark.parametrize(
+    ("call", "space", "message"),
+    [
+        ({}, {"model.encoder": ["a:B", "a:C"]}, "repeat the `hotlap sweep` command"),
+        ({"model": {"encoder": "a:B"}}, {"model": [{"hidden": [4]}, {"hidden": [8]}]}, "repeat the `hotlap sweep`"),
+        ({}, {"env": [{"xml_file": "./a.xml"}, {"xml_file": "./b.xml"}]}, "repeat the `hotlap sweep` command"),
+        ({}, {"target": ["a.yaml", "b.yaml"]}, "can't search 'target'"),
+        ({"target": None}, {}, "is damaged"),
+    ],
+)
+def test_someone_elses_sweep_imports_nothing(command, call, space, message):
     Path("found").mkdir()
-    Sweep(id="a", call={"target": "gym:CartPole-v1"}, space={"model.encoder": ["a:B", "a:C"]}).write(Path("found"))
-    assert "repeat the `hotlap sweep` command" in command("resume", "found").stderr
+    record = {"id": "a", "call": {"target": "gym:CartPole-v1"} | call, "space": space}
+    Path("found/sweep.json").write_text(json.dumps(record))
+    assert message in command("resume", "found").stderr
+
+
+@pytest.mark.parametrize("link", ["trials", "trials/trial-0", "finalists/trial-0", "finalists/trial-0/seed-1"])
+def test_a_sweep_writes_through_no_link(command, link):
+    Path("mine").mkdir()
+    Path("found", link).parent.mkdir(parents=True)
+    Path("found", link).symlink_to(Path("mine").absolute())
+    Sweep(id="a", call={"target": "gym:Pendulum-v1"}, space={"env.g": "8.0..12.0"}).write(Path("found"))
+    assert f"{link} is a link" in command("resume", "found").stderr and not list(Path("mine").iterdir())
 
 
 @pytest.mark.parametrize(

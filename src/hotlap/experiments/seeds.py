@@ -21,7 +21,7 @@ from hotlap.experiments.scheduling import Jobs, Scheduler, scheduling
 from hotlap.experiments.summaries import gist, resume_command, saying_how_to_continue, with_interval
 from hotlap.settings import Integer, Settings, validate
 from hotlap.store.creating import require_unused
-from hotlap.store.experiments import MAX_SEEDS, Seeds, runs_of_seeds, seed_folder
+from hotlap.store.experiments import MAX_SEEDS, Seeds, require_no_links, runs_of_seeds, seed_folder
 from hotlap.store.folder import RunFolder
 from hotlap.training.display import Display, short_number
 from hotlap.training.resuming import RESUME_KEYS
@@ -85,6 +85,7 @@ def resume_seeds(folder: Path, named: dict[str, Any], display: Display, callback
     """Continue each seed's run, and start those that have none. `named` has the target, code and settings given."""
     options = validate(SeedsSettings, {"jobs": named.pop("jobs", "auto")})
     with RunFolder(folder).locked():
+        require_no_links(folder)
         record, runs = Seeds.read(folder), runs_of_seeds(folder)
         changes = {key: value for key, value in named.items() if key in RESUME_KEYS and not callable(value)}
         if len(runs) < len(record.seeds):

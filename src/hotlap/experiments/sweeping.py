@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from hotlap.config.overrides import as_tree, dump_yaml, leaves, merge
+from hotlap.config.overrides import as_tree, dump_yaml, leaves
 from hotlap.config.run_config import RunConfig
 from hotlap.distributed.cluster import opened_cluster
 from hotlap.errors import ConfigError, require_extra
@@ -26,7 +26,7 @@ from hotlap.experiments.summaries import saying_how_to_continue, typed, with_int
 from hotlap.ops.randomness import derive_seed
 from hotlap.settings import Count, Integer, Positive, Settings, validate
 from hotlap.store.creating import require_unused
-from hotlap.store.experiments import BEST, MAX_TRIALS, Sweep, finalist_folder
+from hotlap.store.experiments import BEST, MAX_TRIALS, Sweep, finalist_folder, require_no_links
 from hotlap.store.files import written_atomically
 from hotlap.store.folder import PathLike, RunFolder
 from hotlap.training.display import Display
@@ -131,8 +131,8 @@ def resume_sweep(folder: Path, named: dict[str, Any], display: Display) -> Sweep
     own = {key: named.pop(key) for key in SweepSettings.model_fields if key in named and key != "out"}
     with RunFolder(folder).locked():
         record = Sweep.read(folder)
-        named_there = merge(record.call, as_tree(record.space), {"cluster": record.options.get("cluster")})
-        if not is_known(record) and any(risky(named_there)):
+        kept = {"cluster": record.options.get("cluster")}
+        if not is_known(record) and (any(risky(record.call)) or any(risky(kept)) or _searches_risky(record, {})):
             raise ConfigError(
                 f"There is no record that you started {folder} with the code, arguments or address that it names. To "
                 "continue it, repeat the `hotlap sweep` command that did, with the same `out`."
@@ -140,7 +140,6 @@ def resume_sweep(folder: Path, named: dict[str, Any], display: Display) -> Sweep
         for key, value in leaves(named):
             if not callable(value):
                 raise ConfigError(f"A resumed sweep can't change '{key}'. It can change {', '.join(CHANGEABLE)}.")
-        kept = {"cluster": record.options.get("cluster")}
         return _continue(folder, record, Call.recorded(record, folder, named), kept | own, display)
 
 
@@ -149,11 +148,22 @@ def _without_searched(call: Call, space: Mapping[str, Any]) -> tuple[Call, Space
     if not isinstance(space, Mapping):
         raise ConfigError(f"A sweep's space is a dict, such as {{'algo.lr': '1e-4..1e-2'}}, not {space!r}.")
     ranges = {key: value for key, value in leaves(call.values) if is_like_a_range(value)}
-    searched = read_space(ranges | dict(leaves(space)))
-    for key in searched:
+    searched = _read_space(ranges | dict(leaves(space)))
+    return call.without(searched), searched
+
+
+def _read_space(written: Mapping[str, Any]) -> Space:
+    for key in written:
         if key in ("target", "eval_every", "eval_env", *SweepSettings.model_fields):
             raise ConfigError(f"A sweep can't search '{key}'. Give it one value.")
-    return call.without(searched), searched
+    return read_space(written)
+
+
+def _searches_risky(record: Sweep, asked: Mapping[str, Any]) -> bool:
+    """Tell whether a trial could get a value that needs trust, other than those that the user has `asked` for."""
+    space = _read_space({key: each for key, each in record.space.items() if each != asked.get(key)})
+    trees = (as_tree({key: value}) for key, each in space.items() for value in each.values)
+    return any(key != "target" for tree in trees for key, _ in risky(tree | {"target": record.call["target"]}))
 
 
 def _recorded(options: SweepSettings) -> dict[str, Any]:
@@ -164,9 +174,7 @@ def _recorded(options: SweepSettings) -> dict[str, Any]:
 def _require_same_sweep(record: Sweep, call: Call, asked: Mapping[str, Any], folder: Path) -> None:
     """The record's space is what is searched, so it must follow from the call: anyone may have written it."""
     before, now = dict(leaves(record.call)), dict(leaves(call.named()))
-    if record.options.get("asked") != asked or any(
-        risky(as_tree({key: each for key, each in record.space.items() if each != asked.get(key)}))
-    ):
+    if record.options.get("asked") != asked or (not is_known(record) and _searches_risky(record, asked)):
         differing = "ranges and choices"
     elif changed := [key for key in before | now if key not in before or key not in now or before[key] != now[key]]:
         differing = f"'{changed[0]}'"
@@ -184,7 +192,8 @@ def _continue(folder: Path, record: Sweep, call: Call, own: Mapping[str, Any], d
             raise ConfigError(f"A resumed sweep can't change '{key}'. It can change {', '.join(CHANGEABLE)}.")
     if options.trials < len(record.trials):
         raise ConfigError(f"trials={options.trials} is the sweep's total, and it has {len(record.trials)} already.")
-    space = read_space(record.space)
+    require_no_links(folder)
+    space = _read_space(record.space)
     for trial in record.trials:
         fits = trial.settings.keys() == space.keys() and all(trial.settings[key] in space[key] for key in space)
         if not fits or (trial.state == "complete" and not trial.scores):

@@ -6,7 +6,7 @@ Each has one JSON file that describes it, which is replaced whole whenever it ch
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator
 
 from hotlap.errors import ConfigError
 from hotlap.store.files import written_atomically
@@ -33,6 +33,13 @@ class Record(BaseModel):
     """The target and the settings that every run starts from, as a YAML file for `train` would hold them."""
     working_folder: str = "."
     """Where the call was made, and so where its relative paths and modules are."""
+
+    @field_validator("call")
+    @classmethod
+    def _has_a_target(cls, call: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if not isinstance(call.get("target"), str):
+            raise ValueError("it names no target")
+        return call
 
     @classmethod
     def is_in(cls, folder: PathLike) -> bool:
@@ -113,3 +120,11 @@ def runs_of_seeds(folder: PathLike) -> dict[int, Path]:
     """Return the runs in a folder of seeds, by seed. One that failed before its first checkpoint has none."""
     paths = {seed: seed_folder(Path(folder).expanduser(), seed) for seed in Seeds.read(folder).seeds}
     return {seed: path for seed, path in paths.items() if (path / MARKER).is_file()}
+
+
+def require_no_links(folder: Path) -> None:
+    """Refuse links where runs go. In someone else's folder, one could lead to the user's own runs."""
+    for pattern in ("seed-*", "trials", "trials/*", "finalists", "finalists/*", "finalists/*/*"):
+        for path in folder.glob(pattern):
+            if path.is_symlink():
+                raise ConfigError(f"{path} is a link, and hotlap would write through it. Put the folder itself there.")
