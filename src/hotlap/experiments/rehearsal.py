@@ -1,21 +1,18 @@
 """Trying a sweep's settings before any trial, by building runs that never train."""
 
+import logging
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hotlap.config.configuring import configure
 from hotlap.config.overrides import as_tree, leaves
-from hotlap.config.pinning import pin_inputs, repeated_inputs
 from hotlap.config.run_config import RunConfig
-from hotlap.distributed.group import SINGLE_LEARNER
 from hotlap.distributed.jobs import Send
 from hotlap.errors import ConfigError
 from hotlap.experiments.calls import Call
 from hotlap.experiments.space import Choices, Range, Space, is_number, read_space
-from hotlap.training.launching import launched
-from hotlap.training.staging import rehearse_stages
+from hotlap.training.running import rehearse_run
 
 OTHER_MIXES = 12  # A value is refused once it has failed in so many random mixes of the other keys.
 
@@ -38,8 +35,12 @@ class Rehearsal:
     space: Space
 
     def __call__(self, _: Send) -> Plan:
-        with self.call.at_home():
-            return self._checked() if self.space else self._usual()
+        logging.disable(logging.WARNING)  # The trials give the same warnings, and those are shown once each.
+        try:
+            with self.call.at_home():
+                return self._checked() if self.space else self._usual()
+        finally:
+            logging.disable(logging.NOTSET)
 
     def _checked(self) -> Plan:
         space, rng = dict(self.space), random.Random(0)
@@ -90,16 +91,7 @@ class Rehearsal:
         return True
 
     def _built(self, settings: Mapping[str, Any]) -> RunConfig:
-        """Build every stage as `train` would, and return the last one's config."""
-        target, given = self.call.overridden(settings).evaluated().arguments({})
-        config, source, modules, _ = configure(target, given)
-        config = pin_inputs(config, source, repeated_inputs(target, given))
-        with launched(config, source, modules, SINGLE_LEARNER) as learners:
-            config, previous = rehearse_stages(learners, config)
-            with learners.assembled(config, None if config.imitate else previous) as loop:
-                built = loop.config
-            learners.dismiss(self.call.working_folder)
-        return built
+        return rehearse_run(*self.call.overridden(settings).evaluated().arguments({}))
 
 
 def _distinct(candidates: tuple[dict[str, Any], ...]) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,8 @@ from hotlap.config.targets import Target
 from hotlap.config.trust import record
 from hotlap.config.trust.reopening import entries_of
 from hotlap.deploy.agent import Agent, load
+from hotlap.distributed.group import SINGLE_LEARNER
+from hotlap.nn.policy import Policy
 from hotlap.store.checkpoints import Checkpoint
 from hotlap.store.creating import create_numbered_run, create_run, require_unused
 from hotlap.store.folder import INPUT_COPIES, METRICS, Marker, PathLike, RunFolder, writing_to
@@ -52,6 +54,19 @@ def start_run(
             branch = Branch(find_origin(config.branch, target)) if config.branch else None
             path = learners.dismiss(_start(learners, config, branch, out, marker, display, callbacks))
     return partial(load, path, modules={"encoder": modules.encoder})
+
+
+def rehearse_run(target: object, settings: Mapping[str, Any]) -> RunConfig:
+    """Build every stage of a new run, and return the last one's config. This neither trains nor writes a folder."""
+    config, source, modules, _ = configure(target, settings)
+    config = pin_inputs(config, source, repeated_inputs(target, settings))
+    with launched(config, source, modules, SINGLE_LEARNER) as learners:
+        branch = Branch(find_origin(config.branch, target)) if config.branch else None
+        config, previous = rehearse_stages(learners, config)
+        with _last_stage(learners, config, previous, branch, Marker(), Display(None)) as loop:
+            config = loop.config
+        learners.dismiss(Path())
+    return config
 
 
 def continue_run(
@@ -98,10 +113,7 @@ def _start(
     config, previous = rehearse_stages(learners, config)
     with ExitStack() as whole_run, ExitStack() as last_stage:
         with naming_stage(config.stage):
-            if branch is None:
-                loop = last_stage.enter_context(learners.assembled(config, None if config.imitate else previous))
-            else:
-                loop = last_stage.enter_context(branch.assembled(learners, config, marker, display))
+            loop = last_stage.enter_context(_last_stage(learners, config, previous, branch, marker, display))
         folder = _create_folder(learners.target, loop, out, marker)
         whole_run.enter_context(folder.locked())
         if previous is None:
@@ -113,6 +125,19 @@ def _start(
             del loop  # Any replay buffer goes with it.
             _train_all_stages(learners, config, folder, display, callbacks)
     return folder.path
+
+
+def _last_stage(
+    learners: Learners,
+    config: RunConfig,
+    previous: Policy | None,
+    branch: Branch | None,
+    marker: Marker,
+    display: Display,
+) -> AbstractContextManager[Loop]:
+    if branch is None:
+        return learners.assembled(config, None if config.imitate else previous)
+    return branch.assembled(learners, config, marker, display)
 
 
 def _continue(
