@@ -14,9 +14,10 @@ import hotlap
 from hotlap.config.configuring import configure
 from hotlap.config.overrides import SettingsFile, dump_yaml
 from hotlap.evaluation.intervals import estimate_mean
-from hotlap.experiments.calls import Call, risky
+from hotlap.experiments.calls import Call, remember, risky
 from hotlap.experiments.seeds import SeedsSettings
 from hotlap.settings import validate
+from hotlap.store.experiments import Seeds
 from hotlap.store.spreadsheets import write_csv
 
 BROKEN = r"(?s)2 of 4 seeds failed \(seed 2, seed 3\).*hotlap resume many.*KeyError: 'the gearbox'"
@@ -141,6 +142,9 @@ def test_a_file_with_stages_and_its_overrides_become_one_call():
     Path("a.yaml").unlink()
     assert own == {"seeds": [1, 2]}
     assert call.config({}).model_dump() == configure(file, overrides)[0].model_dump()
+    # What `resume` changes reaches the last stage of a seed that has yet to start.
+    remember(record := Seeds(**call.identity(), seeds=[1, 2]))
+    assert Call.recorded(record, Path(), {"steps": 256}).config({}).steps == 256
 
 
 def test_the_interval_by_hand():

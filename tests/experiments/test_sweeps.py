@@ -11,10 +11,11 @@ from processes import descendants, gone
 
 import hotlap
 from hotlap.algos.registry import CONFIGS
-from hotlap.config.overrides import read_yaml
+from hotlap.config.overrides import dump_yaml, read_yaml
 from hotlap.experiments.calls import Call
 from hotlap.experiments.rehearsal import Rehearsal
 from hotlap.experiments.space import Choices, Range, read_space, split_arguments
+from hotlap.experiments.sweeping import _divided
 from hotlap.store.experiments import Sweep, Trial
 
 pytest.importorskip("optuna")
@@ -174,6 +175,32 @@ def test_the_usual_space_leaves_out_what_is_given_and_holds_the_defaults(name):
     plan = rehearsed(target, {}, algo={"name": name, "gamma": 0.5}, num_envs=4, model={"hidden": [4]})
     assert plan.space.keys() == CONFIGS[name].search_space.keys() - {"algo.gamma"}
     assert plan.untuned["algo.lr"] == CONFIGS[name]().lr
+
+
+def test_the_first_trial_has_the_value_of_the_file():
+    Path("a.yaml").write_text(dump_yaml({"target": "toys:Aim", "num_envs": 4, "algo": {"lr": 0.002, "epochs": "2..8"}}))
+    call, space, _ = _divided("a.yaml", {}, {"algo.lr": "1e-4..1e-2"})
+    assert Rehearsal(call, space)(None).untuned == {"algo.epochs": 5, "algo.lr": 0.002}
+    assert _divided("a.yaml", {}, {"imitate": True})[0].values["imitate"] == {}
+
+
+def test_a_file_with_stages_takes_its_ranges_from_the_call():
+    stages = [{"name": "first", "steps": 64}, {"name": "second", "init": "previous", "algo": {"gamma": 0.5}}]
+    Path("a.yaml").write_text(dump_yaml({"target": "toys:Aim", "stages": stages}))
+    call, space, _ = _divided("a.yaml", {}, {"algo.lr": "1e-4..1e-2", "earlier.first.steps": "32..64"})
+    config = call.overridden({key: each.low for key, each in space.items()}).config({})
+    assert (config.algo.lr, config.earlier_stages()["first"].steps) == (1e-4, 32) and "algo.gamma" in call.given_keys()
+    Path("a.yaml").write_text(dump_yaml({"target": "toys:Aim", "env": {"center": "0..3"}, "stages": stages}))
+    with pytest.raises(hotlap.ConfigError, match=r"give the range 0\.\.3 in the call"):
+        _divided("a.yaml", {}, {})
+
+
+def test_a_branch_is_rehearsed_with_its_checkpoint_and_keeps_to_that_step():
+    hotlap.train("toys:Aim", **TINY, steps=32, out="old")
+    with pytest.raises(hotlap.ConfigError, match="hidden"):
+        rehearsed("toys:Aim", {"model.hidden": [[16], [8]]}, branch="old")
+    call = Call({"target": "toys:Aim", "branch": "old"})
+    assert call.pinned(call.config({})).values["branch"] == f"{Path('old').absolute()}:32"
 
 
 def test_arguments_are_divided_into_choices_and_values():

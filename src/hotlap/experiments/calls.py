@@ -3,7 +3,7 @@
 import math
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -55,7 +55,8 @@ class Call:
 
         Anyone may have written the folder. So unless this user started it, `named` must have all that could do harm.
         """
-        values, given = merge(record.call, named), dict(leaves(named))
+        given = dict(leaves(named))
+        values = _overridden(record.call, without(named, ["stages"]))  # Naming those only vouches for them.
         for key, value in leaves(values):
             if isinstance(value, str) and re.fullmatch("<.+:.+>", value):
                 raise ConfigError(f"The {key} of {folder} has no name to import it by. Pass it again from Python.")
@@ -68,11 +69,9 @@ class Call:
     def overridden(self, overrides: Mapping[str, Any]) -> Self:
         return replace(self, values=_overridden(self.values, as_tree(overrides)))
 
-    def without(self, keys: Iterable[str]) -> Self:
-        """Return this call without the settings at or under those dotted keys."""
-        prefixes = tuple(f"{key}." for searched in keys for key, _ in leaves(as_tree({searched: ""})))
-        kept = {key: value for key, value in leaves(self.values) if not f"{key}.".startswith(prefixes)}
-        return replace(self, values=as_tree(kept))
+    def given_keys(self) -> list[str]:
+        """Return the dotted keys that this call gives to the last stage."""
+        return [key for layer in (self.values, *self.values.get("stages", ())[-1:]) for key, _ in leaves(layer)]
 
     def pinned(self, config: RunConfig) -> Self:
         """Return this call with the step that `config` branches from, as the old run may still be training."""
@@ -155,6 +154,15 @@ def _overridden(file: Mapping[str, Any], overrides: Tree) -> Tree:
     return {key: last.given[key] for key in WHOLE_RUN_KEYS if key in last.given} | {"stages": stages}
 
 
+def without(tree: Mapping[str, Any], keys: Container[str], prefix: str = "") -> Tree:
+    """Return the tree without those dotted keys. An empty section stays, as `imitate=true` is one."""
+    return {
+        key: without(value, keys, f"{prefix}{key}.") if isinstance(value, Mapping) else value
+        for key, value in tree.items()
+        if prefix + key not in keys
+    }
+
+
 def _named(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _named(each) for key, each in value.items()}
@@ -167,7 +175,7 @@ def risky(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield the settings that name code or an address, or that are passed to code which hotlap doesn't check."""
     target = str(values.get("target"))
     for key, value in leaves(values):
-        texts = list(_texts(value))
+        texts = list(texts_in(value))
         if key in ("target", "eval_env"):
             harmful = bool(texts) and (yaml_path(value) is not None or not names_no_code(str(value)))
         elif "env" in key.split(".")[:-1]:
@@ -178,9 +186,9 @@ def risky(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | dict):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _texts(each)
+            yield from texts_in(each)

@@ -61,7 +61,7 @@ class Rehearsal:
 
     def _usual(self) -> Plan:
         config, space = self._built({}), {}
-        given = [key for key, _ in leaves(self.call.values)]
+        given = self.call.given_keys()
         for key, each in read_space(config.algo.search_space).items():
             usual = _value_in(config, key)
             if not is_number(usual) or any(f"{other}.".startswith(f"{key}.") for other in given):

@@ -16,7 +16,7 @@ from hotlap.config.run_config import RunConfig
 from hotlap.distributed.cluster import opened_cluster
 from hotlap.errors import ConfigError, require_extra
 from hotlap.evaluation.intervals import Estimate, estimate_mean
-from hotlap.experiments.calls import Call, is_known, remember, risky
+from hotlap.experiments.calls import Call, Tree, is_known, remember, risky, texts_in, without
 from hotlap.experiments.folders import Out, created
 from hotlap.experiments.rehearsal import Plan, Rehearsal
 from hotlap.experiments.scheduling import Jobs, Scheduler, scheduling
@@ -98,8 +98,7 @@ def sweep(
 def start_sweep(target: object, space: Mapping[str, Any], settings: Mapping[str, Any], display: Display) -> SweepResult:
     """Begin a sweep, or continue the one in `out` if this is the call that began it."""
     require_extra("sweep", "optuna")
-    call, own = Call.given(target, settings, list(SweepSettings.model_fields))
-    call, searched = _without_searched(call, space)
+    call, searched, own = _divided(target, space, settings)
     options = validate(SweepSettings, own)
     asked: dict[str, Any] = {key: each.written for key, each in searched.items()}
     branch = call.values.get("branch")
@@ -143,13 +142,23 @@ def resume_sweep(folder: Path, named: dict[str, Any], display: Display) -> Sweep
         return _continue(folder, record, Call.recorded(record, folder, named), kept | own, display)
 
 
-def _without_searched(call: Call, space: Mapping[str, Any]) -> tuple[Call, Space]:
-    """Return the settings that all runs share, and those that are searched. A range may stand in place of any value."""
+def _divided(target: object, space: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Call, Space, Tree]:
+    """Return the settings that all runs share, those that are searched, and the sweep's own.
+
+    A range may stand in place of any value. If a searched key has a single value too, the first trial gets that.
+    """
     if not isinstance(space, Mapping):
         raise ConfigError(f"A sweep's space is a dict, such as {{'algo.lr': '1e-4..1e-2'}}, not {space!r}.")
-    ranges = {key: value for key, value in leaves(call.values) if is_like_a_range(value)}
-    searched = _read_space(ranges | dict(leaves(space)))
-    return call.without(searched), searched
+    own_keys, settings = list(SweepSettings.model_fields), as_tree(settings)
+    ranges = {key: value for key, value in leaves(settings) if is_like_a_range(value) and key not in own_keys}
+    call, own = Call.given(target, without(settings, ranges), own_keys)
+    if staged := next(filter(is_like_a_range, texts_in(call.values.get("stages"))), None):
+        raise ConfigError(
+            f"With a list of stages, give the range {staged} in the call: as KEY={staged} for the last stage, or as "
+            f"earlier.NAME.KEY={staged} for another."
+        )
+    in_file = {key: value for key, value in leaves(call.values) if is_like_a_range(value)}
+    return Call(without(call.values, in_file)), _read_space(in_file | ranges | dict(leaves(space))), own
 
 
 def _read_space(written: Mapping[str, Any]) -> Space:
