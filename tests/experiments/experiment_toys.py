@@ -25,6 +25,13 @@ def hill(x=0.0, bonus=0.0, fails_above=100.0, pause=0.0):
     return env
 
 
+def plain_hill(**env):
+    """Would take a run's `env.*` settings, if it were given them."""
+    if Path("broken").exists():
+        return hill(fails_above=-1)
+    return hill(**env)
+
+
 def counting():
     """Pays the number of copies that this process had made before it."""
     MADE.append(None)

@@ -21,6 +21,7 @@ from hotlap.store.experiments import Sweep, Trial
 pytest.importorskip("optuna")
 
 from hotlap.experiments.search import Search, grid, quiet_optuna
+from hotlap.experiments.trials import _finalists
 
 SMALL = {key: value for key, value in TINY.items() if key != "quiet"}
 
@@ -73,9 +74,34 @@ def test_from_python_poor_trials_are_pruned_and_more_can_be_added():
     assert (
         result.score.mean == pytest.approx(-((result.settings["env.x"] - 3) ** 2), abs=1e-5) and result.score.mean > -2
     )
+    with pytest.raises(hotlap.ConfigError, match="a sweep of another function"):
+        hotlap.sweep(lambda **env: hill(**env, bonus=1.0), space, trials=20, **TINY, **shared)
     hotlap.resume("found", lambda **env: hill(**env), trials=22, quiet=True)
     later = Sweep.read("found").trials
     assert len(later) == 22 and [each.settings for each in later[:20]] == [each.settings for each in record.trials]
+
+
+@pytest.mark.slow
+def test_a_mended_sweep_goes_on_and_scores_its_finalists_in_the_eval_env_of_its_last_stage(command):
+    last = {"name": "second", "init": "previous", "eval_env": "experiment_toys:plain_hill"}
+    file = {"target": "experiment_toys:hill", **SMALL, "steps": 32, "stages": [{"name": "first"}, last]}
+    Path("a.yaml").write_text(dump_yaml(file))
+    Path("broken").touch()
+    done = command("sweep", "a.yaml", "env.bonus=10,20", "trials=2", "finalists=1", "seeds=[1]", "jobs=1", "out=found")
+    assert done.returncode == 1 and "To go on: hotlap resume found" in done.stderr
+    Path("broken").unlink()
+    assert hotlap.resume("found", quiet=True).score.mean == -9
+    assert [each.scores[-1] for each in Sweep.read("found").trials] == [-9, -9]
+    Path("found/best.yaml").write_text("edited")
+    assert command("resume", "found").returncode == 0 and Path("found/best.yaml").read_text() == "edited"
+
+
+def test_earlier_finalists_still_compete_after_more_trials():
+    outcomes = [(1, 5.0, [5.0]), (2, 4.0, [9.0]), (3, 3.0, [None]), (4, 7.0, []), (1, 8.0, []), (5, 6.0, [])]
+    trials = [
+        Trial(settings={"x": x}, state="complete", scores=[own], fresh_scores=fresh) for x, own, fresh in outcomes
+    ]
+    assert _finalists(trials, 2) == [0, 3, 1]
 
 
 @pytest.mark.slow

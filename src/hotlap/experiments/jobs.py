@@ -5,19 +5,22 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hotlap.config.configuring import configure
 from hotlap.config.overrides import as_tree, leaves
 from hotlap.config.run_config import RunConfig
 from hotlap.config.trust.refusal import UntrustedRun
 from hotlap.deploy.agent import Agent
 from hotlap.distributed.group import SINGLE_LEARNER
 from hotlap.distributed.jobs import Send
-from hotlap.evaluation.evaluating import evaluate
+from hotlap.evaluation.entrants import Entrant
+from hotlap.evaluation.scoring import score_entrant
+from hotlap.evaluation.settings import EvalSettings
 from hotlap.experiments.calls import Call
 from hotlap.experiments.shipping import pieces_of
 from hotlap.nn.policy import Policy
@@ -55,6 +58,7 @@ class Score(NamedTuple):
 
     value: float | None
     evaluated: bool
+    step: int  # It falls short of `steps` if a callback ended the run.
 
 
 @dataclass(eq=False)
@@ -101,29 +105,35 @@ class RunJob:
                     send(piece)
 
     def _train(self, folder: Path, display: Display) -> Score:
-        load = None
         if (folder / MARKER).is_file():
             code = {key: value for key, value in leaves(self.call.values) if callable(value)}
             settings = as_tree(code if self.resuming is None else self.resuming)
             make_env = settings.pop("target") if callable(settings.get("target")) else None
             try:
-                load = continue_run(folder, make_env, settings, display, self.callback)
+                return self._score(folder, continue_run(folder, make_env, settings, display, self.callback))
             except UntrustedRun:
                 if self.resuming is not None:
                     raise
                 shutil.rmtree(folder)
-        if load is None:
-            call = self.call.evaluated() if self.is_trial else self.call
-            load = start_run(*call.arguments({**self.overrides, "out": str(folder)}), display, self.callback)
-        if self.episodes is not None:
-            return self._evaluate(load(), self.episodes)
-        progress = RunFolder(folder).checkpoints.load().training["progress"]
-        return Score(progress["score"], bool(progress.get("evaluated")))
+        call = self.call.evaluated() if self.is_trial else self.call
+        target, settings = call.arguments({**self.overrides, "out": str(folder)})
+        return self._score(folder, start_run(target, settings, display, self.callback))
 
-    def _evaluate(self, agent: Agent, episodes: int) -> Score:
-        target = self.call.values["target"]
-        make_env = self.call.values.get("eval_env") or (target if callable(target) else None)
-        return Score(evaluate(agent, make_env, episodes=episodes, seed=self.overrides["seed"])["return_mean"], True)
+    def _score(self, folder: Path, load: Callable[[], Agent]) -> Score:
+        progress = RunFolder(folder).checkpoints.load().training["progress"]
+        if self.episodes is None:
+            return Score(progress["score"], bool(progress.get("evaluated")), progress["step"])
+        return Score(self._evaluate(load(), self.episodes), True, progress["step"])
+
+    def _evaluate(self, agent: Agent, episodes: int) -> float:
+        """Return the mean return of new episodes, in the environment that a periodic evaluation would play in."""
+        config, trained, modules, _ = configure(*self.call.arguments({}))
+        entrant, target = Entrant.of(agent), self.call.values["target"]
+        make_env: object = target if callable(target) else None
+        if config.eval_env not in (None, trained.name):  # It has its own `env.*` settings, and none of the run's.
+            entrant, make_env = entrant._replace(folder=None), modules.eval_env or config.eval_env
+        settings = EvalSettings(episodes=episodes, seed=self.overrides["seed"])
+        return score_entrant(entrant, make_env, settings).results()["return_mean"]
 
 
 class _RelayedDisplay(Display):

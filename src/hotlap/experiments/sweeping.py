@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from hotlap.config.identity import describe_factory
 from hotlap.config.overrides import as_tree, dump_yaml, leaves
 from hotlap.config.run_config import RunConfig
 from hotlap.distributed.cluster import opened_cluster
@@ -102,12 +103,19 @@ def start_sweep(target: object, space: Mapping[str, Any], settings: Mapping[str,
     options = validate(SweepSettings, own)
     asked: dict[str, Any] = {key: each.written for key, each in searched.items()}
     branch = call.values.get("branch")
+    # A function without a name would pass for any other, as would that of a script after it was edited.
+    environment = describe_factory(target) if str(call.named()["target"]).startswith("<") else None
     if options.out is not None and Sweep.is_in(folder := Path(options.out).expanduser()):
         with RunFolder(folder).locked():
             record = Sweep.read(folder)
             if branch and branch == record.options.get("branch"):
                 call = call.overridden({"branch": record.call.get("branch")})
             _require_same_sweep(record, call, asked, folder)
+            if environment != record.environment:
+                raise ConfigError(
+                    f"{folder} has a sweep of another function, or of this one before it or its variables changed. "
+                    "Choose another `out`, or continue that sweep with hotlap.resume(out, make_env)."
+                )
             return _continue(folder, record, call, own, display)
     if options.out is not None:
         require_unused(Path(options.out).expanduser())
@@ -119,6 +127,7 @@ def start_sweep(target: object, space: Mapping[str, Any], settings: Mapping[str,
             **call.identity(),
             space={key: each.written for key, each in plan.space.items()},
             options={**_recorded(options), "asked": asked, "branch": branch},
+            environment=environment,
         )
         folder = stack.enter_context(created(options.out, record))
         return _run(folder, record, call, plan, options, scheduler, display)
@@ -250,7 +259,8 @@ def _run(
 
     spelled = {key: each.written for key, each in plan.space.items()}
     searched = {key: each if isinstance(each, str) else ",".join(map(typed, each)) for key, each in spelled.items()}
-    display.say(f"Sweeping {options.trials} trials in {folder}, {scheduler.pace}: {written(searched)}")
+    verb = "Continuing a sweep of" if record.trials else "Sweeping"
+    display.say(f"{verb} {options.trials} trials in {folder}, {scheduler.pace}: {written(searched)}")
     rounds = Rounds(folder, record, call, plan.space, options.seed, options.eval_episodes, scheduler, display)
     with saying_how_to_continue(folder, display), quiet_optuna():
         rounds.search(options.trials, plan.untuned)
@@ -258,8 +268,9 @@ def _run(
     best = record.trials[number]
     scores = [score for score in best.fresh_scores if score is not None]
     summary = f"Trial {number} did best, with a mean return on {len(scores)} fresh seeds of {with_interval(scores)}"
-    with written_atomically(folder / BEST) as draft:
-        draft.write_text(f"# {summary}.\n{dump_yaml(call.overridden(best.settings).as_file())}", encoding="utf-8")
+    if record.best != number or not (folder / BEST).exists():  # Otherwise it is up to date, and may have been edited.
+        with written_atomically(folder / BEST) as draft:
+            draft.write_text(f"# {summary}.\n{dump_yaml(call.overridden(best.settings).as_file())}", encoding="utf-8")
     record.best = number
     record.write(folder)
     display.say(f"{summary}: {written(best.settings)}")

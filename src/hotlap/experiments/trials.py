@@ -15,7 +15,7 @@ from hotlap.experiments.jobs import Advanced, RunJob
 from hotlap.experiments.scheduling import Scheduler
 from hotlap.experiments.search import Search, grid
 from hotlap.experiments.space import Space
-from hotlap.experiments.summaries import gist, with_interval, written
+from hotlap.experiments.summaries import gist, resume_command, with_interval, written
 from hotlap.ops.randomness import derive_seed
 from hotlap.store.experiments import Seeds, Sweep, Trial, finalist_folder, seed_folder, trial_folder
 from hotlap.store.folder import writing_to
@@ -41,6 +41,8 @@ class Rounds:
     def search(self, count: int, first: dict[str, Any] | None) -> None:
         """Train until `count` trials have ended. The first has the settings `first`, if those are given."""
         trials, errors = self.record.trials, list[HotlapError]()
+        if not any(each.state == "complete" for each in trials):  # The user may since have mended the cause.
+            trials[:] = [each.model_copy(update={"state": "running"}) for each in trials]
         search, numbers = Search(self.space, trials, self.seed, EVALUATIONS), dict[RunJob, int]()
         # A small space is tried whole, which the sampler alone would not do.
         planned = [*([first] if first and not trials else []), *(grid(self.space, count, self.seed) or [])]
@@ -81,13 +83,18 @@ class Rounds:
         self.record.importance = search.importance(trials)
         self.record.write(self.folder)
         if len(errors) >= MAX_FAILURES_IN_A_ROW or not any(each.state == "complete" for each in trials):
-            cause = f" The last error was:\n{errors[-1]}" if errors else ""
-            raise RunError(f"The sweep in {self.folder} has stopped, as its trials keep failing.{cause}")
+            raise RunError(
+                f"The sweep has stopped, as its trials keep failing. To go on: {resume_command(self.folder)}\n"
+                f"The last error was:\n{errors[-1]}"
+            )
 
     def retrain(self, count: int, seeds: Sequence[int]) -> int:
-        """Train the `count` best trials' settings from each seed, and return the one that does best on new episodes."""
+        """Train the `count` best trials' settings from each seed, and return the one that does best on new episodes.
+
+        Earlier finalists still compete, as a later trial with a higher score of its own may only have been luckier.
+        """
         trials, places, jobs = self.record.trials, {}, []
-        finalists = _best_trials(trials, count)
+        finalists = _finalists(trials, count)
         for number in finalists:
             scores = trials[number].fresh_scores
             scores += [None] * (len(seeds) - len(scores))
@@ -140,14 +147,23 @@ def _is_pruned(search: Search, number: int, trial: Trial, progress: Advanced) ->
     return pruned
 
 
-def _best_trials(trials: Sequence[Trial], count: int) -> list[int]:
-    """Return the numbers of the best finished trials whose settings differ. Among equals, the quicker learner wins."""
+def _finalists(trials: Sequence[Trial], count: int) -> list[int]:
+    """Return a trial for each of the `count` best settings, and for any others that have a score on a fresh seed.
+
+    Among equal scores, the quicker learner wins.
+    """
     complete = [number for number, each in enumerate(trials) if each.state == "complete"]
     complete.sort(key=lambda number: (trials[number].scores[-1], sum(trials[number].scores)), reverse=True)
     by_settings: dict[str, int] = {}
     for number in complete:
-        by_settings.setdefault(json.dumps(trials[number].settings, sort_keys=True), number)
-    return list(by_settings.values())[:count]
+        settings = json.dumps(trials[number].settings, sort_keys=True)
+        if settings not in by_settings or trials[number].fresh_scores:  # Those settings need not be trained twice.
+            by_settings[settings] = number
+    return [
+        number
+        for rank, number in enumerate(by_settings.values())
+        if rank < count or any(score is not None for score in trials[number].fresh_scores)
+    ]
 
 
 def _outcome(trial: Trial, errors: Sequence[HotlapError]) -> str:

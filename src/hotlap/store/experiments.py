@@ -96,6 +96,8 @@ class Sweep(Record):
     """What is searched, by dotted key: a list of choices, or a range as its text, such as `1e-4..1e-2`."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """The sweep's own settings, such as `trials`."""
+    environment: str | None = None
+    """For a target without a name, the label that tells it from other functions."""
     trials: list[Trial] = Field(default_factory=list, max_length=MAX_TRIALS)
     importance: dict[str, float] = Field(default_factory=dict)
     """Each searched key's share in what set the best trials apart. It is empty until enough trials have ended."""
