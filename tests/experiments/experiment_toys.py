@@ -39,9 +39,10 @@ def counting():
 
 
 def fail_some(metrics, run):
-    """A callback that ends seed 2 with an error and seed 3 with a crash, while a file called `broken` exists."""
+    """While a file called `broken` exists, this callback ends seed 2 with an error, 3 with a crash, and 4 early."""
     if Path("broken").exists() and metrics["step"] == 64:
         if run.folder.name == "seed-2":
             raise KeyError("the gearbox")
         if run.folder.name == "seed-3":
             os.kill(os.getpid(), signal.SIGKILL)
+        return run.folder.name != "seed-4"

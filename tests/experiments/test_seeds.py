@@ -11,6 +11,7 @@ from processes import descendants, gone
 from toys import Aim
 
 import hotlap
+from hotlap.analysis.reports.sources import find_sources
 from hotlap.config.configuring import configure
 from hotlap.config.overrides import SettingsFile, dump_yaml
 from hotlap.evaluation.intervals import estimate_mean
@@ -33,7 +34,10 @@ def test_seeds_repeat_alone_and_outlive_each_other(capsys):
     assert "seed 3 failed: Its process died from signal 9" in shown
     # Each run had a process of its own, in which the factory's four copies paid 1, 2, 3 and 4.
     assert "Mean final training return of 2 of 4 seeds: 2.5 (95% interval 2.5 to 2.5)" in shown
-    assert [read_metrics(f"many/seed-{seed}")[-1]["step"] for seed in (1, 4)] == [128, 128]
+    assert [read_metrics(f"many/seed-{seed}")[-1]["step"] for seed in (1, 4)] == [128, 64]
+    # Only the runs that ended by themselves are scored.
+    assert list(hotlap.evaluate("many", episodes=1)["seeds"]) == [1, 4]
+    assert [run.ended_at for run in find_sources(["many"]).runs.values()] == [128, None, None, 64]
 
     Path("broken").unlink()
     shutil.rmtree("many/seed-4")

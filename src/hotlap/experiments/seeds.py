@@ -78,7 +78,7 @@ def train_seeds(target: object, settings: Mapping[str, Any], display: Display, c
     with scheduling(config, options.jobs, len(record.seeds), display) as scheduler, created(options.out, record) as out:
         display.say(f"Training {len(record.seeds)} seeds with {config.algo.name} in {out}, {scheduler.pace}")
         jobs = [_job(out, seed, call, None, callback) for seed in record.seeds]
-        return _train(scheduler, jobs, out, display, is_new=True)
+        return _train(scheduler, jobs, out, record, display, is_new=True)
 
 
 def resume_seeds(folder: Path, named: dict[str, Any], display: Display, callback: Any = None) -> list[Path]:
@@ -103,7 +103,7 @@ def resume_seeds(folder: Path, named: dict[str, Any], display: Display, callback
                 record.write(folder)
             display.say(f"Continuing {len(record.seeds)} seeds in {folder}, {scheduler.pace}")
             jobs = [_job(folder, seed, call, named, callback) for seed in record.seeds]
-            return _train(scheduler, jobs, folder, display, is_new=False)
+            return _train(scheduler, jobs, folder, record, display, is_new=False)
 
 
 def _hardware(values: Any) -> dict[str, Any]:
@@ -124,7 +124,9 @@ def _job(folder: Path, seed: int, call: Call, resuming: Mapping[str, Any] | None
     return RunJob(f"seed {seed}", seed_folder(folder.absolute(), seed), call, {"seed": seed}, resuming, callback)
 
 
-def _train(scheduler: Scheduler, jobs: Sequence[RunJob], folder: Path, display: Display, is_new: bool) -> list[Path]:
+def _train(
+    scheduler: Scheduler, jobs: Sequence[RunJob], folder: Path, record: Seeds, display: Display, is_new: bool
+) -> list[Path]:
     scores: list[Score] = []
     errors: dict[str, HotlapError] = {}
     with saying_how_to_continue(folder, display):
@@ -133,6 +135,8 @@ def _train(scheduler: Scheduler, jobs: Sequence[RunJob], folder: Path, display: 
                 continue
             if event.result is not None:
                 scores.append(event.result)
+                record.ended_at[job.overrides["seed"]] = event.result.step
+                record.write(folder)
                 display.say(f"{job.name} finished: {_kind([event.result])} {short_number(event.result.value)}")
             elif is_new and isinstance(event.error, ConfigError) and not scheduler.has_built_a_run:
                 raise event.error  # It is a mistake in the call, which every seed would meet.

@@ -71,6 +71,8 @@ class Seeds(Record):
     FILE = "seeds.json"
 
     seeds: list[Seed] = Field(min_length=1, max_length=MAX_SEEDS)
+    ended_at: dict[int, int] = Field(default_factory=dict)
+    """The step at which each seed's run last ended by itself. This tells a callback's early stop from a crash."""
 
 
 class Trial(BaseModel):

@@ -23,6 +23,7 @@ class Entry:
     log: Iterable[Line]  # which is read once
     evaluation: Line | None = None  # by default, the last in the log
     trial: int | None = None  # of a sweep, if the run repeats that one's settings
+    ended_at: int | None = None  # a step at which it counts as finished, even short of its `steps`
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _row(entry: Entry, name: str, texts: Texts) -> Row:
     log = LogSummary(name, entry.log)
     step = log.last.get("step")
     evaluation = (entry.evaluation, step) if entry.evaluation else (log.evaluation, log.evaluation_step)
-    finished = (step or 0) >= entry.settings.get("steps", 0)
+    finished = (step or 0) >= entry.settings.get("steps", 0) or (step or 0) == entry.ended_at
     return Row(name, entry.settings.get("seed", ""), texts, log, *evaluation, finished, entry.trial)
 
 

@@ -66,7 +66,8 @@ def report(
         if scoring is not None:
             with _scrubbing_errors(run.folder, settings):
                 evaluation = _evaluate(run, make_env, modules, scoring)
-        entries.append(Entry(next(names), settings, read_log(run.folder.path / METRICS), evaluation, run.trial))
+        log = read_log(run.folder.path / METRICS)
+        entries.append(Entry(next(names), settings, log, evaluation, run.trial, run.ended_at))
     sweep_entries = [SweepEntry(path, next(names), record) for path, record in sweeps]
     write_page(entries, output, sweep_entries, list(names), csv, one_env=make_env is not None)
     return output

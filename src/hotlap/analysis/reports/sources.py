@@ -22,6 +22,14 @@ class Run(NamedTuple):
     trial: int | None = None  # if it trains the settings of a sweep's trial on a fresh seed
     fresh_score: float | None = None  # the sweep's evaluation of such a run, which is not in the run's own log
 
+    @property
+    def ended_at(self) -> int | None:
+        """For one of several seeds, the step at which it ended by itself. A callback may have stopped it early."""
+        if not Seeds.is_in(seeds := self.folder.path.parent):
+            return None
+        steps = Seeds.read(seeds).ended_at
+        return next((step for seed, step in steps.items() if seed_folder(seeds, seed) == self.folder.path), None)
+
 
 @dataclass
 class Sources:
