@@ -122,7 +122,7 @@ def test_a_missing_extra_or_device_is_named(command, monkeypatch):
         (["eval", "run", "algo.lr=1"], "Unknown key 'algo'"),
         (["export", "run", "--format", "onxx"], "Did you mean 'onnx'"),
         (["export", "run", "--output", "run"], "is a folder"),
-        (["export", "run", "--output", "run/config.yaml"], "part of the run"),
+        (["export", "run", "--output", "run/config.yaml"], "part of a run"),
         (["play", "run", "--video", "out.txt"], ".mp4 or .gif"),
         (["play", "run", "--video", "out.mp4"], "render_mode='rgb_array'"),
         (["train", "toys:Aim", "out=run"], "never overwrites"),

@@ -19,6 +19,7 @@ from hotlap.deploy.export_check import Runner, plausible_inputs, require_match
 from hotlap.deploy.run_folders import open_one_run
 from hotlap.errors import ConfigError, HotlapError, RunError, require_extra, suggest
 from hotlap.nn.encoders.base import UserEncoder
+from hotlap.store.experiments import require_outside_runs
 from hotlap.store.files import prepare_output, written_atomically
 from hotlap.store.folder import PathLike
 
@@ -62,8 +63,7 @@ def export(
     policy = saved.policy(encoder).requires_grad_(False)
     name = "policy" if checkpoint in ("last", "best") else f"policy-{int(saved.path.name)}"
     path = folder.path / f"{name}{suffix}" if output is None else Path(output).expanduser()
-    if folder.owns(path):
-        raise ConfigError(f"{path} is part of the run. Export to another file.")
+    require_outside_runs(path, [folder])
     prepare_output(path)
     module, generator = Deployed(policy).eval(), torch.Generator().manual_seed(0)
     example = tuple(plausible_inputs(module, 2, generator).values())  # two rows, because one would fix the batch size

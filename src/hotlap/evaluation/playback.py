@@ -23,6 +23,7 @@ from hotlap.evaluation.entrants import Entrant, open_run
 from hotlap.evaluation.scoring import evaluation_env, first_seed, first_step, transitions
 from hotlap.evaluation.settings import EvalSettings, read_settings
 from hotlap.evaluation.tally import episode_flags
+from hotlap.store.experiments import require_outside_runs
 from hotlap.store.files import prepare_output, written_atomically
 from hotlap.store.folder import PathLike, RunFolder
 
@@ -151,8 +152,7 @@ def _is_narrated(entrant: Entrant, make_env: object, settings: EvalSettings) -> 
 def _narrate(entrant: Entrant, make_env: object, settings: EvalSettings, log: Path | None) -> None:
     """Print the games, and save their logs in one file, which is gzipped if its name ends in .gz."""
     if log is not None:
-        if entrant.folder is not None and RunFolder(entrant.folder).owns(log):
-            raise ConfigError(f"{log} is part of the run. Write the log to another file.")
+        require_outside_runs(log, [RunFolder(entrant.folder)] if entrant.folder else [])
         prepare_output(log)
     logs: list[str] = []
 

@@ -10,9 +10,9 @@ from hotlap.config.redaction import dotted, shown_settings
 from hotlap.errors import ConfigError
 from hotlap.evaluation.scenarios import Scenario
 from hotlap.evaluation.tally import Tally
-from hotlap.store.experiments import Seeds, Sweep
+from hotlap.store.experiments import require_outside_runs
 from hotlap.store.files import prepare_output
-from hotlap.store.folder import MARKER, PathLike, RunFolder
+from hotlap.store.folder import PathLike
 from hotlap.store.metrics import renamed
 from hotlap.store.spreadsheets import Cell
 
@@ -59,9 +59,7 @@ def prepare_table(path: Path, inputs: Iterable[PathLike]) -> None:
     whole = path.resolve()
     if any(whole == Path(each).expanduser().resolve() for each in inputs) and path.is_file():
         raise ConfigError(f"{path} is an input of this evaluation. Write the rows to another file.")
-    in_run = any((folder / MARKER).is_file() and RunFolder(folder).owns(whole) for folder in whole.parents)
-    if in_run or whole.name in (Seeds.FILE, Sweep.FILE):
-        raise ConfigError(f"{path} is part of a run. Write the rows to another file.")
+    require_outside_runs(path)
     prepare_output(path)
 
 

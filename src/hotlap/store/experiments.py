@@ -3,6 +3,7 @@
 Each has one JSON file that describes it, which is replaced whole whenever it changes.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, f
 
 from hotlap.errors import ConfigError
 from hotlap.store.files import written_atomically
-from hotlap.store.folder import MARKER, PathLike
+from hotlap.store.folder import MARKER, PathLike, RunFolder
 
 EXPERIMENT_FORMAT = 1
 MAX_RECORD_BYTES = 64 << 20
@@ -124,6 +125,18 @@ def runs_of_seeds(folder: PathLike) -> dict[int, Path]:
     """Return the runs in a folder of seeds, by seed. One that failed before its first checkpoint has none."""
     paths = {seed: seed_folder(Path(folder).expanduser(), seed) for seed in Seeds.read(folder).seeds}
     return {seed: path for seed, path in paths.items() if (path / MARKER).is_file()}
+
+
+def require_outside_runs(path: Path, opened: Iterable[RunFolder] = ()) -> None:
+    """Refuse to write an output over what a run, a folder of seeds or a sweep keeps.
+
+    `opened` are runs that the command reads, whose own folders may be links to elsewhere.
+    """
+    whole = path.resolve()
+    around = [RunFolder(folder) for folder in whole.parents if (folder / MARKER).is_file()]
+    is_record = whole.name in (Seeds.FILE, Sweep.FILE) or (whole.name == BEST and Sweep.is_in(whole.parent))
+    if is_record or any(run.owns(path) for run in (*opened, *around)):
+        raise ConfigError(f"{path} is part of a run. Write to another file.")
 
 
 def require_no_links(folder: Path) -> None:

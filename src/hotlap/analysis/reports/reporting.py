@@ -18,8 +18,9 @@ from hotlap.deploy.agent import load_trusting_config
 from hotlap.errors import ConfigError, HotlapError
 from hotlap.evaluation.scoring import EvalSettings, score_agent
 from hotlap.settings import validate
+from hotlap.store.experiments import require_outside_runs
 from hotlap.store.files import prepare_output
-from hotlap.store.folder import MARKER, METRICS, PathLike, RunFolder
+from hotlap.store.folder import METRICS, PathLike, RunFolder
 from hotlap.store.spreadsheets import write_csv
 
 
@@ -99,9 +100,7 @@ def _checked_output(name: PathLike, suffixes: Sequence[str], reported: Sequence[
     path = Path(name).expanduser()
     if path.suffix.lower() not in suffixes:
         raise ConfigError(f"The name of this file must end in {suffixes[0]}, unlike '{path}'.")
-    around = [RunFolder(parent) for parent in path.resolve().parents if (parent / MARKER).is_file()]
-    if any(folder.owns(path) for folder in (*reported, *around)):
-        raise ConfigError(f"'{path}' is among a run's own files. Write it somewhere else.")
+    require_outside_runs(path, reported)
     return path
 
 
