@@ -13,7 +13,7 @@ from toys import Aim
 import hotlap
 from hotlap.analysis.reports.sources import find_sources
 from hotlap.config.configuring import configure
-from hotlap.config.overrides import SettingsFile, dump_yaml
+from hotlap.config.overrides import SettingsFile, dump_yaml, read_yaml
 from hotlap.evaluation.intervals import estimate_mean
 from hotlap.experiments.calls import Call, remember, risky
 from hotlap.experiments.seeds import SeedsSettings
@@ -105,6 +105,12 @@ def test_a_mistake_that_needs_the_environment_leaves_nothing(command):
 def test_mistakes_are_refused_at_once(command, arguments, message):
     done = command("train", "gym:CartPole-v1", *arguments.split(), "out=many")
     assert done.returncode == 2 and re.search(message, done.stderr) and not Path("many").exists()
+
+
+@pytest.mark.parametrize(("override", "seed"), [({"seeds": None}, 0), ({"seed": 7}, 7)])
+def test_a_file_with_seeds_can_train_one_run(override, seed):
+    Path("a.yaml").write_text("target: toys:Aim\nseeds: 1..3\njobs: 2")
+    assert read_yaml(hotlap.train("a.yaml", **TINY, steps=32, **override).folder / "config.yaml")["seed"] == seed
 
 
 @pytest.mark.parametrize("seeds", ["1,2,3", "1, 2, 3", "1..3", [1, 2, 3], range(1, 4)])

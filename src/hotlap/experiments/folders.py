@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from hotlap.config.overrides import yaml_path
 from hotlap.errors import ConfigError
 from hotlap.experiments.calls import remember
 from hotlap.store.creating import numbered_paths, require_unused
@@ -19,7 +20,8 @@ Out = Annotated[str, Field(min_length=1)] | None
 @contextmanager
 def created(out: Out, record: Record) -> Iterator[Path]:
     """Make the folder with its record, and hold its lock. An error before any run has started leaves nothing."""
-    folder, is_new = _made(out, str(record.call["target"]))
+    target = str(record.call["target"])
+    folder, is_new = _made(out, path.parent.name if (path := yaml_path(target)) else target.strip("<>"))
     try:
         with RunFolder(folder).locked():
             require_unused(folder)  # Another call may have come since the last look.
@@ -38,9 +40,9 @@ def created(out: Out, record: Record) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def _made(out: Out, target: str) -> tuple[Path, bool]:
-    """Return the folder, and whether this call made it."""
-    for path in numbered_paths(target.strip("<>")) if out is None else [Path(out).expanduser()]:
+def _made(out: Out, name: str) -> tuple[Path, bool]:
+    """Return the folder, and whether this call made it. Without `out`, its own name begins with `name`."""
+    for path in numbered_paths(name) if out is None else [Path(out).expanduser()]:
         try:
             path.mkdir(parents=True)
         except FileExistsError:

@@ -67,8 +67,7 @@ def train_seeds(target: object, settings: Mapping[str, Any], display: Display, c
     """Train a run for each seed, and return their folders. If any fails, that is raised once the others have ended."""
     call, own = Call.given(target, settings, list(SeedsSettings.model_fields))
     options = validate(SeedsSettings, own)
-    if options.seeds is None:
-        raise ConfigError("`jobs` and `seeds` are for several runs, so list their seeds, as in seeds=1,2,3.")
+    assert options.seeds is not None
     if "seed" in settings:
         raise ConfigError("Give either seed or seeds, and not both.")
     call = call.pinned(config := call.config({"seed": options.seeds[0]}))

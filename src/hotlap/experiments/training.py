@@ -73,8 +73,13 @@ def train_target(
     target: object, settings: Mapping[str, Any], display: Display, callback: Any = None
 ) -> Callable[[], Any]:
     """Train one run or several seeds, and return a function that loads the result."""
-    if not {"seeds", "jobs"} & {*settings, *(SettingsFile.read(path) if (path := yaml_path(target)) else ())}:
-        return start_run(target, settings, display, callback)
+    file = SettingsFile.read(path) if (path := yaml_path(target)) else {}
+    # A `seed` in the call overrides a file's `seeds`, as `seeds=None` does.
+    if settings.get("seeds", None if "seed" in settings else file.get("seeds")) is None:
+        if settings.get("jobs", None if file.get("seeds") else file.get("jobs")) not in (None, "auto"):
+            raise ConfigError("`jobs` is for several runs, so list their seeds, as in seeds=1,2,3.")
+        target = SettingsFile(_for_one_run(file)) if _for_one_run(file) != file else target
+        return start_run(target, _for_one_run(settings), display, callback)
     from hotlap.experiments.seeds import train_seeds  # One run starts sooner without these.
 
     Callbacks(callback)  # This refuses what is no callback.
@@ -104,6 +109,10 @@ def resume_folder(
         raise ConfigError("A sweep takes no callback.")
     result = resume_sweep(folder, named, display)
     return lambda: result
+
+
+def _for_one_run(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in ("seeds", "jobs")}
 
 
 def _load_all(runs: Sequence[Path], settings: Mapping[str, Any]) -> list[Agent]:
