@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import re
 import shlex
 from collections.abc import Iterable
 
@@ -31,6 +32,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = sorted(choices)
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def escaped(message: str) -> str:
+    """Return a message with its control characters escaped for a terminal, as it may quote someone else's file."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], message)
 
 
 def require_extra(extra: str, *modules: str) -> None:

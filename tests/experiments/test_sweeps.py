@@ -1,3 +1,4 @@
+import io
 import json
 import signal
 import statistics
@@ -15,8 +16,10 @@ from hotlap.config.overrides import dump_yaml, read_yaml
 from hotlap.experiments.calls import Call
 from hotlap.experiments.rehearsal import Rehearsal
 from hotlap.experiments.space import Choices, Range, read_space, split_arguments
+from hotlap.experiments.summaries import written
 from hotlap.experiments.sweeping import _divided
 from hotlap.store.experiments import Sweep, Trial
+from hotlap.training.display import Display
 
 pytest.importorskip("optuna")
 
@@ -227,6 +230,11 @@ def test_a_branch_is_rehearsed_with_its_checkpoint_and_keeps_to_that_step():
         rehearsed("toys:Aim", {"model.hidden": [[16], [8]]}, branch="old")
     call = Call({"target": "toys:Aim", "branch": "old"})
     assert call.pinned(call.config({})).values["branch"] == f"{Path('old').absolute()}:32"
+
+
+def test_a_choice_cannot_steer_the_terminal():
+    Display(shown := io.StringIO()).say(written({"env.level": "\x1b[2J"}))
+    assert shown.getvalue() == "env.level=\\x1b[2J\n"
 
 
 def test_arguments_are_divided_into_choices_and_values():

@@ -5,14 +5,13 @@ import errno
 import io
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable
 
 import typer
 
 from hotlap.cli import analysis, policies, training
-from hotlap.errors import ConfigError, HotlapError, RunError
+from hotlap.errors import ConfigError, HotlapError, RunError, escaped
 
 UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
@@ -40,10 +39,8 @@ for name, function in COMMANDS.items():
 
 
 def _tell(message: str) -> None:
-    """Print a message with its control characters escaped, as it may quote someone else's file."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], message)
     with contextlib.suppress(OSError):  # the terminal may be gone
-        print(text, file=sys.stderr)  # which is looked up each time, as the live display replaces it
+        print(escaped(message), file=sys.stderr)  # which is looked up each time, as the live display replaces it
 
 
 class _WarningPrinter(logging.Handler):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from hotlap.config.run_config import NO_TARGET, RunConfig
 from hotlap.envs.spec import MASK
+from hotlap.errors import escaped
 from hotlap.evaluation.held_out import ERROR
 from hotlap.nn.policy import Policy
 from hotlap.store.metrics import Metrics
@@ -63,7 +64,7 @@ class Display:
 
     def say(self, message: str) -> None:
         if self._console is not None:
-            self._console.print(message, soft_wrap=True)
+            self._console.print(escaped(message), soft_wrap=True)
 
     def announce(self, config: RunConfig, policy: Policy, folder: Path) -> None:
         """Say what is about to be trained, where and how."""
