@@ -1,5 +1,6 @@
 """The base class of every config, its field types, and validation with readable errors."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from types import UnionType
@@ -29,6 +30,12 @@ def _sequence(value: Any) -> Any:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
     return [value] if isinstance(value, int | float) else value
+
+
+def counted(value: Any) -> Any:
+    """Read text such as `1..3` as the whole numbers from the first to the last, and leave anything else as it is."""
+    ends = re.fullmatch(r"(\d{1,19})\.\.(\d{1,19})", value.strip()) if isinstance(value, str) else None
+    return range(int(ends[1]), int(ends[2]) + 1) if ends else value
 
 
 def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:

@@ -15,6 +15,7 @@ from hotlap.analysis.reports.sources import find_sources
 from hotlap.config.configuring import configure
 from hotlap.config.overrides import SettingsFile, dump_yaml, read_yaml
 from hotlap.evaluation.intervals import estimate_mean
+from hotlap.evaluation.scenarios import read_seeds
 from hotlap.experiments.calls import Call, remember, risky
 from hotlap.experiments.seeds import SeedsSettings
 from hotlap.settings import validate
@@ -115,7 +116,7 @@ def test_a_file_with_seeds_can_train_one_run(override, seed):
 
 @pytest.mark.parametrize("seeds", ["1,2,3", "1, 2, 3", "1..3", [1, 2, 3], range(1, 4)])
 def test_ways_to_list_seeds(seeds):
-    assert validate(SeedsSettings, {"seeds": seeds}).seeds == [1, 2, 3]
+    assert validate(SeedsSettings, {"seeds": seeds}).seeds == read_seeds(seeds) == [1, 2, 3]
 
 
 def test_someone_elses_folder_imports_nothing_until_its_code_is_named(command):

@@ -13,7 +13,7 @@ from pydantic import Field
 from hotlap.config.overrides import as_tree, parse_yaml, read_limited
 from hotlap.errors import ConfigError
 from hotlap.ops.randomness import derive_seed
-from hotlap.settings import Integer, Listed, Settings, validate
+from hotlap.settings import Integer, Listed, Settings, counted, validate
 
 DEFAULT_EPISODES = 100
 MAX_SCENARIOS = 10_000
@@ -33,8 +33,8 @@ class _Seeds(Settings):
 
 
 def read_seeds(given: Any) -> list[int]:
-    """Return the seeds in any sequence, or in text such as `1,2,3`."""
-    if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
+    """Return the seeds in any sequence, or in text such as `1,2,3` or `1..3`."""
+    if isinstance(given := counted(given), Iterable) and not isinstance(given, str | Mapping):
         given = [each.item() if hasattr(each, "item") and np.ndim(each) == 0 else each for each in _limited(given)]
     return _not_empty(_limited(validate(_Seeds, {"seeds": given}).seeds), "seeds")
 

@@ -1,6 +1,5 @@
 """One config, trained from several seeds."""
 
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +18,7 @@ from hotlap.experiments.folders import Out, created
 from hotlap.experiments.jobs import RunJob, Score
 from hotlap.experiments.scheduling import Jobs, Scheduler, scheduling
 from hotlap.experiments.summaries import gist, resume_command, saying_how_to_continue, with_interval
-from hotlap.settings import Integer, Settings, validate
+from hotlap.settings import Integer, Settings, counted, validate
 from hotlap.store.creating import require_unused
 from hotlap.store.experiments import MAX_SEEDS, Seeds, require_no_links, runs_of_seeds, seed_folder
 from hotlap.store.folder import RunFolder
@@ -31,9 +30,8 @@ def _listed(seeds: Any) -> Any:
     """Read `1,2,3`, `1..3` and Python's ranges. A bare number could be a seed or a count, so it is refused."""
     if isinstance(seeds, int):
         raise ValueError(f"write 1..{seeds} for that many seeds, or [{seeds}] for that one")
-    if isinstance(seeds, str):
-        ends = re.fullmatch(r"(\d{1,19})\.\.(\d{1,19})", seeds.strip())
-        seeds = range(int(ends[1]), int(ends[2]) + 1) if ends else seeds.removesuffix(",").split(",")
+    if isinstance(seeds := counted(seeds), str):
+        seeds = seeds.removesuffix(",").split(",")
     if isinstance(seeds, range | list):
         seeds = list(seeds[: MAX_SEEDS + 1])
         if not 0 < len(seeds) <= MAX_SEEDS:
