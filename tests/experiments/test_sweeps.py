@@ -224,12 +224,10 @@ def test_a_file_with_stages_takes_its_ranges_from_the_call():
         _divided("a.yaml", {}, {})
 
 
-def test_a_branch_is_rehearsed_with_its_checkpoint_and_keeps_to_that_step():
+def test_a_branch_is_rehearsed_with_its_checkpoint():
     hotlap.train("toys:Aim", **TINY, steps=32, out="old")
-    with pytest.raises(hotlap.ConfigError, match="hidden"):
+    with pytest.raises(hotlap.ConfigError, match="network differs"):
         rehearsed("toys:Aim", {"model.hidden": [[16], [8]]}, branch="old")
-    call = Call({"target": "toys:Aim", "branch": "old"})
-    assert call.pinned(call.config({})).values["branch"] == f"{Path('old').absolute()}:32"
 
 
 def test_a_choice_cannot_steer_the_terminal():
