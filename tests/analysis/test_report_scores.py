@@ -116,7 +116,7 @@ def write_seeds(folder, scores, **settings):
     for seed, score in enumerate(scores, 1):
         if score is not None:
             write_run(seed_folder(folder, seed), score, seed=seed, **settings)
-    Seeds(id="1", call={}, seeds=list(range(1, len(scores) + 1))).write(folder)
+    Seeds(id="1", call={"target": "cartpole"}, seeds=list(range(1, len(scores) + 1))).write(folder)
 
 
 def read_table(path="table.csv"):

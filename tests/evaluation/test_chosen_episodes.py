@@ -93,8 +93,8 @@ def seeds(tmp_path_factory):
     for seed in (1, 2):
         settings = {"env": {"max_episode_steps": 5}, "steps": 32, "seed": seed, "out": folder / f"seed-{seed}"}
         hotlap.train("gym:Pendulum-v1", **TINY, **settings)
-    Seeds(id="a", call={}, seeds=[1, 2, 3]).write(folder)
-    Sweep(id="b", call={}, space={}, best=3).write(sweep)
+    Seeds(id="a", call={"target": "cartpole"}, seeds=[1, 2, 3]).write(folder)
+    Sweep(id="b", call={"target": "cartpole"}, space={}, best=3).write(sweep)
     return folder
 
 

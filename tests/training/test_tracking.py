@@ -173,9 +173,9 @@ def test_seeds_and_a_sweeps_runs_share_a_group():
 
     seeds, sweep = Path("seeds"), Path("sweep")
     for record, folder in [
-        (Seeds(id="a", call={}, seeds=[1, 2]), seeds),
-        (Sweep(id="b", call={}, space={}), sweep),
-        (Seeds(id="c", call={}, seeds=[1]), finalist_folder(sweep, 0)),
+        (Seeds(id="a", call={"target": "cartpole"}, seeds=[1, 2]), seeds),
+        (Sweep(id="b", call={"target": "cartpole"}, space={}), sweep),
+        (Seeds(id="c", call={"target": "cartpole"}, seeds=[1]), finalist_folder(sweep, 0)),
     ]:
         folder.mkdir(parents=True)
         record.write(folder)
