@@ -121,18 +121,21 @@ class RunJob:
 
     def _score(self, folder: Path, load: Callable[[], Agent]) -> Score:
         progress = RunFolder(folder).checkpoints.load().training["progress"]
-        if self.episodes is None:
+        if self.episodes is not None:
+            settings = EvalSettings(episodes=self.episodes, seed=self.overrides["seed"])
+        elif self.is_trial and not progress["evaluated"]:  # Its last evaluation failed, and it was saved without one.
+            settings = EvalSettings(episodes=self.overrides["eval_episodes"])
+        else:
             return Score(progress["score"], bool(progress.get("evaluated")), progress["step"])
-        return Score(self._evaluate(load(), self.episodes), True, progress["step"])
+        return Score(self._evaluate(load(), settings), True, progress["step"])
 
-    def _evaluate(self, agent: Agent, episodes: int) -> float:
-        """Return the mean return of new episodes, in the environment that a periodic evaluation would play in."""
+    def _evaluate(self, agent: Agent, settings: EvalSettings) -> float:
+        """Return the mean return in the environment that a periodic evaluation would play in."""
         config, trained, modules, _ = configure(*self.call.arguments({}))
         entrant, target = Entrant.of(agent), self.call.values["target"]
         make_env: object = target if callable(target) else None
         if config.eval_env not in (None, trained.name):  # It has its own `env.*` settings, and none of the run's.
             entrant, make_env = entrant._replace(folder=None), modules.eval_env or config.eval_env
-        settings = EvalSettings(episodes=episodes, seed=self.overrides["seed"])
         return score_entrant(entrant, make_env, settings).results()["return_mean"]
 
 

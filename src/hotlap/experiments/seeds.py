@@ -155,4 +155,5 @@ def _train(
 
 
 def _kind(scores: Sequence[Score]) -> str:
-    return "evaluation return" if all(score.evaluated for score in scores) else "final training return"
+    kinds = {"evaluation" if score.evaluated else "final training" for score in scores}
+    return f"{' or '.join(sorted(kinds))} return"
