@@ -20,7 +20,7 @@ Out = Annotated[str, Field(min_length=1)] | None
 @contextmanager
 def created(out: Out, record: Record) -> Iterator[Path]:
     """Make the folder with its record, and hold its lock. An error before any run has started leaves nothing."""
-    target = str(record.call["target"])
+    target = str(record.call["target"] or "data")
     folder, is_new = _made(out, path.parent.name if (path := yaml_path(target)) else target.strip("<>"))
     try:
         with RunFolder(folder).locked():

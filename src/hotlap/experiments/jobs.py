@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from hotlap.config.configuring import configure
 from hotlap.config.overrides import as_tree, leaves
 from hotlap.config.run_config import RunConfig
+from hotlap.config.saved import read_config
 from hotlap.config.trust.refusal import UntrustedRun
 from hotlap.deploy.agent import Agent
 from hotlap.distributed.group import SINGLE_LEARNER
@@ -59,6 +60,7 @@ class Score(NamedTuple):
     value: float | None
     evaluated: bool
     step: int  # It falls short of `steps` if a callback ended the run.
+    held_out: bool = False  # If so, the run never acted, and the value is its held-out error instead.
 
 
 @dataclass(eq=False)
@@ -120,11 +122,14 @@ class RunJob:
         return self._score(folder, start_run(target, settings, display, self.callback))
 
     def _score(self, folder: Path, load: Callable[[], Agent]) -> Score:
-        progress = RunFolder(folder).checkpoints.load().training["progress"]
+        checkpoint = RunFolder(folder).checkpoints.load()
+        progress = checkpoint.training["progress"]
         if self.episodes is not None:
             settings = EvalSettings(episodes=self.episodes, seed=self.overrides["seed"])
         elif self.is_trial and not progress["evaluated"]:  # Its last evaluation failed, and it was saved without one.
             settings = EvalSettings(episodes=self.overrides["eval_episodes"])
+        elif checkpoint.spec.recorded and not progress.get("evaluated") and read_config(RunFolder(folder)).data:
+            return Score(None if progress["score"] is None else -progress["score"], False, progress["step"], True)
         else:
             return Score(progress["score"], bool(progress.get("evaluated")), progress["step"])
         return Score(self._evaluate(load(), settings), True, progress["step"])

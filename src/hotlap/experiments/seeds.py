@@ -155,5 +155,7 @@ def _train(
 
 
 def _kind(scores: Sequence[Score]) -> str:
+    if all(score.held_out for score in scores):
+        return "held-out error"
     kinds = {"evaluation" if score.evaluated else "final training" for score in scores}
     return f"{' or '.join(sorted(kinds))} return"

@@ -75,7 +75,7 @@ class SweepResult:
 
 
 def sweep(
-    target: PathLike | Callable[..., object],
+    target: PathLike | Callable[..., object] | None = None,
     space: Mapping[str, Any] | None = None,
     *,
     quiet: bool = False,
