@@ -116,6 +116,7 @@ TESTED_ELSEWHERE = {
     "earlier": "It holds other stages' settings, which test_stages.py changes.",
     "device": "Its other values are the same here, or need a GPU.",
     "cluster": "Ray is started only by test_cluster.py.",
+    "data": "It is a file, which test_data.py gives.",
     "algo.name": "Each algorithm has its own runs here.",
     "algo.cpu_offload": "It promises the same results, which test_samplers.py checks.",
 }

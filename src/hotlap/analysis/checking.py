@@ -11,6 +11,7 @@ from pydantic import Field
 from hotlap.analysis.deadline import Deadline, Overdue
 from hotlap.analysis.one_run import target_of_one_run
 from hotlap.config.configuring import configure
+from hotlap.config.run_config import NO_TARGET
 from hotlap.envs.adapters.rsl_rl import RslRlEnv
 from hotlap.envs.checks.findings import Finding, Findings, Recording, unbounded_actions
 from hotlap.envs.checks.first_steps import FirstSteps
@@ -22,6 +23,7 @@ from hotlap.nn.networks import Networks
 from hotlap.nn.policy import build_policy
 from hotlap.settings import Real, Settings, validate
 from hotlap.store.folder import PathLike
+from hotlap.training.recorded import check_data
 
 ENVS = 2
 COMPARED_STEPS = 50
@@ -50,11 +52,11 @@ class Limits(Settings):
     timeout: Real = Field(default=60, gt=0, le=1e6)
 
 
-def check(target: PathLike | Callable[..., object], **settings: Any) -> CheckReport:
+def check(target: PathLike | Callable[..., object] | None = None, **settings: Any) -> CheckReport:
     """Try an environment with random actions, and find what would spoil training.
 
     Args:
-        target: The environment, as in `train`.
+        target: The environment, as in `train`. Any `data` is checked against it, or alone if there is none.
         **settings: The run's settings, as in `train`, and `timeout`: the seconds that making, resetting, stepping or
             closing the environment may take (60). A call that takes longer is interrupted and reported. One that
             can't be interrupted, as outside the main thread, ends the process 15 seconds later.
@@ -89,6 +91,11 @@ def _check(
     """Add to `description` and `findings` in place, so that they keep what was found before a deadline passed."""
     deadline.begin("Importing it")
     config, source, modules, _ = configure(target, settings)
+    if config.data:
+        deadline.begin("Reading the data")
+        description.append(check_data(config, source))
+    if source.name == NO_TARGET:
+        return
     recordings: list[Recording] = []
     # Two passes with one seed and a third with another show if the seed has an effect. Each makes new environments,
     # as some take their seed only once.

@@ -85,6 +85,6 @@ def advise(stages: Mapping[str, float], steps_per_second: Mapping[str, float], c
         advice.append(f"compile={mode} trains {gain:.1f} times as fast, once it has compiled.")
     if config.workers:
         advice.append(f"This was measured in one process. workers={config.workers} collects beside learning.")
-    elif WORTH_OVERLAPPING <= learning <= 1 - WORTH_OVERLAPPING:
+    elif not config.offline and WORTH_OVERLAPPING <= learning <= 1 - WORTH_OVERLAPPING:
         advice.append(f"Learning takes {learning:.0%} of the time, so workers=1 would overlap it with collecting.")
     return advice

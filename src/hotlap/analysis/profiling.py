@@ -33,6 +33,7 @@ from hotlap.store.files import prepare_output, written_atomically
 from hotlap.store.folder import PathLike
 from hotlap.training.assembly import assemble, initial_policy, untrained_teacher
 from hotlap.training.loop import Loop
+from hotlap.training.recorded import Preloading
 
 # Compiled code does these stages at once. Each is divided among its parts as their times are without compiling.
 ACTING, ROLLING_OUT = "forward and select", "env, forward and select"
@@ -54,7 +55,11 @@ class Pass:
 
 
 def profile(
-    target: PathLike | Callable[..., object], *, seconds: float = 4.0, trace: PathLike | None = None, **settings: Any
+    target: PathLike | Callable[..., object] | None = None,
+    *,
+    seconds: float = 4.0,
+    trace: PathLike | None = None,
+    **settings: Any,
 ) -> Profile:
     """Train for a few seconds, saving nothing, and find where the time goes and what would help.
 
@@ -90,7 +95,7 @@ def profile_target(target: object, settings: Mapping[str, Any], seconds: float, 
         name, mode = ("compiled", mode) if "eager" in passes else ("eager", "off")
         passes[name] = _measure(configured.config.model_copy(update={"compile": mode}), source, modules, seconds)
     collection = {name: each.steps / each.collecting_seconds for name, each in passes.items()}
-    if (alone := _rate_of_one_env(passes["eager"], source, modules, seconds / 2)) is not None:
+    if not given.offline and (alone := _rate_of_one_env(passes["eager"], source, modules, seconds / 2)) is not None:
         collection["one_env"] = alone
     if trace is not None:
         with written_atomically(trace) as draft:
@@ -132,9 +137,10 @@ def _measure(config: RunConfig, target: Target, modules: Modules, seconds: float
 
 def _instrumented(loop: Loop) -> Stopwatch:
     """Return a stopwatch that times each stage of the loop from now on."""
-    collector: Any = loop.source
+    collector: Any = loop.source.inner if isinstance(loop.source, Preloading) else loop.source
     stopwatch, eager = Stopwatch(loop.config.device, loop.compiler), loop.config.compile == "off"
-    _watch_env(stopwatch, collector.env, loop.config.device)
+    if not loop.config.offline:
+        _watch_env(stopwatch, collector.env, loop.config.device)
     stopwatch.watch("transfer", collector, "to_device", "to_host", "_obs_at")
     stopwatch.watch("select" if eager else ACTING, collector.actor, "act")
     stopwatch.watch(ROLLING_OUT, collector if isinstance(collector, FusedCollector) else None, "_fill_rollout")
@@ -169,7 +175,7 @@ def _stages(measured: Mapping[str, float], eager: Mapping[str, float]) -> dict[s
     stages = {name: measured.get(name, 0.0) for name in STAGES}
     for whole, parts in FUSED.items():
         for name in parts:
-            stages[name] += measured.get(whole, 0.0) * eager[name] / sum(eager[each] for each in parts)
+            stages[name] += measured.get(whole, 0.0) * eager[name] / (sum(eager[each] for each in parts) or 1)
     return stages
 
 

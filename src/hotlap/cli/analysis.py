@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from hotlap.cli.arguments import Json, Overrides, Target
+from hotlap.cli.arguments import Json, Overrides, Target, target_and_overrides
 from hotlap.importing import quick_imports
 
 
 def profile(
-    target: Target,
+    target: Target = None,
     overrides: Overrides = None,
     seconds: Annotated[float, typer.Option(help="How long to measure each way of running.")] = 4.0,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace too.")] = None,
@@ -24,18 +24,20 @@ def profile(
         from hotlap.analysis import profiling
         from hotlap.config.overrides import parse_overrides
 
+    target, overrides = target_and_overrides(target, overrides)
     with contextlib.redirect_stdout(sys.stderr):
-        report = profiling.profile_target(target, parse_overrides(overrides or ()), seconds, trace)
+        report = profiling.profile_target(target, parse_overrides(overrides), seconds, trace)
     print(json.dumps(vars(report)) if as_json else report)
 
 
-def check(target: Target, overrides: Overrides = None) -> None:
+def check(target: Target = None, overrides: Overrides = None) -> None:
     """Try an environment with random actions, and say what would spoil training. Exits with 1 if anything would."""
     with quick_imports(for_good=True):
         from hotlap.analysis.checking import check_target
         from hotlap.config.overrides import parse_overrides
 
-    report = check_target(target, parse_overrides(overrides or ()))
+    target, overrides = target_and_overrides(target, overrides)
+    report = check_target(target, parse_overrides(overrides))
     print(report)
     raise typer.Exit(1 if report.findings else 0)
 

@@ -8,17 +8,15 @@ from typing import Annotated
 
 import typer
 
-TARGETS = "A recipe, gym:ID, batched:ID, atari:GAME, envpool:ID, package.module:factory or FILE.yaml."
-
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to override.")]
 Target = Annotated[
-    str,
-    typer.Argument(metavar="TARGET", help=TARGETS),
-]
-OptionalTarget = Annotated[
     str | None,
-    typer.Argument(metavar="[TARGET]", help=f"{TARGETS} With data=, bc and iql need none."),
+    typer.Argument(
+        metavar="[TARGET]",
+        help="A recipe, gym:ID, batched:ID, atari:GAME, envpool:ID, package.module:factory or FILE.yaml. "
+        "With data=, bc and iql need none.",
+    ),
 ]
 Checkpoint = Annotated[str, typer.Option(metavar="last|best|STEP", help="Which checkpoint to use.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

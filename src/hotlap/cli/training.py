@@ -2,7 +2,7 @@
 
 import sys
 
-from hotlap.cli.arguments import OptionalTarget, Overrides, Run, repeating_the_command, target_and_overrides
+from hotlap.cli.arguments import Overrides, Run, Target, repeating_the_command, target_and_overrides
 from hotlap.importing import quick_imports
 
 
@@ -15,7 +15,7 @@ def list_recipes() -> None:
         print(f"{name:<18}{load_recipe(name).description}")
 
 
-def train(target: OptionalTarget = None, overrides: Overrides = None) -> None:
+def train(target: Target = None, overrides: Overrides = None) -> None:
     """Train a policy, for example: hotlap train gym:CartPole-v1 steps=1e5 algo.lr=3e-4 out=runs/cartpole
 
     With seeds=1,2,3 it trains a run from each, jobs=N at once. To learn from recorded episodes with no simulator:
@@ -30,7 +30,7 @@ def train(target: OptionalTarget = None, overrides: Overrides = None) -> None:
     train_target(target, parse_overrides(overrides), Display(sys.stdout))
 
 
-def sweep(target: OptionalTarget = None, overrides: Overrides = None) -> None:
+def sweep(target: Target = None, overrides: Overrides = None) -> None:
     """Search for good settings, for example: hotlap sweep gym:Pendulum-v1 algo.lr=1e-4..1e-2 algo.epochs=2,4,8
 
     LOW..HIGH is a range, and commas separate choices. With neither, it searches the algorithm's usual space. It takes

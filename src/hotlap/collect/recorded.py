@@ -35,7 +35,7 @@ class RecordedSource:
         self._read = 0  # These are the steps that each slot has read.
         self._state = policy.initial_state(len(self._starts))
         self._first = torch.ones(len(self._starts), dtype=torch.bool, device=accel.device)
-        self._actor, self._record_step = Actor(policy, accel), accel.compile(self._record, "acting")
+        self.actor, self._record_step = Actor(policy, accel), accel.compile(self._record, "acting")
 
     @torch.no_grad()
     def next(self) -> Batch:
@@ -75,7 +75,7 @@ class RecordedSource:
             self._state, self._first = records[-1]["state"], first[-1]
 
     def _record(self, obs: Observations, action: Tensor, context: Named) -> tuple[Named]:
-        parameters, extras = self._actor.forward(obs, context)
+        parameters, extras = self.actor.forward(obs, context)
         return (extras | {"log_prob": self._policy.head.log_prob(parameters, action)},)
 
     def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -100,11 +100,9 @@ class SettingsFile(dict[str, Any]):
 
     @classmethod
     def read(cls, path: Path) -> "SettingsFile":
-        if "target" not in (values := read_yaml(path)) and "data" in values:
-            return cls(values | {"target": None})
-        if values.get("target") is None:
+        if (values := read_yaml(path)).get("target") is None and not values.get("data"):
             raise ConfigError(f"{path} names no target. Add a line such as 'target: gym:CartPole-v1'.")
-        return cls(values)
+        return cls({"target": None} | values)
 
 
 def yaml_path(target: object) -> Path | None:

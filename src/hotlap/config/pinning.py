@@ -46,7 +46,7 @@ def pin_inputs(config: RunConfig, target: Target, known: Inputs) -> RunConfig:
                 inputs = inputs.adding_run(key, name)
             used.add((key, name))
         if stage.data and not inputs.find("data", stage.data):
-            with naming_data(stage.data):  # Logs are often large or private, so they never go into a run's folder.
+            with naming_data(stage.data):  # Logs are often large, and shared by many runs, so they are not copied.
                 inputs = inputs.adding("data", stage.data, files_of(stage.data), copied=False)
         used.add(("data", stage.data))
     target.inputs = Inputs(tuple(each for each in inputs.entries if (each.key, str(each.value)) in used), known.copies)

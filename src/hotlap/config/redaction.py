@@ -17,7 +17,7 @@ from hotlap.algos.ppo_config import PPOConfig
 
 HIDDEN = "(hidden)"
 # A report compares these like settings. They hold digests, from which a short secret could be guessed.
-ENVIRONMENT, SPACES, INPUT_FILES = "environment", "spaces", "input files"
+ENVIRONMENT, SPACES, INPUT_FILES, DATA_FILES = "environment", "spaces", "input files", "data files"
 Settings = Mapping[str, Any]  # by dotted key
 
 # These mark a name or a value as sensitive: the first anywhere in it, and the second as whole words.
@@ -128,7 +128,7 @@ def _sensitive_texts(value: Any, under_sensitive_key: bool) -> Iterator[str]:
 
 def _shown(key: str, run: Settings, differs: bool) -> str:
     value = run[key]
-    if key in (SPACES, INPUT_FILES):
+    if key in (SPACES, INPUT_FILES, DATA_FILES):
         return "kind"
     if key == ENVIRONMENT:
         name = value.rpartition(" ")[0]

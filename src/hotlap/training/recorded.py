@@ -1,6 +1,6 @@
 """What `data` adds to a stage: batches in place of an environment's, or a replay buffer that starts full."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from hotlap.distributed.group import LearnerGroup
 from hotlap.envs.spec import INFERRED, Spec
 from hotlap.errors import ConfigError
 from hotlap.evaluation.held_out import ERROR, HeldOut
-from hotlap.nn.policy import Policy
+from hotlap.nn.policy import Policy, resolve_model
 from hotlap.ops.randomness import derive_seed
 from hotlap.store.folder import RunFolder
 from hotlap.training.display import Display
@@ -49,7 +49,8 @@ class Recording:
         with naming_data(self._name):
             target.inputs.require_unchanged("data", self._name, files_of(self._name))
             self._whole = read_dataset(self._name)
-        self._share, self._offline = config.held_out * config.offline, config.offline
+        self._offline = config.offline or not config.algo.needs.uses_replay  # Without replay, its imitation reads it.
+        self._share = config.held_out if self._offline else 0.0
         self.nbytes = self._whole.nbytes
 
     def spec(self, config: RunConfig, target: Target) -> Spec:
@@ -71,11 +72,15 @@ class Recording:
         seed = derive_seed(config.seed, "learner", group.rank) if placement.sharded else config.seed
         return Environments(inline=None, pool=None, spec=own, whole=whole, agent_time_limit=None, seed=seed)
 
+    def check(self, spec: Spec, groups: Iterable[str]) -> None:
+        """Refuse data that lies outside the spaces, keep only those observation groups, and set episodes aside."""
+        with naming_data(self._name):
+            self._whole = fitted(self._whole, spec, groups)
+        self._learned, self._held = self._whole.split(self._share)
+
     def fit(self, config: RunConfig, policy: Policy) -> RunConfig:
         """Check the data against the policy's spaces, and return the config with a replay buffer that holds it all."""
-        with naming_data(self._name):
-            self._whole = fitted(self._whole, policy.spec, policy.groups)
-        self._learned, self._held = self._whole.split(self._share)
+        self.check(policy.spec, policy.groups)
         # An episode that was cut short takes a row for its last observation, and so does each slot's stretch.
         rows = self._learned.steps + int((~self._learned.terminated).sum()) + policy.spec.slots
         room, given = config.algo.resolved_for(policy, config.steps).needs.replay_rows, config.algo.needs.replay_rows
@@ -103,9 +108,9 @@ class Recording:
             loop.source = Preloading(loop.source, algorithm, batches)
         if len(self._held.starts):
             loop.held_out = HeldOut(self._held, algorithm.policy, device)
-        loop.summary = self._summary(algorithm.policy.spec)
+        loop.summary = self.summary(algorithm.policy.spec)
 
-    def _summary(self, spec: Spec) -> str:
+    def summary(self, spec: Spec) -> str:
         def size(data: Dataset) -> str:
             return f"{data.steps:,} steps in {len(data.starts):,} episode{'s' * (len(data.starts) != 1)}"
 
@@ -117,6 +122,15 @@ class Recording:
         if spec.deployment.get(INFERRED):
             text += f"\nWith no target, the spaces are inferred from the data: {described(spec)}."
         return text
+
+
+def check_data(config: RunConfig, target: Target) -> str:
+    """Refuse what training would refuse of a run's data, and otherwise say how it would be used."""
+    recording = Recording(config, target)
+    spec = recording.spec(config, target)
+    model = resolve_model(config.model, spec, config.algo.networks)
+    recording.check(spec, (*(model.actor_groups or ()), *(model.critic_groups or ())))
+    return recording.summary(spec)
 
 
 class Preloading:

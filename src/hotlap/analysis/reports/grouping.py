@@ -8,20 +8,20 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from hotlap.config.inputs import Inputs
-from hotlap.config.redaction import ENVIRONMENT, INPUT_FILES, SPACES, dotted
+from hotlap.config.redaction import DATA_FILES, ENVIRONMENT, INPUT_FILES, SPACES, dotted
 from hotlap.config.saved import read_config
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.store.checkpoints import MANIFEST
 from hotlap.store.folder import CONFIG, RunFolder
 
-EVIDENCE = (SPACES, INPUT_FILES)  # these are worth showing only where they differ
+EVIDENCE = (SPACES, INPUT_FILES, DATA_FILES)  # these are worth showing only where they differ
 # These change how a run is stored, watched or waited for, and neither what it learns nor how fast.
 INCIDENTAL = re.compile(
     r"(earlier\.[^.]+\.)?(seed|keep_checkpoints|checkpoint_seconds|tracker|eval_every|eval_episodes|max_restarts|"
     r"(worker|learner|cluster)_timeout)"
 )
-TASK = ("target", "env", "opponent", "eval_env", ENVIRONMENT, *EVIDENCE)
+TASK = ("target", "env", "opponent", "eval_env", ENVIRONMENT, SPACES, INPUT_FILES)
 
 Value = TypeVar("Value")
 
@@ -80,7 +80,10 @@ def _environment(folder: RunFolder) -> dict[str, Any]:
 def _input_files(folder: RunFolder) -> dict[str, Any]:
     """Return a digest of the run's input files, which may have been edited between two runs with the same path."""
     contents = sorted({(entry.key, *sorted(entry.files.values())) for entry in Inputs.of(folder).entries})
-    return {INPUT_FILES: hashlib.sha256(json.dumps(contents).encode()).hexdigest()} if contents else {}
+    # Data doesn't change what a return means, so it is part of the method, and not of the task.
+    data = [each for each in contents if each[0] == "data"]
+    kinds = {INPUT_FILES: [each for each in contents if each not in data], DATA_FILES: data}
+    return {key: hashlib.sha256(json.dumps(each).encode()).hexdigest() for key, each in kinds.items() if each}
 
 
 def _spaces(folder: RunFolder) -> str | None:

@@ -17,6 +17,7 @@ LEADING = (
     ("Training return", "step", "return_mean"),
     ("Training return", "seconds", "return_mean"),
     ("Evaluation return", "step", "eval_return_mean"),
+    ("Error on held-out episodes", "step", "held_out_error"),
     ("Training success rate", "step", "success_rate"),
     ("Evaluation success rate", "step", "eval_success_rate"),
     ("Steps per second", "step", "steps_per_second"),
