@@ -60,6 +60,7 @@ class Rollout:
         self.extras = {name: torch.zeros_like(self.reward) for name in extras}
         self.terminated, self.truncated = flags(horizon, slots), flags(horizon, slots)
         self.metrics: dict[str, Tensor] = {}
+        self.keeps_terminal_obs = False  # If so, terminated rows keep their final observations too.
         self._starts = action if state is None else state.new_zeros(horizon // segment + 1, *state.shape)
         self._finals: list[Any] = []  # Each entry has the rows, the final observations and the context of one step.
 
@@ -95,7 +96,7 @@ class Rollout:
         if self.state is not None:
             self._carry(t, self.state.copy_(extras["state"]))
         if step.final_obs is not None:
-            slots = _kept(step.truncated)
+            slots = _kept(step.truncated | step.terminated if self.keeps_terminal_obs else step.truncated)
             final = {name: step.final_obs[name][slots] for name in self.obs}
             self._finals.append((t * len(step.truncated) + slots, final, self._final_context(t, step, slots)))
         for name, values in step.metrics.items():
@@ -192,7 +193,8 @@ class Rollout:
         rows = torch.cat(
             [self.valid.new_zeros(0, dtype=torch.int64), *(each[0].to(self.valid.device) for each in self._finals)]
         )
-        bootstraps = (self.truncated & ~self.terminated).flatten()[rows] if len(rows) else self.valid[0, :0]
+        needed = self.truncated | self.terminated if self.keeps_terminal_obs else self.truncated & ~self.terminated
+        bootstraps = needed.flatten()[rows] if len(rows) else self.valid[0, :0]
 
         def joined(part: int, like: dict[str, Tensor]) -> dict[str, Tensor]:
             pieces = {name: [each[part].pop(name).to(row) for each in self._finals] for name, row in like.items()}
