@@ -21,7 +21,8 @@ from hotlap.data.rollout import Rollout
 from hotlap.data.small_arrays import cheap_view, count, read_numbers
 from hotlap.envs import guard
 from hotlap.envs.adapters.base import Adapter
-from hotlap.envs.protocol import Control, Observations, Step
+from hotlap.envs.adapters.infos import PREFIX
+from hotlap.envs.protocol import ABSENT, Control, Observations, Step
 from hotlap.errors import RunError
 from hotlap.nn.encoders.sets import drop_elements
 
@@ -34,9 +35,13 @@ class Collector(BaseCollector):
         if policy.spec.masked and not policy.spec.mask_width:
             raise RunError("The environment gives an action_mask, but its actions are continuous.")
         actions, state = policy.head.empty_actions(*shape), policy.initial_state(shape[1])
+        # Relabelling needs the goals even if the policy doesn't read them, and what `compute_reward` reads of `info`.
+        goals, kept = (self.env.goal_groups, self.env.kept_info) if isinstance(self.env, Adapter) else ((), {})
+        self._infos = {PREFIX + name: (latest, np.empty(shape)) for name, latest in kept.items()}
         self._rollout = Rollout(
-            policy.spec, policy.groups, actions, policy.recorded, state, self._segment, self._accel.offload
+            policy.spec, policy.groups + goals, actions, policy.recorded, state, self._segment, self._accel.offload
         )
+        self._rollout.keeps_terminal_obs = bool(goals)
         columns = (self._rollout.reward, self._rollout.terminated, self._rollout.truncated, self._rollout.acted)
         self._outcomes = [cheap_view(column) for column in columns]
         self._episodes = EpisodeTracker(shape[1], device)
@@ -68,6 +73,8 @@ class Collector(BaseCollector):
             self._latest = guard.step_env(self.env, control, self._env_steps + t + 1)
             rollout.write_step(t, action, extras, self._latest)
             self._endings.write_step(t, self._latest)
+            for latest, column in self._infos.values():
+                column[t], latest[:] = np.where(np.isfinite(latest), latest, ABSENT), ABSENT
             drop_elements(rollout.obs_at[t + 1], dropout, generator)  # in the rollout, so that learning sees the same
             self._after_step()
 
@@ -120,7 +127,7 @@ class Collector(BaseCollector):
             valid=rollout.acted,
             valid_after=rollout.valid_at[-1],
             continues=self._continues,
-            extras=rollout.extras,
+            extras=rollout.extras | {name: torch.from_numpy(column) for name, (_, column) in self._infos.items()},
             final_rows=final_rows,
             final_obs=final_obs,
             steps=int(steps),

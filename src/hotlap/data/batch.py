@@ -45,9 +45,15 @@ class Batch:
     continues: bool
     """Whether `obs[0]` is the previous batch's `obs[T]`. It is not after the environments were reset."""
     extras: dict[str, Tensor]
-    """What acting recorded, each [T, slots, ...]. A stochastic head gives the action's `log_prob`."""
+    """What acting recorded, each [T, slots, ...]. A stochastic head gives the action's `log_prob`.
+
+    With `algo.her`, it also has the numbers of `info` that `compute_reward` reads, as `info/NAME`.
+    """
     final_rows: Tensor
-    """The k rows that have a final observation, as t * slots + slot. Every truncated row is among them."""
+    """The k rows that have a final observation, as t * slots + slot. Every truncated row is among them.
+
+    With `algo.her`, so is every terminated one.
+    """
     final_obs: Observations
     """The observations [k, ...] that those rows led to before the reset, which a truncated row bootstraps from."""
     steps: int

@@ -90,7 +90,7 @@ class Replay:
         group: LearnerGroup = SINGLE_LEARNER,
     ) -> None:
         self._gamma, self._n, self.group = gamma, n, group
-        self._settings = {"buffer_size": capacity, "gamma": gamma, "n_step": n}
+        self._settings: dict[str, Any] = {"buffer_size": capacity, "gamma": gamma, "n_step": n}
         observed = {name: spec.observations[name] for name in groups}
         obs = {name: action.new_empty(0, *each.shape, dtype=each.torch_dtype) for name, each in observed.items()}
         if spec.masked:
@@ -205,7 +205,7 @@ class Replay:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore that state. If the checkpoint was saved without the rows, the buffer stays empty."""
         for key, saved in state["settings"].items():
-            if self._settings[key] != saved:
+            if self._settings.get(key) != saved:
                 raise ConfigError(f"The saved replay buffer has algo.{key}={saved}. Change config.yaml back.")
         if state["observations"]["blocks"] is None:
             return

@@ -18,6 +18,10 @@ def obstacle(saved: dict[str, Any], empty: dict[str, Any]) -> str | None:
     old, new = saved["settings"], empty["settings"]
     if saved["observations"]["blocks"] is None:
         return "its files are missing or damaged, or the checkpoint was kept only for being the best"
+    if old.get("her") != new.get("her"):
+        return "it was kept with algo.her, or is now"
+    if "her" in old:  # It holds single steps, which suit any discount, but lie in rows by their slots.
+        return None if old == new else "algo.her needs the same algo.buffer_size, num_envs and keys of info for it"
     if old["n_step"] != new["n_step"]:
         return "its returns were summed over another number of steps"
     if old["gamma"] != new["gamma"] and (old["n_step"] != 1 or old["gamma"] == 0):
@@ -31,6 +35,8 @@ def fitted(saved: dict[str, Any], empty: dict[str, Any]) -> tuple[dict[str, Any]
     Steps whose returns were not complete are dropped, as their episodes don't go on.
     """
     old, new = saved["settings"], empty["settings"]
+    if "her" in old:
+        return saved | {"latest": None}, saved["drawable"], 0
     observations = {int(end): read for end, read in saved["observations"]["blocks"].readers.items()}
     blocks = {int(end): read() for end, read in sorted(saved["transitions"]["blocks"].readers.items())}
     if not blocks:

@@ -36,7 +36,7 @@ def nested(layout: Layout, parts: Mapping[str, Any]) -> Any:
     return tuple(nested(inner, parts) for inner in layout)
 
 
-def row_of(batch: Any, row: int) -> Any:
+def row_of(batch: Any, row: int | slice) -> Any:
     """Return one row of a nested batch, in the same nesting."""
     if isinstance(batch, Mapping):
         return {key: row_of(inner, row) for key, inner in batch.items()}

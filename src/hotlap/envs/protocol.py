@@ -15,6 +15,7 @@ from hotlap.errors import ConfigError
 
 Observations = dict[str, Tensor]
 Control = Tensor | dict[str, Tensor]  # what an environment receives; a dict if the spec's action is one
+ABSENT = -(2.0**100)  # This stands for a number that a step's `info` lacks, as batches and checkpoints hold no NaN.
 
 
 @dataclass(slots=True, kw_only=True)

@@ -16,7 +16,7 @@ from hotlap.envs.adapters.wrappers import clipping_bounds
 from hotlap.envs.calls import call_each
 from hotlap.envs.layouts import nested, parts_of
 from hotlap.envs.masks import LATE_MASK, flat_mask
-from hotlap.envs.protocol import Env, Observations, Step
+from hotlap.envs.protocol import ABSENT, Env, Observations, Step
 from hotlap.envs.spaces import spec_from_spaces
 from hotlap.envs.spec import CLIPS, MASK, Spec, clipped_to
 from hotlap.errors import ConfigError, GuardError, RunError
@@ -126,6 +126,8 @@ class Adapter(Env):
         self._masked = self._started = False
         self.info_sums = InfoSums()
         self.slot_infos: SlotInfos | None = None  # An evaluation sets this.
+        self.goal_groups: tuple[str, ...] = ()  # `keep_for_hindsight` sets these two.
+        self.kept_info: dict[str, np.ndarray] = {}  # Each is [slots], and its reader puts ABSENT back.
         self._success = np.zeros(slots, np.float32)  # of each slot's latest episode
         self._scores: np.ndarray | None = None  # [2, slots]: the step's `episode_return` and `episode_length`
 
@@ -136,6 +138,11 @@ class Adapter(Env):
 
     def stop_keeping_unrounded(self) -> None:
         self._obs.unrounded = None
+
+    def keep_for_hindsight(self, goal_groups: Sequence[str], info_names: Sequence[str]) -> None:
+        """Give `final_obs` at terminations too, and keep those numbers of each step's `info`."""
+        self.goal_groups = tuple(goal_groups)
+        self.kept_info = {name: np.full(self.spec.slots, ABSENT) for name in info_names}
 
     def _first_step(self) -> Step:
         self._started = True
@@ -154,6 +161,8 @@ class Adapter(Env):
     def _note_info(self, slot: int, numbers: Mapping[str, float], ended: bool) -> None:
         """Count the numbers of a slot's `info`. If its episode has ended, they say whether that was a success."""
         self.info_sums.add(numbers)
+        for name, column in self.kept_info.items():
+            column[slot] = numbers.get(name, ABSENT)
         if self.slot_infos is not None:
             self.slot_infos.add(slot, numbers, ended)
         if SUCCESS in numbers:

@@ -21,12 +21,12 @@ from hotlap.envs.adapters.true_scores import (
     recorders_in,
     watch_vector_recorder,
 )
-from hotlap.envs.adapters.vector_copies import prepare_copy
+from hotlap.envs.adapters.vector_copies import keep_terminal_obs_of_copy, prepare_copy
 from hotlap.envs.adapters.wrappers import in_each_copy
 from hotlap.envs.calls import call_copy, call_each, encode_call_for_children, find_method
 from hotlap.envs.layouts import parts_of, row_of
 from hotlap.envs.masks import flat_masks
-from hotlap.envs.protocol import Control, Observations, Step
+from hotlap.envs.protocol import ABSENT, Control, Observations, Step
 from hotlap.envs.spec import MASK
 from hotlap.errors import ConfigError, RunError
 from hotlap.ops.global_generators import seed_generators
@@ -48,6 +48,10 @@ class SingleEnv:
         self._masks = MaskFinder(env, env.observation_space, env.action_space, mask_width)
         self._scorekeeper = Scorekeeper(env) if recorders_in(env) else None
         self._unlogged = recorded_keys(env)
+        self._keeps_terminal_obs = False
+
+    def keep_terminal_obs(self) -> None:
+        self._keeps_terminal_obs = True
 
     def reset(self, seed: int | None = None) -> tuple[Any, Mapping[str, Any]]:
         return self._restart(seed)[:2]
@@ -77,7 +81,10 @@ class SingleEnv:
             return obs, self._masks.as_info(info), reward, False, False, None, numbers, score
         terminated, truncated = bool(terminated), bool(truncated)
         # The reset may overwrite the last observation and mask.
-        final = copy.deepcopy((obs, self._masks.as_info(info, ask=not terminated))) if truncated else None
+        kept = self._keeps_terminal_obs
+        final = (
+            copy.deepcopy((obs, self._masks.as_info(info, ask=kept or not terminated))) if truncated or kept else None
+        )
         obs, mask, cut_short = self._restart(None)
         return obs, mask, reward, terminated, truncated, final, numbers, cut_short if score is None else score
 
@@ -121,6 +128,11 @@ class GymEnvs(Adapter):
                 self._observe_final(slot, *final)
             self._observe(slot, obs, info)
         return self._step
+
+    def keep_for_hindsight(self, goal_groups: Sequence[str], info_names: Sequence[str]) -> None:
+        super().keep_for_hindsight(goal_groups, info_names)
+        for single in self._singles:
+            single.keep_terminal_obs()
 
     def _reset_each(self, seeds: Sequence[int]) -> Iterable[tuple[Any, Any]]:
         return map(SingleEnv.reset, self._singles, seeds)
@@ -175,6 +187,11 @@ class GymVectorEnv(Adapter):
         self._step.final_obs = self._finish_episodes(obs, info, done) if np.count_nonzero(done) else None
         return self._step
 
+    def keep_for_hindsight(self, goal_groups: Sequence[str], info_names: Sequence[str]) -> None:
+        super().keep_for_hindsight(goal_groups, info_names)
+        if self._has_copies:
+            in_each_copy(self.wrapped[0], keep_terminal_obs_of_copy)
+
     def call_envs(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """A method of the VectorEnv or its wrappers gives one answer. Otherwise each copy within gives one."""
         (env,) = self.wrapped
@@ -220,6 +237,8 @@ class GymVectorEnv(Adapter):
             self._read_scores(final)
         self._read_scores(info)
         self.info_sums.add_columns(columns, self._valid)
+        for name, column in self.kept_info.items():
+            column[:] = columns.get(name, ABSENT)
         if self.slot_infos is not None:
             self.slot_infos.add_columns(columns)
         if SUCCESS in columns:
@@ -258,18 +277,18 @@ class GymVectorEnv(Adapter):
             obs, info = self.wrapped[0].reset(options={"reset_mask": done})
             self._observe_all(obs, info, rows=done)
             self._read_scores(info)
-        elif self._truncated.any():
-            self._read_final_obs(obs, info)
+        elif slots := np.flatnonzero(done if self.goal_groups else self._truncated).tolist():
+            self._read_final_obs(obs, info, slots)
         return self._final_obs.tensors
 
-    def _read_final_obs(self, obs: Any, info: Mapping[str, Any]) -> None:
+    def _read_final_obs(self, obs: Any, info: Mapping[str, Any], slots: list[int]) -> None:
         if (final := next((info[key] for key in FINAL_OBS if key in info), None)) is None:
-            raise RunError("A same-step VectorEnv truncated an episode without giving info['final_obs'].")
+            raise RunError("A same-step VectorEnv ended an episode without giving info['final_obs'].")
         if isinstance(final, Mapping) or (isinstance(final, tuple) and isinstance(self.spec.observation_layout, list)):
-            final = {slot: row_of(final, slot) for slot in np.flatnonzero(self._truncated).tolist()}
+            final = {slot: row_of(final, slot) for slot in slots}
         last_info = info.get("final_info") if self._masked else None
         masks = self._mask_info(last_info, ask=False).get(MASK) if isinstance(last_info, Mapping) else None
-        for slot in np.flatnonzero(self._truncated).tolist():
+        for slot in slots:
             if not self._has_copies:
                 self._require_apart(final[slot], obs)
             self._observe_final(slot, final[slot], NO_INFO if masks is None else {MASK: row_of(masks, slot)})

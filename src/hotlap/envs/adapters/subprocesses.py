@@ -46,6 +46,10 @@ class SubprocessEnvs(GymEnvs):
         child = Child(f"hotlap-env-{slot}", make_copy)
         return Process(f"The environment in subprocess {slot}", child, DEADLINE_SECONDS)
 
+    def keep_for_hindsight(self, goal_groups: Sequence[str], info_names: Sequence[str]) -> None:
+        super().keep_for_hindsight(goal_groups, info_names)
+        self._ask("keep_terminal_obs")
+
     def _reset_each(self, seeds: Sequence[int]) -> Iterable[tuple[Any, Any]]:
         return self._ask("seed_and_reset", seeds)
 

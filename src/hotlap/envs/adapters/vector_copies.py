@@ -17,8 +17,13 @@ def prepare_copy(mask_width: int, same_step: bool, env: Any) -> bool:
     if not isinstance(env.step, Replacement):
         masks = MaskFinder(env, env.observation_space, env.action_space, mask_width)
         env.reset = Replacement(_reset, env.reset, masks)
-        env.step = Replacement(_step, env.step, masks, same_step)
+        env.step = Replacement(_step, env.step, masks, same_step, False)
     return True
+
+
+def keep_terminal_obs_of_copy(env: Any) -> None:
+    """Make a prepared copy treat the last observation and mask of a termination as it does those of a time limit."""
+    env.step = Replacement(_step, *env.step.args[:-1], True)
 
 
 class Replacement(partial):
@@ -34,9 +39,11 @@ def _reset(reset: Callable[..., Any], masks: MaskFinder, *arguments: Any, **keyw
     return obs, {**info, **masks.as_info(info)}
 
 
-def _step(step: Callable[..., Any], masks: MaskFinder, same_step: bool, *arguments: Any) -> tuple[Any, ...]:
+def _step(
+    step: Callable[..., Any], masks: MaskFinder, same_step: bool, terminal: bool, *arguments: Any
+) -> tuple[Any, ...]:
     obs, reward, terminated, truncated, info = step(*arguments)
-    mask = masks.as_info(info, ask=not terminated)
-    if truncated and same_step:
+    mask = masks.as_info(info, ask=terminal or not terminated)
+    if same_step and (truncated or (terminal and terminated)):
         obs, mask = copy.deepcopy((obs, mask))
     return obs, reward, terminated, truncated, {**info, **mask} if mask else info
