@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import ValidationInfo, field_validator, model_validator
 
 from hotlap.algos.schedule import Schedule, ScheduledFraction
+from hotlap.envs.goals.task import GoalTask
 from hotlap.nn.networks import Networks
 from hotlap.nn.policy import Policy
 from hotlap.settings import Count, Fraction, Idle, Settings, idle_unless
@@ -43,6 +44,8 @@ class Needs:
     """Whether it keeps a slowly moving copy of its critic."""
     anchored: bool = False
     """Whether it keeps a copy of its first weights."""
+    goals: bool = False
+    """Whether it relabels goals, and so needs `with_goals`, and the last observation of every episode."""
 
     @property
     def uses_replay(self) -> bool:
@@ -80,6 +83,13 @@ class AlgorithmConfig(Settings):
             raise ValueError("expected a number")
         return value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _hindsight_needs_replay(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and "her" in values and "her" not in cls.model_fields:
+            raise ValueError("algo.her relabels goals in a replay buffer, so it needs algo=sac, fastsac, td3 or dqn")
+        return values
+
     @property
     def networks(self) -> Networks:
         """The head and the critic that the policy is built with."""
@@ -111,6 +121,10 @@ class AlgorithmConfig(Settings):
 
     def with_workers(self, workers: int) -> Self:
         """Return these settings for a run in which `num_envs=auto` has grown to give each worker an environment."""
+        return self
+
+    def with_goals(self, task: GoalTask) -> Self:
+        """Return these settings with the environment's `compute_reward` in them, if `needs.goals` asks for it."""
         return self
 
     def without_warmup(self) -> Self:

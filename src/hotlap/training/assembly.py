@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
@@ -14,6 +15,7 @@ from hotlap.config.targets import Target, evaluation_target
 from hotlap.deploy.agent import load
 from hotlap.distributed.cluster import Cluster
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
+from hotlap.envs.goals.opening import opened_task
 from hotlap.envs.spec import Spec, require_same_spaces
 from hotlap.errors import ConfigError
 from hotlap.evaluation.opponents import Opponent
@@ -48,6 +50,11 @@ def assemble(
     modules, stop = modules.of_stage(config), StopRequest()
     algorithm_class = modules.algorithm(config.algo)
     config = well_mixed(config.checked(algorithm_class))
+    if config.data and config.algo.needs.goals:
+        raise ConfigError(
+            "algo.her relabels only episodes that the run plays itself, so it can't go with data. Train algo=bc on the "
+            "data, and give that run to this one as init."
+        )
     with ExitStack() as stack:
         # Where things go.
         placement = place(config, algorithm_class, group, cluster)
@@ -89,7 +96,10 @@ def assemble(
         else:
             source = start_source(config, placement, envs, policy, accel)
         needed = [find_teacher(config, target, modules, teacher, policy, accel)] if config.algo.needs.teacher else []
-        algorithm = build_algorithm(algorithm_class, policy.to(config.device), config.algo, accel, envs.seed, *needed)
+        algo = config.algo
+        if algo.needs.goals:
+            algo = algo.with_goals(stack.enter_context(opened_task(envs.inline, partial(target.opened, config.env))))
+        algorithm = build_algorithm(algorithm_class, policy.to(config.device), algo, accel, envs.seed, *needed)
         loop = (RecordedLoop if recording else Loop)(
             config, source, algorithm, accel, envs.whole.slots, stop, evaluator
         )

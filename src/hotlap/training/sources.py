@@ -16,6 +16,7 @@ from hotlap.distributed.cluster import Cluster
 from hotlap.distributed.cores import CORES_VARIABLE, using_variables
 from hotlap.distributed.group import LearnerGroup, shard_size_of
 from hotlap.distributed.processes import LocalWorkerGroup, WorkerGroup
+from hotlap.envs.goals.opening import opened_for_goals
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec, side_by_side_spec
 from hotlap.evaluation.opponents import Opponent
@@ -56,6 +57,8 @@ def opened_environments(
             if num_envs > TRIED_OUT_ABOVE and target.makes_copies_at_once:
                 budget.try_out(open_some, num_envs)
             open_some = partial(budget.opened, open_some, num_envs=num_envs)
+        if config.algo.needs.goals:
+            open_some = partial(opened_for_goals, open_some)
         inline, pool, collects = None, None, sharded or group.rank == 0
         if collects and workers:
             numbers = range(workers)[group.shard_slice(workers) if sharded else slice(None)]
