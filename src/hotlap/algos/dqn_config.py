@@ -65,6 +65,12 @@ class DQNConfig(OffPolicyConfig):
             raise ValueError("algo.top_p cuts a Boltzmann distribution, so it needs algo.temperature")
         return self
 
+    @model_validator(mode="after")
+    def _hindsight_needs_a_window(self) -> Self:
+        if self.her and self.monte_carlo:
+            raise ValueError("algo.her sums algo.n_step rewards anew for each goal, so it needs algo.monte_carlo=false")
+        return self
+
     @property
     def summed_steps(self) -> int | None:
         return None if self.monte_carlo else self.n_step

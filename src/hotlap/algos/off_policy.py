@@ -15,8 +15,10 @@ from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.algos.parts.replay_sampler import ReplaySampler
 from hotlap.algos.parts.reward_scale import RewardScale
 from hotlap.data.batch import Batch
+from hotlap.data.hindsight import HindsightReplay, Reached
 from hotlap.data.replay import Replay, Transitions
 from hotlap.envs.protocol import Observations
+from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 
 
@@ -37,8 +39,7 @@ class OffPolicy(Algorithm):
 
     def __init__(self, policy: Policy, config: Any, accel: Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
-        example, rows = policy.head.empty_actions(1), config.buffer_size
-        self.replay = Replay(policy.spec, policy.groups, example, rows, config.gamma, config.summed_steps, accel.group)
+        self.replay = _replay_for(policy, config, accel)
         has_atoms = policy.networks.atoms > 1
         self._rewards = RewardScale(policy, config, has_atoms, accel.device)
         self._draws = ReplaySampler(policy, config.batch_size, accel, seed)
@@ -47,6 +48,9 @@ class OffPolicy(Algorithm):
         compiles = accel.compile.mode == "kernels"
         self._counting_step = (
             accel.compile(self._count_and_refresh, "counting") if compiles else self._count_and_refresh
+        )
+        self._goal_counting_step = (
+            accel.compile(self._count_goals, "counting goals") if compiles and config.her else self._count_goals
         )
         self.minibatches_drawn = 0
         self._warmup_from = 0  # This is the step at which the warm-up began, which a branch may move.
@@ -70,7 +74,10 @@ class OffPolicy(Algorithm):
     @torch.no_grad()
     def observe(self, batch: Batch) -> None:
         self.replay.add(batch)
-        self._observe_rewards(batch, *self._rewards.observe(batch))
+        reached: Reached | None = self.replay.reached if isinstance(self.replay, HindsightReplay) else None
+        if reached is not None and self._has_normalizers:
+            self._goal_counting_step(reached.goals, batch.valid)
+        self._observe_rewards(batch, *self._rewards.observe(batch, reached))
 
     def update(self, progress: float) -> dict[str, Any]:
         """Make the updates that the steps since the warm-up have earned."""
@@ -121,5 +128,23 @@ class OffPolicy(Algorithm):
         self.policy.refresh_normalizers()
         return ()
 
+    @torch.no_grad()
+    def _count_goals(self, goals: Observations, valid: Tensor) -> tuple[()]:
+        """Achieved goals will be read as desired ones, whose normalisers would mute or clip what they had not met."""
+        for name, values in goals.items():
+            if name in self.policy.input_of:
+                self.policy.input_of[name].observe(values, valid)
+        self.policy.refresh_normalizers()
+        return ()
+
     def _refresh_normalizers(self) -> None:
         """They were refreshed before the update."""
+
+
+def _replay_for(policy: Policy, config: OffPolicyConfig, accel: Accelerator) -> Replay:
+    common = (policy.spec, policy.groups, policy.head.empty_actions(1), int(config.buffer_size), config.gamma)
+    if not config.her:
+        return Replay(*common, config.summed_steps, accel.group)
+    if config._goal_task is None:
+        raise ConfigError("algo.her needs the environment's compute_reward, so `Config.needs` must have goals=True.")
+    return HindsightReplay(*common, config.n_step, config._goal_task, config.her_fraction, accel.group)

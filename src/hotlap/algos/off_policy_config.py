@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from hotlap.algos.config import AlgorithmConfig, Needs
 from hotlap.data.replay import row_bytes
+from hotlap.envs.goals.groups import DESIRED, goal_groups
+from hotlap.envs.goals.task import GoalTask
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
-from hotlap.settings import Count, Integer, Positive
+from hotlap.settings import Count, Idle, Integer, Positive, idle_unless
 
 ROLLOUT_ROWS = 64  # with fewer, an iteration is mostly bookkeeping
 AUTO_BUFFER_ROWS, AUTO_BUFFER_BYTES = 1_000_000, 2_000_000_000
@@ -36,6 +38,10 @@ class OffPolicyConfig(AlgorithmConfig):
     """The limit on the norm of each optimiser's gradient."""
     normalize_reward: bool = False
     """Scale rewards so that the largest discounted return so far is 10."""
+    her: bool = False
+    """Hindsight experience replay, for a goal environment: learn as if steps had aimed at what came later."""
+    her_fraction: Annotated[Positive, Field(le=1)] = 0.8
+    """The share of each minibatch whose goals `her` replaces."""
 
     default_num_envs: ClassVar[int] = 1
     search_space: ClassVar[Mapping[str, Any]] = {
@@ -44,12 +50,21 @@ class OffPolicyConfig(AlgorithmConfig):
         "algo.n_step": (1, 3, 5, 10),
     }
 
+    _goal_task: GoalTask | None = PrivateAttr(default=None)
+
+    def with_goals(self, task: GoalTask) -> Self:
+        copy = self.model_copy()
+        copy._goal_task = task
+        return copy
+
     @property
     def summed_steps(self) -> int | None:
         """The rewards that a stored transition sums, or None for the rest of the episode."""
         return self.n_step
 
     def resolved_for(self, policy: Policy, steps: int) -> Self:
+        if self.her and goal_groups(policy.spec).keys().isdisjoint(policy.actor_groups):
+            raise ConfigError(f"algo.her needs a policy that reads its goal. Add '{DESIRED}' to model.actor_groups.")
         slots = policy.spec.slots
         horizon = max(1, ROLLOUT_ROWS // slots) if self.horizon == "auto" else self.horizon
         least, size = 2 * (horizon + self.n_step) * slots, self.buffer_size
@@ -58,6 +73,9 @@ class OffPolicyConfig(AlgorithmConfig):
         if size < least:
             raise ConfigError(f"algo.buffer_size={size} is too small for {slots} slots. It needs {least:,} at least.")
         return self.model_copy(update={"horizon": horizon, "buffer_size": size})
+
+    def idle(self, policy: Policy, start: Policy | None) -> Idle:
+        return super().idle(policy, start) | idle_unless(self.her, "her_fraction", "it needs algo.her=true")
 
     def updates(self, slots: int) -> tuple[float, int]:
         return self.updates_per_step, self.batch_size
@@ -71,6 +89,7 @@ class OffPolicyConfig(AlgorithmConfig):
             batch_size=self.batch_size,
             replay_rows=0 if self.buffer_size == "auto" else self.buffer_size,
             target_network=True,
+            goals=self.her,
         )
 
     def with_workers(self, workers: int) -> Self:
