@@ -152,7 +152,7 @@ def reference():
             section(
                 "DQN", "[DQN](off-policy.md#dqn)", "algo.", algorithms("dqn"), lambda name: name not in shared
             ),
-            section("IQL", "[learning from logs](logs.md)", "algo.", algorithms("iql"), lambda name: name not in shared),
+            section("IQL", "[logs](logs.md)", "algo.", algorithms("iql"), lambda name: name not in shared),
             section("Schedules", SCHEDULES, "algo.KEY.", {"Default": hotlap.Schedule(start=1, end=1)}),
             section("Walking", "[walking robots](locomotion.md)", "env.", task("go1-walk", "g1-walk")),
             section("Driving", "[driving](driving.md)", "env.", task("drive", "drive-gpu")),

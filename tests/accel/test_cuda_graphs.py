@@ -48,7 +48,10 @@ def build(case, accel):
     policy = build_policy(env.spec, model, config.networks, 0).to(accel.device)
     config = config.resolved_for(policy, 1000)
     collector = Collector(env, policy, config.horizon, accel, 0, config.needs.segment_length)
-    return collector, ALGORITHMS[name](policy, config, accel, 0), config
+    learner = ALGORITHMS[name](policy, config, accel, 0)
+    if config.needs.offline:
+        learner.preload([collector.next()])
+    return collector, learner, config
 
 
 class Listing(Compiler):
@@ -114,6 +117,7 @@ def test_every_step_keeps_to_fixed_shapes_on_the_gpu(name, monkeypatch):
     for attribute, update in twin._all_updates.items():  # An update learns the form of its rows at its first call.
         called = learner._all_updates[attribute]
         update._unpack, update._total_rows = called._unpack, called._total_rows
+        update._others = update.added.parameters()
     steps, called = ([*each.compile.steps] for each in (fake, real))
     used = [(step, calls) for (step, _), (_, calls) in zip(steps, called, strict=True) if calls]
     assert len(used) >= 2

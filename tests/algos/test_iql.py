@@ -64,6 +64,7 @@ def test_each_loss_trains_only_its_own_network():
 def test_the_twins_are_trained_and_their_target_follows():
     collector, learner = off_policy(Aim, "iql", updates_per_step=1 / 8, tau=0.25, lr=0.01)
     first = weights(learner.twins)
+    learner.preload([collector.next()])
     assert iterate(collector, learner)["updates"] == 1 and not torch.equal(weights(learner.twins), first)
     assert_close(weights(learner.target.network), 0.75 * first + 0.25 * weights(learner.twins))
 

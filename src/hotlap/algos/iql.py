@@ -32,7 +32,10 @@ class IQLConfig(hotlap.OffPolicyConfig):
     max_weight: float = Field(default=100.0, ge=1)
     """The limit on that weight."""
 
-    run_defaults: ClassVar[Mapping[str, Any]] = {"model": {"hidden": (256, 256), "activation": "relu"}}
+    run_defaults: ClassVar[Mapping[str, Any]] = {
+        "steps": 30_000,
+        "model": {"hidden": (256, 256), "activation": "relu"},
+    }
     search_space: ClassVar[Mapping[str, Any]] = {
         "algo.lr": "1e-4..1e-2",
         "algo.expectile": (0.6, 0.7, 0.8, 0.9),
@@ -64,7 +67,8 @@ class IQL(hotlap.OffPolicy):
 
     def __init__(self, policy: hotlap.Policy, config: IQLConfig, accel: hotlap.Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
-        self.twins = hotlap.TwinCritic(policy.critic_width, policy.head.width, policy.config, atoms=1, limit=0.0)
+        twins = hotlap.TwinCritic(policy.critic_width, policy.head.width, policy.config, atoms=1, limit=0.0)
+        self.twins = twins.to(accel.device)
         self.target = hotlap.TargetNetwork(self.twins)
         optimizer = hotlap.Adam(policy, self.config.lr, config.max_grad_norm)
         self.step = hotlap.Update(self.loss, optimizer, accel, after=self.move_target)
