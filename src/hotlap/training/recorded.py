@@ -26,7 +26,7 @@ from hotlap.training.loop import Callbacks, Loop, Source
 from hotlap.training.resolving import Placement
 from hotlap.training.sources import Environments
 
-MEASUREMENTS = 20  # A run measures its held-out error this often, and at each evaluation.
+MEASUREMENTS = 20  # A run measures its held-out error this often, besides at its start and at each evaluation.
 MIXING = 8  # By default, a batch of data has this many times the slots of a rollout, and as many times fewer steps.
 
 
@@ -175,7 +175,7 @@ class RecordedLoop(Loop):
 
     def _evaluated(self, since: int) -> dict[str, float]:
         results, progress, total = super()._evaluated(since), self.progress, self.config.steps
-        due = progress.step * MEASUREMENTS // total > since * MEASUREMENTS // total
+        due = not since or progress.step * MEASUREMENTS // total > since * MEASUREMENTS // total
         if self.held_out is None or not (due or results):
             return results
         errors = self.held_out()
