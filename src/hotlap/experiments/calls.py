@@ -13,7 +13,7 @@ from hotlap.config.branching import find_origin
 from hotlap.config.configuring import configure
 from hotlap.config.modules import SETTINGS, by_role, name_of
 from hotlap.config.overrides import SettingsFile, as_tree, leaves, merge, yaml_path
-from hotlap.config.run_config import EVALUATIONS, WHOLE_RUN_KEYS, RunConfig
+from hotlap.config.run_config import EVALUATIONS, NO_TARGET, WHOLE_RUN_KEYS, RunConfig
 from hotlap.config.stages import settings_by_stage
 from hotlap.config.targets import names_no_code
 from hotlap.config.trust import record as trust
@@ -46,6 +46,8 @@ class Call:
         if path := yaml_path(target):
             of_a_run = path.name == CONFIG and path.with_name(MARKER).is_file()  # It stands for the run's inputs too.
             file = {"target": str(path.absolute())} if of_a_run else SettingsFile.read(path)
+        if file["target"] is None:
+            file["target"] = NO_TARGET
         own = {key: layer.pop(key) for layer in (file, overrides) for key in own_keys if key in layer}
         return cls(_overridden(file, overrides)), own
 

@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from hotlap.config.overrides import yaml_path
+from hotlap.config.run_config import NO_TARGET
 from hotlap.errors import ConfigError
 from hotlap.experiments.calls import remember
 from hotlap.store.creating import numbered_paths, require_unused
@@ -20,7 +21,7 @@ Out = Annotated[str, Field(min_length=1)] | None
 @contextmanager
 def created(out: Out, record: Record) -> Iterator[Path]:
     """Make the folder with its record, and hold its lock. An error before any run has started leaves nothing."""
-    target = str(record.call["target"] or "data")
+    target = "data" if record.call["target"] == NO_TARGET else str(record.call["target"])
     folder, is_new = _made(out, path.parent.name if (path := yaml_path(target)) else target.strip("<>"))
     try:
         with RunFolder(folder).locked():
