@@ -271,6 +271,18 @@ def test_rewritten_thin_products_and_moved_channels_match(sides, dtype):
     assert_close(graph(*inputs, *state), step(*inputs), rtol=0, atol=0)
 
 
+def test_rewritten_bytes_and_few_rows_through_a_large_layer_match():
+    def step(images, rows, weight):
+        return images.contiguous(memory_format=torch.channels_last), torch.addmm(weight[:, 0], rows, weight.T)
+
+    torch.manual_seed(0)
+    inputs = [torch.randint(256, (2, 4, 3, 5)).byte(), *(torch.randint(-3, 4, (n, 2048)).float() for n in (8, 512))]
+    graph, state = trace(step, inputs, CPU_REWRITES)
+    assert "bitwise_or" in graph.code
+    assert "addmm" not in graph.code
+    assert_close(graph(*inputs, *state), step(*inputs), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("width", "kernel", "stride", "padding"), [(12, 4, 2, 0), (12, 4, 2, 2), (13, 3, 2, 1)])
 def test_rewritten_convolution_gradients_match(width, kernel, stride, padding):
     torch.manual_seed(0)

@@ -44,7 +44,7 @@ class Accelerator:
         self.device, self.offload = torch.device(device), offload
         self.compile, self.group = Compiler(compile_mode), group
         self.compile.announce = group.announce
-        self._bf16 = precision == "bf16"
+        self.bf16 = precision == "bf16"
         # On the CPU, this many floats stay under the size up to which glibc reuses freed memory.
         self.max_inputs = 8_000_000 if self.device.type == "cpu" else 256_000_000
 
@@ -58,4 +58,4 @@ class Accelerator:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Return the context that gives forward passes the run's precision. Weights and optimisers stay in float32."""
-        return bf16_scope(self.device, self.compile.mode == "off") if self._bf16 else nullcontext()
+        return bf16_scope(self.device, self.compile.mode == "off") if self.bf16 else nullcontext()

@@ -1,6 +1,6 @@
 """Running networks in bf16, with their gradients still summed in float32."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -18,6 +18,27 @@ def bf16_scope(device: torch.device, eager: bool) -> Iterator[None]:
         _LayerNormInFloat32() if differentiated_eagerly else nullcontext(),
     ):
         yield
+
+
+class CastWeights(TorchFunctionMode):
+    """Within this context, linear layers read bf16 copies of these weights, which are made only at `refresh`.
+
+    Autocast makes the same copies at every call, and for a few rows that takes longer than the layers themselves.
+    """
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._pairs = {id(each): (each, torch.empty_like(each, dtype=torch.bfloat16)) for each in weights}
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for weight, copy in self._pairs.values():
+            copy.copy_(weight)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and len(args) > 1 and id(args[1]) in self._pairs:
+            args = (args[0], self._pairs[id(args[1])][1], *args[2:])
+        return func(*args, **kwargs or {})
 
 
 class _LayerNormInFloat32(TorchFunctionMode):

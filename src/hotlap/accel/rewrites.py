@@ -3,8 +3,9 @@
 Each returns NotImplemented for the cases that it leaves alone.
 """
 
+import sys
 from functools import reduce
-from operator import add
+from operator import add, or_
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ aten = torch.ops.aten
 
 TILE = 32  # A matmul kernel covers about this many floats at once.
 THIN = 4  # A matrix with a side of at most this is multiplied by plain loops.
+FEW_ROWS, MANY_WEIGHTS = 16, 1 << 20
 
 
 def _thin_product(left: Tensor, right: Tensor) -> Tensor:
@@ -51,6 +53,9 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha:
     if left.dtype == torch.bfloat16 and min(right.shape) <= THIN:
         return _thin_product(left, right) + bias
     if 1 < right.shape[1] <= THIN:  # There are too few columns to vectorise over, so the rows are used.
+        return (right.T @ left.T).T + bias
+    # The library repacks its second matrix at every call, which for a few rows costs more than multiplying.
+    if 1 < len(left) <= FEW_ROWS and right.numel() >= MANY_WEIGHTS:
         return (right.T @ left.T).T + bias
     if len(left) >= 4 * right.shape[1]:  # There are enough rows to repay transposing the weights in memory.
         right = right.flatten().view(right.shape)  # Inductor would ignore contiguous().
@@ -92,9 +97,13 @@ def _convolution_backward(
 
 def _clone(x: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
     """Move a few channels last by stacking them. Inductor would transpose in tiles that they hardly fill."""
-    if memory_format == torch.channels_last and 1 < x.shape[1] <= THIN and len(x) >= 2 * TILE and x.is_contiguous():
-        return torch.stack(x.unbind(1), -1).permute(0, 3, 1, 2)
-    return NotImplemented
+    if memory_format != torch.channels_last or not 1 < x.shape[1] <= THIN or not x.is_contiguous():
+        return NotImplemented
+    if x.dtype == torch.uint8 and x.shape[1] == 4 and sys.byteorder == "little":
+        # The four bytes of a pixel make one 32-bit integer, and those are put together in whole vectors.
+        words = reduce(or_, (plane << 8 * place for place, plane in enumerate(x.int().unbind(1))))
+        return words[..., None].view(torch.uint8).permute(0, 3, 1, 2)
+    return torch.stack(x.unbind(1), -1).permute(0, 3, 1, 2) if len(x) >= 2 * TILE else NotImplemented
 
 
 def elu(x: Tensor) -> Tensor:

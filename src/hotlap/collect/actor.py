@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
+from hotlap.accel.precision import CastWeights
 from hotlap.envs import guard
 from hotlap.envs.protocol import Control, Observations
+from hotlap.nn.encoders.cnn import CNN
 from hotlap.nn.policy import Policy
 
 FEWEST_CAST_ROWS = 32  # for autocast, which casts the weights at every step
@@ -23,6 +25,14 @@ class Actor:
     def __init__(self, policy: Policy, accel: Accelerator) -> None:
         self._policy, self._accel = policy, accel
         self._act_step = accel.compile(self._act, "acting")
+        self._casts: CastWeights | None = None
+
+    def begin_rollout(self) -> None:
+        """Cast the CNNs' large dense layers once for all steps. Whoever calls this does so before every rollout."""
+        dense = [each.dense[0].get_parameter("weight") for each in self._policy.encoders if isinstance(each, CNN)]
+        if dense and self._accel.bf16:
+            self._casts = self._casts or CastWeights(dense)
+            self._casts.refresh()
 
     def bind(self, obs: Observations, valid: Tensor, noise: Tensor, context: Named) -> BoundStep:
         """Prepare the step for inputs that stay in place, which makes each `act` on them cheaper."""
@@ -51,7 +61,10 @@ class Actor:
         self, obs: Observations, valid: Tensor, noise: Tensor, context: Named
     ) -> tuple[Control, Tensor, Named, Named]:
         """Normalise, run the policy, sample and scale. Return what `act` does, and the fields for the guard."""
-        policy, obs = self._policy, {name: guard.blank_invalid(values, valid) for name, values in obs.items()}
+        policy, groups = self._policy, self._policy.spec.observations
+        # Pixels that are bytes can hold nothing harmful, and are slow to blank.
+        pixels = [name for name in obs if groups[name].image and groups[name].dtype == "uint8"]
+        obs = {name: values if name in pixels else guard.blank_invalid(values, valid) for name, values in obs.items()}
         parameters, extras = self.forward(obs, context)
         action = policy.head.sample(parameters, noise)
         control, fields = policy.head.control(parameters, action)
@@ -63,7 +76,11 @@ class Actor:
         """Return the parameters of the action distribution, and any value and next recurrent state to record."""
         policy, extras, rows = self._policy, {}, len(next(iter(obs.values())))
         # A few rows don't repay casting the weights, but recorded probabilities must be those that learning computes.
-        with self._accel.autocast() if policy.recorded or rows >= FEWEST_CAST_ROWS else nullcontext():
+        casts = policy.recorded or rows >= FEWEST_CAST_ROWS
+        with (
+            self._accel.autocast() if casts else nullcontext(),
+            self._casts if casts and self._casts else nullcontext(),
+        ):
             if "value" in policy.recorded:
                 parameters, extras["value"], state = policy.forward_with_value(obs, **context)
             else:

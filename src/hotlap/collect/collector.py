@@ -54,6 +54,7 @@ class Collector(BaseCollector):
 
     def _collect(self, generator: torch.Generator) -> Batch:
         with using_threads(1) if self.env.multithreaded else nullcontext():
+            self.actor.begin_rollout()
             self._fill_rollout(generator)
             batch = self._checked_batch()
         self._env_steps += self._horizon

@@ -11,6 +11,7 @@ from hotlap.nn.normalizer import Normalizer
 
 # About this many images of a rollout are counted. Each has thousands of pixels to estimate a channel's mean from.
 SAMPLED_IMAGES = 16
+FEW_CHANNELS = 4
 
 
 class GroupInput(nn.Module):
@@ -63,25 +64,34 @@ class ClassInput(GroupInput):
 class ImageInput(GroupInput):
     """Prepares an image, by normalising each channel as a whole, so that a thing looks the same wherever it is."""
 
-    def __init__(self, group: Group, normalize: bool, channels_first: bool) -> None:
+    def __init__(self, group: Group, normalize: bool, channels_first: bool, for_cnn: bool = False) -> None:
+        """With `for_cnn`, the result may have its channels last in memory, as the CNN wants them."""
         super().__init__(group, normalize=False)
         self.channels_first = channels_first or len(group.shape) == 2
         self._channels = 1 if len(group.shape) == 2 else group.shape[-3 if channels_first else -1]
         self._pixels = math.prod(group.shape[-2:] if self.channels_first else group.shape[-3:-1])
         self.gain = 1 / 255 if group.dtype == "uint8" else 1.0
+        few_planes = channels_first and len(group.shape) == 3 and 1 < self._channels <= FEW_CHANNELS
+        self._moves_channels = for_cnn and few_planes and group.dtype == "uint8"
         if normalize:
             # Only a sample of the images is counted, so a channel that seems constant may hold something rare.
             self.normalizer = Normalizer(self._channels, constant_gain=self.gain)
             self.normalizer.gain.fill_(self.gain)
 
     def forward(self, values: Tensor) -> Tensor:
+        if self._moves_channels:  # Bytes are several times quicker to move than floats.
+            pixels = values.contiguous(memory_format=torch.channels_last).permute(0, 2, 3, 1)
+            return self._as_floats(pixels, channels_first=False).permute(0, 3, 1, 2)
+        return self._as_floats(values, self.channels_first)
+
+    def _as_floats(self, values: Tensor, channels_first: bool) -> Tensor:
         if self.normalizer is None:
             return values.float() * self.gain
-        if self.channels_first:
+        if channels_first:
             return self.normalizer(values.float(), lambda each: each.view(-1, 1, 1)).view(-1, *self.shape)
         # A whole line of pixels is normalised at a time, as the channels alone are too few to vectorise over.
-        lines = values.flatten(-2).float()
-        return self.normalizer(lines, lambda each: each.repeat(self.shape[-2])).view(-1, *self.shape)
+        lines, shape = values.flatten(-2).float(), values.shape[-len(self.shape) :]
+        return self.normalizer(lines, lambda each: each.repeat(shape[-2])).view(-1, *shape)
 
     def observe(self, values: Tensor, valid: Tensor) -> None:
         if self.normalizer is not None:

@@ -255,9 +255,8 @@ class Policy(nn.Module):
         if name not in (*(config.cnn.groups or ()), *config.resnet.groups):
             return ClassInput(group) if group.classes else GroupInput(group, config.normalize_obs)
         guess = len(group.shape) == 2 or channels_come_first(group.shape)
-        return ImageInput(
-            group, config.normalize_obs, {"auto": guess, "first": True, "last": False}[config.cnn.channels]
-        )
+        channels_first = {"auto": guess, "first": True, "last": False}[config.cnn.channels]
+        return ImageInput(group, config.normalize_obs, channels_first, name not in (config.encoder_groups or ()))
 
     def _network(
         self, groups: Sequence[str], encoder: EncoderSource | None, hidden: Sequence[int]
