@@ -76,8 +76,8 @@ class Actor:
         """Return the parameters of the action distribution, and any value and next recurrent state to record."""
         policy, extras, rows = self._policy, {}, len(next(iter(obs.values())))
         # A few rows don't repay casting the weights, but recorded probabilities must be those that learning computes.
-        casts = policy.recorded or rows >= FEWEST_CAST_ROWS
-        with (
+        cast = policy.recorded or rows >= FEWEST_CAST_ROWS
+        with self._accel.autocast() if cast else nullcontext(), self._casts if cast and self._casts else nullcontext():
             self._accel.autocast() if casts else nullcontext(),
             self._casts if casts and self._casts else nullcontext(),
         ):
