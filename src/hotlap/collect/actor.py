@@ -78,9 +78,6 @@ class Actor:
         # A few rows don't repay casting the weights, but recorded probabilities must be those that learning computes.
         cast = policy.recorded or rows >= FEWEST_CAST_ROWS
         with self._accel.autocast() if cast else nullcontext(), self._casts if cast and self._casts else nullcontext():
-            self._accel.autocast() if casts else nullcontext(),
-            self._casts if casts and self._casts else nullcontext(),
-        ):
             if "value" in policy.recorded:
                 parameters, extras["value"], state = policy.forward_with_value(obs, **context)
             else:
