@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from hotlap.envs.adapters.rsl_rl import RslRlEnv
 from hotlap.envs.checks.findings import Finding, Findings, Recording, unbounded_actions
 from hotlap.envs.checks.first_steps import FirstSteps
 from hotlap.envs.checks.probe import Probe
+from hotlap.envs.goals.opening import opened_for_goals
 from hotlap.envs.spec import ContinuousAction, Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.config import ModelConfig
@@ -96,6 +98,8 @@ def _check(
         description.append(check_data(config, source))
     if source.name == NO_TARGET:
         return
+    open_some = partial(source.opened, config.env)
+    open_some = partial(opened_for_goals, open_some) if config.algo.needs.goals else open_some
     recordings: list[Recording] = []
     # Two passes with one seed and a third with another show if the seed has an effect. Each makes new environments,
     # as some take their seed only once.
@@ -103,7 +107,7 @@ def _check(
         probe = None
         try:
             deadline.begin("Making it")
-            with source.opened(config.env, ENVS) as env, ExitStack() as at_the_end:
+            with open_some(ENVS) as env, ExitStack() as at_the_end:
                 at_the_end.callback(deadline.begin, "Closing it")
                 model = config.model.resolved(env.spec)
                 if not recordings and config.algo.networks != Networks():  # the other heads refuse some spaces
