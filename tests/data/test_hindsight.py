@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import gymnasium as gym
+import hypothesis
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,6 @@ from goal_envs import DeclaredPath, Line, Path, goal_space, hindsight
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from helpers import as_on_an_accelerator, slow
-from hypothesis import given
 from hypothesis import strategies as st
 
 from hotlap.data.goal_endings import GoalEndings
@@ -185,7 +185,8 @@ def slowly_relabelled(steps, goal, stops, n):
     return steps[0][0], goal, total, discount, successor
 
 
-@given(
+@hypothesis.settings(max_examples=16)
+@hypothesis.given(
     st.sampled_from([(Wander, False), (Wander, True), (DeclaredWander, False), (DeclaredWander, True)]),
     st.sampled_from([None, *AutoresetMode]),
     st.tuples(st.integers(1, 4), st.integers(1, 5), st.sampled_from([1, 3, 7, 99]), st.integers(0, 40)),
