@@ -3,6 +3,7 @@ import json
 import signal
 import statistics
 import time
+import traceback
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from hotlap.config.overrides import dump_yaml, read_yaml
 from hotlap.experiments.calls import Call
 from hotlap.experiments.rehearsal import Rehearsal
 from hotlap.experiments.space import Choices, Range, read_space, split_arguments
-from hotlap.experiments.summaries import written
+from hotlap.experiments.summaries import gist, written
 from hotlap.experiments.sweeping import _divided
 from hotlap.store.experiments import Sweep, Trial
 from hotlap.training.display import Display
@@ -135,7 +136,7 @@ def test_a_sweep_survives_kill(command, again):
         ({"model": {"encoder": "a:B"}}, {"model": [{"hidden": [4]}, {"hidden": [8]}]}, "repeat the `hotlap sweep`"),
         ({}, {"env": [{"xml_file": "./a.xml"}, {"xml_file": "./b.xml"}]}, "repeat the `hotlap sweep` command"),
         ({}, {"target": ["a.yaml", "b.yaml"]}, "can't search 'target'"),
-        ({"target": None}, {}, "is damaged"),
+        ({"target": None}, {}, "is damaged at 'call'"),
     ],
 )
 def test_someone_elses_sweep_imports_nothing(command, call, space, message):
@@ -164,6 +165,7 @@ def test_a_sweep_writes_through_no_link(command, link):
         ("env.g=1..fast", "expected two numbers"),
         ("algo.lr=1e-4..1e-3,0.1", "among its choices"),
         ("algo.epochs=2,4,2", "given twice"),
+        ("env.g=10,000", "For one number, give env.g=10000"),
         ("algo.lrr=1e-4..1e-2", "Did you mean 'algo.lr'"),
         ("seed=1,2", "can't search 'seed'"),
         ("trials=0", "for 'trials'"),
@@ -228,6 +230,16 @@ def test_a_branch_is_rehearsed_with_its_checkpoint():
     hotlap.train("toys:Aim", **TINY, steps=32, out="old")
     with pytest.raises(hotlap.ConfigError, match="network differs"):
         rehearsed("toys:Aim", {"model.hidden": [[16], [8]]}, branch="old")
+
+
+def test_an_error_in_the_users_code_is_told_with_its_cause_and_the_values():
+    def make(level=1):
+        raise ValueError(f"no level {level}\n  in this world")
+
+    with pytest.raises(ValueError, match=r"the sweep was trying env\.level=1") as raised:
+        rehearsed(make, {"env.level": [1, 2]})
+    assert gist(hotlap.RunError("".join(traceback.format_exception(raised.value)))) == "ValueError: no level 1"
+    assert Call({"target": make, "steps": 1}).as_file() == {"target": None, "steps": 1}
 
 
 def test_a_choice_cannot_steer_the_terminal():

@@ -112,7 +112,9 @@ class Call:
     def as_file(self) -> Tree:
         """Return the values of a YAML file for this call. Its target can't be another file."""
         values = self.named()
-        if path := yaml_path(values["target"]):
+        if values["target"].startswith("<"):  # As in a run's config.yaml, so that `train` asks for one.
+            values["target"] = None
+        elif path := yaml_path(values["target"]):
             del values["target"]
             values = _overridden(SettingsFile.read(path), values)
         return values

@@ -12,6 +12,7 @@ from hotlap.distributed.jobs import Send
 from hotlap.errors import ConfigError
 from hotlap.experiments.calls import Call
 from hotlap.experiments.space import Choices, Range, Space, is_number, read_space
+from hotlap.experiments.summaries import written
 from hotlap.training.running import rehearse_run
 
 OTHER_MIXES = 12  # A value is refused once it has failed in so many random mixes of the other keys.
@@ -91,7 +92,12 @@ class Rehearsal:
         return True
 
     def _built(self, settings: Mapping[str, Any]) -> RunConfig:
-        return rehearse_run(*self.call.overridden(settings).evaluated().arguments({}))
+        try:
+            return rehearse_run(*self.call.overridden(settings).evaluated().arguments({}))
+        except Exception as error:
+            if settings:  # This is shown beneath the traceback of an error in the user's code.
+                error.add_note(f"Before any trial, the sweep was trying {written(settings)}")
+            raise
 
 
 def _distinct(candidates: tuple[dict[str, Any], ...]) -> Iterator[dict[str, Any]]:

@@ -18,6 +18,7 @@ DIGITS = 3
 
 # Text that starts with a number and has two dots is meant as a range, and so is `..3`. A path such as `../a` is not.
 LIKE_A_RANGE = re.compile(r"\s*(?:[-+]?\.?\d[\d_.eE+-]*\s*\.\.[^/]*|\.\.\s*[-+]?\.?\d[^/]*)")
+WITH_THOUSANDS = re.compile(r"(?=.*,0)[-+]?\d{1,3}(,\d{3})+")  # Nobody writes a choice as the 000 of 10,000.
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,10 @@ def split_arguments(arguments: Iterable[str], never_searched: Iterable[str]) -> 
     for argument in arguments:
         (key, text), listed = split_override(argument), []
         if "," in text and key not in fixed:
+            if WITH_THOUSANDS.fullmatch(text):
+                raise ConfigError(
+                    f"In a sweep, commas separate choices. For one number, give {key}={text.replace(',', '')}."
+                )
             with suppress(ConfigError):  # Then it is one value, or is refused as one.
                 listed = parse_value(key, f"[{text}]")
         if not (isinstance(listed, list) and len(listed) > 1):

@@ -26,9 +26,10 @@ def resume_command(folder: Path) -> str:
 
 
 def gist(error: HotlapError) -> str:
-    """Return the line of an error that names its cause, which is the last of a traceback."""
-    lines = str(error).splitlines() or [""]
-    return lines[-1] if lines[0].startswith("Traceback") else lines[0]
+    """Return the line of an error that names its cause. In a traceback, that is the first after the last frame."""
+    text = str(error)
+    lines = text.rpartition('\n  File "')[2].splitlines()[1:] if text.startswith("Traceback") else text.splitlines()
+    return next((line for line in lines if line[:1].strip()), "")
 
 
 def with_interval(values: Sequence[float]) -> str:

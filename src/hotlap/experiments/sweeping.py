@@ -158,6 +158,8 @@ def _divided(target: object, space: Mapping[str, Any], settings: Mapping[str, An
     """
     if not isinstance(space, Mapping):
         raise ConfigError(f"A sweep's space is a dict, such as {{'algo.lr': '1e-4..1e-2'}}, not {space!r}.")
+    if "callback" in settings:
+        raise ConfigError("A sweep takes no callback.")
     own_keys, settings = list(SweepSettings.model_fields), as_tree(settings)
     ranges = {key: value for key, value in leaves(settings) if is_like_a_range(value) and key not in own_keys}
     call, own = Call.given(target, without(settings, ranges), own_keys)

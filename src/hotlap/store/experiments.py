@@ -55,8 +55,10 @@ class Record(BaseModel):
             record = cls.model_validate_json(path.read_bytes())
         except OSError as error:
             raise ConfigError(f"Can't read {path}: {error.strerror}.") from None
-        except ValidationError:
-            raise ConfigError(f"{path} is damaged, or a later hotlap wrote it.") from None
+        except ValidationError as error:
+            first = error.errors()[0]  # Its message and its place quote no value, which could be a secret.
+            place = f" at '{'.'.join(map(str, first['loc'][:3]))}'" if first["loc"] else ""
+            raise ConfigError(f"{path} is damaged{place}, or a later hotlap wrote it. {first['msg']}.") from None
         if record.format > EXPERIMENT_FORMAT:
             raise ConfigError(f"{path} has format {record.format}, which is later than this hotlap's. Upgrade hotlap.")
         return record
