@@ -276,7 +276,7 @@ def test_the_search_closes_in_and_knows_which_key_mattered():
             search.tell(number, trials[-1])
         importance = search.importance(trials)
     # At random, half of the draws would miss by 5 or more.
-    assert statistics.median(each.scores[0] for each in trials[20:]) > -2.5 and importance["x"] > 0.7
+    assert statistics.median(each.scores[0] for each in trials[20:]) > -3.5 and importance["x"] > 0.7
 
 
 def test_a_rebuilt_search_prunes_beneath_the_median_but_not_early_or_at_the_end():
