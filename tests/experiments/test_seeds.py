@@ -36,6 +36,8 @@ def test_seeds_repeat_alone_and_outlive_each_other(capsys):
     # Each run had a process of its own, in which the factory's four copies paid 1, 2, 3 and 4.
     assert "Mean final training return of 2 of 4 seeds: 2.5 (95% interval 2.5 to 2.5)" in shown
     assert [read_metrics(f"many/seed-{seed}")[-1]["step"] for seed in (1, 4)] == [128, 64]
+    with pytest.raises(hotlap.ConfigError, match="runs inside it, such as many/seed-"):
+        hotlap.train(counting, branch="many")
     # Only the runs that ended by themselves are scored.
     assert list(hotlap.evaluate("many", episodes=1)["seeds"]) == [1, 4]
     assert [run.ended_at for run in find_sources(["many"]).runs.values()] == [128, None, None, 64]

@@ -51,7 +51,9 @@ class RunFolder:
         try:
             found = int(json.loads((path / MARKER).read_bytes())["format"])
         except (OSError, ValueError, KeyError, TypeError):
-            raise ConfigError(f"{path} is not a hotlap run: it has no readable {MARKER}.") from None
+            inner = None if (path / MARKER).exists() else next(path.glob(f"*/{MARKER}"), None)
+            hint = f" Name one of the runs inside it, such as {inner.parent}." if inner else ""
+            raise ConfigError(f"{path} is not a hotlap run: it has no readable {MARKER}.{hint}") from None
         if found > FORMAT:
             raise ConfigError(f"{path} has format {found}, and this hotlap reads up to {FORMAT}. Upgrade hotlap.")
         return cls(path)
