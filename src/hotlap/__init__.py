@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from hotlap.algos.off_policy_config import OffPolicyConfig
     from hotlap.algos.on_policy import OnPolicy, OnPolicyConfig
     from hotlap.algos.parts.adam import Adam
+    from hotlap.algos.parts.anchor import ActionAnchor
     from hotlap.algos.parts.estimator import Outcomes
     from hotlap.algos.parts.target import TargetNetwork
     from hotlap.algos.parts.update import Update
@@ -73,6 +74,7 @@ _LAZY = {
     "algos.off_policy_config": ("OffPolicyConfig",),
     "algos.on_policy": ("OnPolicy", "OnPolicyConfig"),
     "algos.parts.adam": ("Adam",),
+    "algos.parts.anchor": ("ActionAnchor",),
     "algos.parts.estimator": ("Outcomes",),
     "algos.parts.target": ("TargetNetwork",),
     "algos.parts.update": ("Update",),
@@ -121,6 +123,7 @@ __all__ = [
     "SAC",
     "TD3",
     "Accelerator",
+    "ActionAnchor",
     "ActionValueHead",
     "Adam",
     "Agent",

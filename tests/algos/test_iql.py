@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import iterate, off_policy, weights
+from helpers import iterate, off_policy, slow, tiny, weights
 from torch.testing import assert_close
 from toys import Aim, Constant
 
 import hotlap
+from hotlap.algos.parts.anchor import fading_anchor
+from hotlap.config.saved import read_config
 from hotlap.envs.adapters.adapt import adapt
 from hotlap.nn.policy import build_policy
 from hotlap.nn.transfer import copy_weights
+from hotlap.store.folder import RunFolder
 
 
 @torch.no_grad()
@@ -96,3 +99,26 @@ def test_a_bounded_head_starts_close_to_a_clone(head, bounds):
     assert wanted.std() > 0.1 and (reach * policy.action(obs) - wanted).abs().max() < 0.16 * reach
     if head == "squashed":
         assert policy(obs)[0][:, 1].exp().tolist() == pytest.approx([0.5] * 50, abs=0.02)
+
+
+def test_the_anchor_by_hand():
+    policy = policy_for(spaces.Box(-1, 1, (2,)), hotlap.Networks(head="deterministic", critic="twin"))
+    torch.nn.init.zeros_(policy.head.output.weight)
+    anchor = hotlap.ActionAnchor(policy)
+    torch.nn.init.ones_(policy.head.output.bias)  # The anchor keeps the first actions, which are 0.
+    penalty = anchor({"obs": torch.zeros(2, 1)}, torch.tensor([[0.5, 0], [1, -1]]), torch.tensor([-2.0, 6]))
+    assert penalty.tolist() == [4 * 0.125, 4 * 1]
+
+
+@pytest.mark.parametrize("name", ["sac", slow("td3")])
+def test_a_fading_anchor_keeps_a_clone_while_the_critics_are_new(name):
+    clone = hotlap.train(Aim, **tiny("ppo"), steps=32, out="clone")
+    points = np.random.default_rng(0).uniform(-1, 1, (50, 2))
+
+    def drift(**algo):
+        agent = hotlap.train(Aim, **tiny(name, lr=0.01, **algo), init="clone", steps=400)
+        return (np.abs(agent.act(points) - clone.act(points)) / [1, 25]).mean(), read_config(RunFolder(agent.folder))
+
+    (held, config), (free, _) = drift(), drift(anchor=0)
+    assert held < 0.75 * free and config.algo.anchor.end == pytest.approx(0.4 * 0.5 ** (100 / 2000))
+    assert fading_anchor(48_000).at(0.25) == pytest.approx(0.4 / 64) and fading_anchor(48_000).at(1) == 0.4 / 4096

@@ -13,6 +13,7 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.base import Named
 from hotlap.algos.off_policy import OffPolicy
 from hotlap.algos.parts.adam import Adam
+from hotlap.algos.parts.anchor import ActionAnchor
 from hotlap.algos.parts.target import TargetNetwork
 from hotlap.algos.parts.update import Update
 from hotlap.algos.parts.value_range import CHECK_EVERY, ValueRange
@@ -36,6 +37,7 @@ class SAC(OffPolicy):
 
     def __init__(self, policy: Policy, config: SACConfig, accel: Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
+        self.anchor = ActionAnchor(policy) if config.needs.anchored else None
         self.target = TargetNetwork(policy.twins)
         self.log_alpha = nn.Parameter(torch.full((1,), math.log(config.initial_alpha), device=accel.device))
         options = (self.config.lr, config.max_grad_norm, (0.9, config.beta2))
@@ -101,6 +103,8 @@ class SAC(OffPolicy):
         first, second = policy.twins.expected(policy.twins(features, action))
         value = torch.minimum(first, second) if self.config.critics == "min" else (first + second) / 2
         loss = self.log_alpha.detach().exp() * log_prob - value
+        if self.anchor is not None:
+            loss = loss + self.config.anchor * self.anchor(rows.obs, action, value)
         return loss, {"policy_loss": loss, "value_mean": value * policy.return_scale.unit}
 
     def _observe_rewards(self, batch: Batch, reward: Tensor, afresh: bool) -> None:

@@ -1,11 +1,14 @@
 """The `algo.*` settings of SAC and FastSAC."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PrivateAttr
 
+from hotlap.algos.config import Needs
 from hotlap.algos.off_policy_config import OffPolicyConfig
+from hotlap.algos.schedule import ScheduledNonNegative
 from hotlap.nn.networks import Networks
 from hotlap.nn.policy import Policy
 from hotlap.settings import Count, Fraction, Idle, Listed, NonNegative, Positive, Real, idle_unless
@@ -36,6 +39,9 @@ class SACConfig(OffPolicyConfig):
     """The decay of Adam's running mean of squared gradients."""
     weight_decay: NonNegative = 0.0
     """Each step shrinks the weights by this times the learning rate."""
+    anchor: ScheduledNonNegative = 0.0
+    """The weight of the distance from the actions of the policy that `init` or `imitate` starts from. It may be a
+    schedule. After a start from a clone, it is by default 0.4, and halves every 2,000 updates."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {
         "steps": 100_000,
@@ -53,6 +59,10 @@ class SACConfig(OffPolicyConfig):
         copy = self.model_copy()
         copy._range_is_chosen = "algo.value_range" in changes and self.value_range is not None
         return copy
+
+    @property
+    def needs(self) -> Needs:
+        return replace(super().needs, anchored=self.anchor != 0)
 
     @property
     def networks(self) -> Networks:

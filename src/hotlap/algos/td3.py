@@ -1,6 +1,7 @@
 """Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018). It uses only hotlap's public names."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -24,6 +25,9 @@ class TD3Config(hotlap.OffPolicyConfig):
     """The critics' updates for each one of the actor and of the target networks."""
     action_bounds: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=1)] | None = None
     """One number, or one per dimension: how many raw units actions reach to either side."""
+    anchor: Annotated[float, Field(ge=0)] | hotlap.Schedule = 0.0
+    """The weight of the distance from the actions of the policy that `init` or `imitate` starts from. It may be a
+    schedule. After a start from a clone, it is by default 0.4, and halves every 2,000 updates."""
 
     run_defaults: ClassVar[Mapping[str, Any]] = {
         "steps": 100_000,
@@ -35,6 +39,10 @@ class TD3Config(hotlap.OffPolicyConfig):
     def one_or_several(cls, bounds: Any) -> Any:
         """Accept `2` and `1,2`, as they are typed on the command line."""
         return str(bounds).split(",") if isinstance(bounds, str | int | float) else bounds
+
+    @property
+    def needs(self) -> hotlap.Needs:
+        return replace(super().needs, anchored=self.anchor != 0)
 
     @property
     def networks(self) -> hotlap.Networks:
@@ -51,6 +59,7 @@ class TD3(hotlap.OffPolicy):
 
     def __init__(self, policy: hotlap.Policy, config: TD3Config, accel: hotlap.Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
+        self.anchor = hotlap.ActionAnchor(policy) if config.needs.anchored else None
         self.target = hotlap.TargetNetwork(policy)
         critic = hotlap.Adam(policy.critic_parameters(), self.config.lr, config.max_grad_norm)
         actor = hotlap.Adam(policy.actor_parameters(), self.config.lr, config.max_grad_norm)
@@ -77,9 +86,10 @@ class TD3(hotlap.OffPolicy):
         return loss, {"value_loss": loss}
 
     def actor_loss(self, rows: hotlap.Transitions) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return -Q(s, pi(s)) for each row [n], by the first twin."""
-        value = self.policy.q_values(rows.obs, self.policy.action(rows.obs))[0]
-        return -value, {"policy_loss": -value, "value_mean": value * self.policy.return_scale.unit}
+        """Return -Q(s, pi(s)) for each row [n], by the first twin, with any anchor's penalty."""
+        value = self.policy.q_values(rows.obs, action := self.policy.action(rows.obs))[0]
+        loss = -value if self.anchor is None else self.config.anchor * self.anchor(rows.obs, action, value) - value
+        return loss, {"policy_loss": loss, "value_mean": value * self.policy.return_scale.unit}
 
     def move_targets(self, means: dict[str, Tensor], taken: Tensor) -> None:
         self.target.follow(taken * self.config.tau)

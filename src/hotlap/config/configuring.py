@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotlap.algos.config import AlgorithmConfig
+from hotlap.algos.parts.anchor import fading_anchor
 from hotlap.algos.registry import config_class
 from hotlap.config.branching import branch_stage, find_origin, inherited_inputs
 from hotlap.config.changes import changed_keys
@@ -94,6 +95,10 @@ def _configure_stage(
 
     _require_one_start(config)
     config = with_data_settled(config, source, given)
+    if "anchor" not in _section(values, "algo") and _bounds_a_clone(config, previous):
+        slots = config.algo.default_num_envs if config.num_envs == "auto" else config.num_envs
+        anchor = fading_anchor(config.steps / slots * config.algo.updates(slots)[0])
+        config = config.model_copy(update={"algo": config.algo.model_copy(update={"anchor": anchor})})
     beneath = merge(defaults, recorded)
     config = with_checked_changes(config, given, beneath)
     if isinstance(source, RecipeTarget):
@@ -101,6 +106,17 @@ def _configure_stage(
     if config.algo.needs.anchored and not config.has_start:  # It was a recipe's or a saved run's.
         config = config.model_copy(update={"algo": config.algo.model_copy(update={"anchor": 0.0})})
     return _Stage(config, modules)
+
+
+def _bounds_a_clone(config: RunConfig, previous: _Stage | None) -> bool:
+    """Tell whether an actor such as SAC's starts from a Gaussian policy, and so with critics that are new."""
+    if not (config.algo.networks.is_bounded and hasattr(config.algo, "anchor")):
+        return False
+    if config.init == PREVIOUS and previous is not None:
+        return not previous.config.algo.networks.is_bounded
+    if config.init is not None:
+        return not RunFolder.open(config.init).checkpoints.load().networks.is_bounded
+    return config.imitate is not None
 
 
 def _needed(stages: list[_Stage], written: Mapping[str | None, StageSettings]) -> list[_Stage]:
