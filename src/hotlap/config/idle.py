@@ -58,6 +58,7 @@ def require_learning_settings_used(config: RunConfig, policy: Policy, start: Pol
     idle |= idle_unless(not config.algo.needs.own_actions, "keep_replay", "the algorithm learns from no replay buffer")
     if config.offline:
         acting = "workers worker_cores worker_gpus worker_device worker_timeout max_restarts opponent algo.warmup_steps"
+        acting += " cluster cluster_timeout" * (not config.cluster_learners)
         _refuse(config, idle_unless(False, acting, "the run learns only from data, and never acts"))
     idle |= idle_unless(config.offline or config.imitates_data, "held_out", "it needs data, and algo=bc or algo=iql")
     _refuse(config, idle | idle_unless(not policy.spec.recorded, "opponent", "recorded games fill every seat"))

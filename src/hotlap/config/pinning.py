@@ -10,7 +10,7 @@ from hotlap.config.overrides import as_tree, merge
 from hotlap.config.run_config import RunConfig
 from hotlap.config.stages import where_alike
 from hotlap.config.targets import Target
-from hotlap.data.recorded.reading import files_of, naming_data
+from hotlap.data.recorded.reading import naming_data, readable_files
 from hotlap.errors import ConfigError
 from hotlap.store.folder import CONFIG, IMITATION, MARKER, RunFolder
 
@@ -47,7 +47,7 @@ def pin_inputs(config: RunConfig, target: Target, known: Inputs) -> RunConfig:
             used.add((key, name))
         if stage.data and not inputs.find("data", stage.data):
             with naming_data(stage.data):  # Logs are often large, and shared by many runs, so they are not copied.
-                inputs = inputs.adding("data", stage.data, files_of(stage.data), copied=False)
+                inputs = inputs.adding("data", stage.data, readable_files(stage.data), copied=False)
         used.add(("data", stage.data))
     target.inputs = Inputs(tuple(each for each in inputs.entries if (each.key, str(each.value)) in used), known.copies)
     return config

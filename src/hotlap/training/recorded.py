@@ -139,13 +139,11 @@ class Preloading:
     That waits for the first batch, as only then is it known whether a checkpoint has restored the buffer.
     """
 
+    synchronized = True  # Learners with replay all get the same batches, so the first can always save.
+
     def __init__(self, source: Source, algorithm: Algorithm, batches: Iterator[Batch]) -> None:
         self.inner, self._algorithm = source, algorithm
         self._batches: Iterator[Batch] | None = batches
-
-    @property
-    def synchronized(self) -> bool:
-        return self.inner.synchronized
 
     def next(self) -> Batch:
         batches, self._batches = self._batches, None

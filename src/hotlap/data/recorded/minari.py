@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,13 @@ def minari_folder(name: str) -> Path:
 
 def read_minari(name: str) -> Dataset:
     """Read and check every episode of `minari:ID`."""
+    with opened_minari(name) as (storage, spec):
+        return _joined(list(_episodes(storage, spec)), spec)
+
+
+@contextmanager
+def opened_minari(name: str) -> Iterator[tuple[Any, Spec]]:
+    """Yield the dataset's storage and its spaces, once its declared sizes show that it fits in memory."""
     folder = minari_folder(name)
     from minari.dataset.minari_storage import MinariStorage
 
@@ -45,7 +53,7 @@ def read_minari(name: str) -> Dataset:
         spec = spec_from_spaces(storage.observation_space, storage.action_space, 1)
         row_bytes = sum(np.prod(each.shape) * each.torch_dtype.itemsize for each in spec.observations.values())
         require_room(max(storage.total_steps * row_bytes, _stored_bytes(folder)))
-        return _joined(list(_episodes(storage, spec)), spec)
+        yield storage, spec
     except ConfigError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AssertionError, ImportError, NotImplementedError) as error:

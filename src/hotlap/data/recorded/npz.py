@@ -4,7 +4,10 @@ import logging
 import math
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -65,25 +68,31 @@ def _place(row: int) -> str:
     return f"row {row}"
 
 
-def _arrays(path: Path) -> Columns:
-    """Read the keys that are used, once their headers show that they fit in memory."""
+@contextmanager
+def opened_npz(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]]:
+    """Yield the archive and the members that are used, by key, once their headers show that they fit in memory."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
-            keys = _used_keys(list(members))
-            sizes = {key: _declared_bytes(archive, key, members[key]) for key in keys}
+            sizes = {key: _declared_bytes(archive, key, members[key]) for key in _used_keys(list(members))}
             require_room(sum(sizes.values()))
-            arrays = {}
-            for key in keys:
-                if sizes[key] > members[key].file_size:
-                    raise ValueError(f"the header of '{key}' declares {sizes[key]:,} bytes, which it doesn't have")
-                with archive.open(members[key]) as file:
-                    arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
-            return arrays
+            for key, size in sizes.items():
+                if size > members[key].file_size:
+                    raise ValueError(f"the header of '{key}' declares {size:,} bytes, which it doesn't have")
+            yield archive, {key: members[key] for key in sizes}
     except ConfigError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, TokenError, EOFError, OSError, ValueError, RuntimeError) as error:
         raise ConfigError(f"It is damaged, or not what numpy.savez writes: {error}.") from None
+
+
+def _arrays(path: Path) -> Columns:
+    arrays = {}
+    with opened_npz(path) as (archive, members):
+        for key, member in members.items():
+            with archive.open(member) as file:
+                arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
+    return arrays
 
 
 def _used_keys(keys: list[str]) -> list[str]:

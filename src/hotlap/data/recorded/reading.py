@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hotlap.data.recorded.dataset import Dataset
-from hotlap.data.recorded.minari import PREFIX, minari_folder, read_minari
-from hotlap.data.recorded.npz import read_npz
+from hotlap.data.recorded.minari import PREFIX, minari_folder, opened_minari, read_minari
+from hotlap.data.recorded.npz import opened_npz, read_npz
 from hotlap.errors import ConfigError
 
 
@@ -28,6 +28,13 @@ def files_of(name: str) -> list[Path]:
     if not Path(name).is_file():
         raise ConfigError("There is no such file. Give FILE.npz, or minari:ID.")
     return [Path(name)]
+
+
+def readable_files(name: str) -> list[Path]:
+    """List those files, but first refuse what their headers rule out, as hashing a huge file takes minutes."""
+    files = files_of(name)
+    with opened_minari(name) if name.startswith(PREFIX) else opened_npz(*files):
+        return files
 
 
 def read_dataset(name: str) -> Dataset:

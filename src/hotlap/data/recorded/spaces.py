@@ -121,7 +121,8 @@ def _actions(key: str, values: np.ndarray, part: Action, clips: bool, place: Pla
     low, high = np.array([part.low, part.high])
     if not clips:  # An environment that clips its actions takes any.
         rounding = max(ROUNDING, float(np.finfo(values.dtype).eps)) if values.dtype.kind == "f" else 0
-        least, most = low - rounding * np.abs(low), high + rounding * np.abs(high)
+        below, above = rounding * np.maximum(np.abs([low, high]), np.minimum(high - low, 1))
+        least, most = low - below, high + above
         why = f"which is outside the action space, from {_short(low)} to {_short(high)}"
         require_rows(key, values, lambda piece: (piece >= least) & (piece <= most), place, why)
     return values.astype(np.float32).clip(np.float32(low), np.float32(high))
