@@ -80,6 +80,10 @@ def test_such_a_run_is_evaluated_wherever_its_actions_fit(clone, command):
     assert hotlap.evaluate(clone, Echo, episodes=2)["return_mean"] > -1
     for verb, *more in (["eval"], ["play", "--video", "run.gif"]):
         assert "no environment. Give one" in command(verb, clone.folder, *more).stderr
+
+
+@pytest.mark.slow
+def test_its_report_shows_the_held_out_error(clone, command):
     assert command("report", clone.folder).returncode == 0 and "held-out episodes" in Path("report.html").read_text()
 
 
@@ -93,7 +97,7 @@ def test_the_command_line_needs_no_target(command):
     assert "No problems found" in command("check", "algo=bc", "data=choices.npz").stdout
 
 
-@pytest.mark.parametrize("settings", [BC, IQL], ids=["bc", "iql"])
+@pytest.mark.parametrize("settings", [slow(BC), IQL], ids=["bc", "iql"])
 def test_held_out_episodes_are_never_learned_from(settings):
     def spoiled(obs):
         return np.where(np.isin(np.arange(EPISODES), held)[:, None, None], 2.0, obs)
@@ -121,7 +125,7 @@ SAC = SMALL | {"target": "batched:Pendulum-v1", "algo": REPLAY | {"name": "sac",
 
 @pytest.mark.parametrize(
     "settings",
-    [BC | {"model": {"hidden": [16], "memory": "gru", "memory_size": 4}}, IQL, SAC],
+    [slow(BC | {"model": {"hidden": [16], "memory": "gru", "memory_size": 4}}), IQL, SAC],
     ids=["bc", "iql", "sac"],
 )
 @pytest.mark.parametrize("stop", [slow(0), 64])
@@ -205,6 +209,7 @@ def test_a_branch_keeps_its_data_and_takes_new_data_whole(logs):
         (None, {"algo": "iql", "algo.warmup_steps": 5}, "algo.warmup_steps has no effect"),
         (None, {"algo": "bc", "data": "missing.npz"}, "missing.npz: There is no such file"),
         (Echo, {"algo": "bc", "algo.teacher": np.sign}, "from data or from algo.teacher"),
+        (Echo, {"algo": "sac", "algo.her": True}, "can't go with data"),
         (Echo, {"algo": "sac", "held_out": 0.5}, "held_out has no effect"),
         (Echo, {"algo": "sac", "algo.horizon": 4, "algo.buffer_size": 100}, "too small for data=.*141 rows"),
         (Echo, {"algo": "dqn", "env.discrete": True}, "'actions' has .* in row 0"),
