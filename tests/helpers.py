@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -80,6 +81,15 @@ def tiny(name, **algo):
         "buffer_size": 200,
     }
     return TINY | {"algo": usual | ({"epsilon_steps": 100} if name == "dqn" else {}) | algo}
+
+
+def needed_by(name):
+    """The settings without which an algorithm can't run on `Aim`: for IQL, a file of random play."""
+    if name != "iql":
+        return {}
+    obs, actions, rewards = np.split(np.random.default_rng(0).uniform(size=(200, 5)), [2, 4], 1)
+    np.savez("random.npz", observations=obs, actions=actions, rewards=rewards, terminals=np.arange(200) % 5 == 4)
+    return {"data": "random.npz"}
 
 
 def iterate(collector, ppo, progress=0.0):

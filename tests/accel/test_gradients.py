@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import slow, tiny
+from helpers import needed_by, slow, tiny
 from test_compile import Everything
 from test_export import Noise
 from torch import nn
@@ -137,8 +137,9 @@ def test_imitation(precision, device, monkeypatch):
 @in_each_precision
 @pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {IMITATION}))
 def test_every_algorithm(name, precision, device, monkeypatch):
-    algo = {"horizon": 8} | ({"epochs": 2} if name in ("ppo", "pqn") else {"batch_size": 32, "warmup_steps": 32})
-    settings = {"num_envs": 16, "algo": {"name": name, **algo}, "model": {"hidden": [32]}}
+    algo = {"horizon": 8} | ({"epochs": 2} if name in ("ppo", "pqn") else {"batch_size": 32})
+    algo |= {} if name in ("ppo", "pqn", "iql") else {"warmup_steps": 32}
+    settings = {"num_envs": 16, "algo": {"name": name, **algo}, "model": {"hidden": [32]}} | needed_by(name)
     require_same_gradients(Echo if name in ("dqn", "pqn") else Aim, settings, precision, device, monkeypatch)
 
 

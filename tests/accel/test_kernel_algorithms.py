@@ -6,7 +6,7 @@ from dataclasses import asdict
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import slow
+from helpers import needed_by, slow
 from test_export import Noise
 from test_gradients import ENCODERS, shake, shortened
 from torch.utils._pytree import keystr, tree_leaves_with_path
@@ -20,7 +20,7 @@ from hotlap.training.assembly import assemble
 
 # This is the error allowed in a tensor, as a share of how far it has moved. In bf16, eager code rounds more often.
 TOLERANCE = {"fp32": 5e-3, "bf16": 0.25}
-BY_VALUES, WITH_REPLAY = ("dqn", "pqn"), ("sac", "fastsac", "td3", "dqn")
+BY_VALUES, WITH_REPLAY = ("dqn", "pqn"), ("sac", "fastsac", "td3", "dqn", "iql")
 
 
 def floats_in(tree):
@@ -70,7 +70,7 @@ def require_same_run(target, settings, precision="fp32", threads=1):
             require_close(metrics, expected, tolerance)
         require_close(state_of(compiled), state_of(eager), tolerance, before)
         assert (compiled.compiler.mode, compiled.compiler.left_to_inductor) == ("kernels", {})
-        assert compiled.compiler.graphs >= 2 and metrics["['skipped_updates']"] == 0
+        assert compiled.compiler.graphs >= 2 - compiled.config.offline and metrics["['skipped_updates']"] == 0
 
 
 @pytest.mark.parametrize("precision", ["fp32", slow("bf16")])
@@ -78,7 +78,7 @@ def require_same_run(target, settings, precision="fp32", threads=1):
 def test_every_algorithm(name, precision):
     model = {"hidden": [21, 35]} if precision == "bf16" else {}
     teacher = {"teacher": Aim.best} if name == IMITATION else {}
-    require_same_run(Echo if name in BY_VALUES else Aim, small(name, model, **teacher), precision)
+    require_same_run(Echo if name in BY_VALUES else Aim, small(name, model, **teacher) | needed_by(name), precision)
 
 
 @pytest.mark.slow

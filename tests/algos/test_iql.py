@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import iterate, off_policy, slow, tiny, weights
+from helpers import iterate, off_policy, tiny, weights
 from torch.testing import assert_close
 from toys import Aim, Constant
 
 import hotlap
-from hotlap.algos.parts.anchor import fading_anchor
+from hotlap.config.configuring import configure
 from hotlap.config.saved import read_config
 from hotlap.envs.adapters.adapt import adapt
 from hotlap.nn.policy import build_policy
@@ -110,15 +110,25 @@ def test_the_anchor_by_hand():
     assert penalty.tolist() == [4 * 0.125, 4 * 1]
 
 
-@pytest.mark.parametrize("name", ["sac", slow("td3")])
-def test_a_fading_anchor_keeps_a_clone_while_the_critics_are_new(name):
-    clone = hotlap.train(Aim, **tiny("ppo"), steps=32, out="clone")
-    points = np.random.default_rng(0).uniform(-1, 1, (50, 2))
+@pytest.mark.parametrize("name", ["sac", "td3"])
+def test_the_actor_pays_the_anchors_penalty(name):
+    (collector, free), (_, held) = off_policy(Aim, name), off_policy(Aim, name, anchor=2.0)
+    obs = {"obs": collector.next().obs["obs"][0]}
+    rows, noise = hotlap.Transitions(obs, None, None, None, None), [torch.zeros(4, 2)] * (name == "sac")
+    for learner in (free, held):  # Both leave the first actions, which are near 0, and value every action at -3.
+        with torch.no_grad():
+            learner.policy.head.output.bias[:2] = math.atanh(0.5)
+            learner.policy.twins.layers[-1].weight.zero_()
+            learner.policy.twins.layers[-1].bias.fill_(-3)
+    added = held.actor_loss(rows, *noise)[0] - free.actor_loss(rows, *noise)[0]
+    assert added.tolist() == pytest.approx([2 * 3 * 0.5**2] * 4, rel=0.05)
 
-    def drift(**algo):
-        agent = hotlap.train(Aim, **tiny(name, lr=0.01, **algo), init="clone", steps=400)
-        return (np.abs(agent.act(points) - clone.act(points)) / [1, 25]).mean(), read_config(RunFolder(agent.folder))
 
-    (held, config), (free, _) = drift(), drift(anchor=0)
-    assert held < 0.75 * free and config.algo.anchor.end == pytest.approx(0.4 * 0.5 ** (100 / 2000))
-    assert fading_anchor(48_000).at(0.25) == pytest.approx(0.4 / 64) and fading_anchor(48_000).at(1) == 0.4 / 4096
+def test_only_a_start_from_a_clone_is_anchored_by_default():
+    hotlap.train(Aim, **tiny("ppo"), steps=32, out="clone")
+    hotlap.train(Aim, **tiny("sac"), init="clone", steps=64, out="second")
+    anchor = configure(Aim, {"algo": "sac", "init": "clone", "steps": 48_000})[0].algo.anchor
+    assert [anchor.at(share) for share in (0, 0.25, 1)] == pytest.approx([0.4, 0.4 / 2**6, 0.4 / 2**12])
+    assert read_config(RunFolder.open("second")).algo.anchor.end == pytest.approx(0.4 * 0.5 ** (16 / 2000))
+    assert configure(Aim, {"algo": "sac", "init": "second"})[0].algo.anchor == 0
+    assert configure(Aim, {"algo": {"name": "td3", "anchor": 0}, "init": "clone"})[0].algo.anchor == 0
