@@ -25,7 +25,7 @@ def test_train_eval_and_retrain_from_the_saved_config(command):
     assert "step 128/100" in trained.stdout and "\x1b" not in trained.stdout
     wanted = {"step", "updates", "seconds", "return_mean", "kl", "clip_fraction", "entropy", "explained_variance"}
     assert wanted <= set(read_metrics("007")[0])
-    assert "auto" not in Path("007/config.yaml").read_text().replace("keep_replay: auto", "")  # Only a branch reads it.
+    assert "auto" not in Path("007/config.yaml").read_text()
 
     results = json.loads(command("eval", "007", "--json", "--episodes", "3").stdout)
     assert results == {"episodes": 3, "return_mean": 5, "return_sem": 0, "length_mean": 5}

@@ -20,7 +20,7 @@ from hotlap.training.assembly import assemble
 
 # This is the error allowed in a tensor, as a share of how far it has moved. In bf16, eager code rounds more often.
 TOLERANCE = {"fp32": 5e-3, "bf16": 0.25}
-BY_VALUES, WITH_REPLAY = ("dqn", "pqn"), ("sac", "fastsac", "td3", "dqn", "iql")
+BY_VALUES, WITH_REPLAY = ("dqn", "pqn"), ("sac", "fastsac", "td3", "dqn")
 
 
 def floats_in(tree):
@@ -47,6 +47,7 @@ def require_close(found, expected, tolerance, before=None):
 def small(name, model=None, **algo):
     """Return settings with odd sizes throughout."""
     usual = {"batch_size": 37, "warmup_steps": 0} if name in WITH_REPLAY else {"epochs": 2, "minibatches": 2}
+    usual = {"batch_size": 37} if name == "iql" else usual
     return {"algo": {"name": name, "horizon": 6, **usual, **algo}, "model": {"hidden": [21], **(model or {})}}
 
 

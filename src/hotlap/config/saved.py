@@ -16,13 +16,14 @@ def write_config(folder: RunFolder, config: RunConfig) -> None:
     values = config.model_dump(mode="json")
     if config.stage is None:
         del values["stage"], values["earlier"]
-    # These have no one value to resolve to: transitions need no segment, each image has its own layout, and
-    # collectors' cores depend on where they run.
+    # These have no one value to resolve to: transitions need no segment, each image has its own layout,
+    # collectors' cores depend on where they run, and only the start of a branch has a replay buffer to keep.
     for stage in (values, *values.get("earlier", {}).values()):
         for section, key in (
             (stage.get("algo", {}), "segment"),
             (stage.get("model", {}).get("cnn", {}), "channels"),
             (stage, "worker_cores"),
+            (stage, "keep_replay"),
         ):
             if section.get(key) == "auto":
                 del section[key]
