@@ -65,6 +65,7 @@ def test_any_stacks_come_back_as_they_were_given(seed, depth, slots, capacity, f
             stored.load_state_dict(saved)
         rows = np.arange(max(len(given) - capacity, 0), len(given))
         assert np.array_equal(stored.read(rows, {})["film"], given[rows])
+    assert np.array_equal(stored.read_column("film", rows), given[rows])
 
 
 def test_a_frame_takes_memory_and_disk_once():

@@ -105,6 +105,10 @@ class FrameRing(Ring):
         found = super().read(rows, {name: room for name, room in out.items() if name not in self._frames})
         return found | {name: frames.read(found[name], out.get(name)) for name, frames in self._frames.items()}
 
+    def read_column(self, name: str, rows: Array) -> Array:
+        found = super().read_column(name, rows)
+        return self._frames[name].read(found) if name in self._frames else found
+
     def load_state_dict(self, state: dict[str, Any], group: LearnerGroup = SINGLE_LEARNER) -> None:
         readers = {end: partial(_whole_stacks, read) for end, read in state["blocks"].readers.items()}
         super().load_state_dict({"blocks": Blocks(readers)}, group)

@@ -212,7 +212,7 @@ class HindsightReplay(Replay):
         return {name: self._observed(name, rows) for name in self._task.groups}
 
     def _observed(self, name: str, rows: np.ndarray) -> np.ndarray:
-        return _on_host(self._observations.columns[name][self._placed(rows % self._observations.capacity)])
+        return _on_host(self._observations.read_column(name, self._placed(rows)))
 
     def _placed(self, values: np.ndarray) -> Array:
         """Return the values as the kind of array that observations are kept in."""

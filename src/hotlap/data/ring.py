@@ -55,6 +55,10 @@ class Ring:
             return {name: column.take(places, 0, out.get(name), "clip") for name, column in self.columns.items()}
         return {name: torch.index_select(column, 0, places, out=out.get(name)) for name, column in self.columns.items()}
 
+    def read_column(self, name: str, rows: Array) -> Array:
+        """Return one column of the rows with those numbers."""
+        return self.columns[name][rows % self.capacity]
+
     def span(self, name: str, start: int, end: int) -> Array:
         """Return one column of the rows from `start` up to `end`. It may be a view, which later rows overwrite."""
         column, first = self.columns[name], start % self.capacity
