@@ -22,6 +22,7 @@ SAVED_AS = re.compile(r"(?:Save this as|This) `(\w+\.\w+)`")
 SHORTER = {"train": "steps=1 compile=off", "eval": "--episodes 2", "profile": "--seconds 0.1 compile=off"}
 SHORTER_TASKS = {
     "sweep": "steps=1 compile=off trials=2 finalists=1 eval_episodes=1",
+    "train atari": "num_envs=2 algo.horizon=8 env.max_frames=40",
     "train go1-walk": "num_envs=8",
     "train drive": "num_envs=2 env.towns=2",
     "train mahjong": "workers=0 num_envs=4 algo.horizon=16",
