@@ -72,6 +72,10 @@ bench: .venv-bench/installed peers
 	.venv-bench/bin/python benchmarks/scores.py --out $(SCORES) --peer --race cartpole-ppo lunarlander-ppo cartpole-dqn pendulum-sac
 	.venv-bench/bin/python benchmarks/experiments.py seeds
 	.venv-bench/bin/python benchmarks/experiments.py sweep
+	.venv-bench/bin/python benchmarks/logs.py
+	.venv-bench/bin/python benchmarks/goals.py
+	.venv-bench/bin/python benchmarks/atari.py speed
+	.venv-bench/bin/python benchmarks/atari.py learn
 	.venv-bench/bin/python benchmarks/walking.py
 	.venv-bench/bin/python benchmarks/defaults.py
 	.venv-bench/bin/python benchmarks/networks.py
