@@ -142,7 +142,7 @@ def test_init_refuses_what_the_copied_weights_would_replace():
     first = hotlap.train(Aim, **tiny("sac"), **{"model.initial_std": 0.3}, steps=1).folder
     assert hotlap.train(Aim, **tiny("sac"), init=first, steps=1).folder.exists()
     for key, value in (("model.initial_std", 0.9), ("algo.action_bounds", 0.5)):
-        with pytest.raises(ConfigError, match=f"{key} has no effect, as init"):
+        with pytest.raises(ConfigError, match=f"{key} has no effect, as branch or init"):
             hotlap.train(Aim, **tiny("sac"), **{key: value}, init=first)
 
 

@@ -76,6 +76,12 @@ def test_a_clone_needs_no_simulator(clone):
     assert int(RunFolder(clone.folder).checkpoints.load("best").path.name) == least["step"]
 
 
+def test_iql_is_not_ranked_by_how_well_it_copies(logs):
+    checkpoints = RunFolder(hotlap.train(data=logs, **IQL, steps=64, checkpoint_seconds=0).folder).checkpoints
+    assert checkpoints.load("best").path == checkpoints.load("last").path
+    assert checkpoints.load().training["progress"]["score"] is None
+
+
 def test_such_a_run_is_evaluated_wherever_its_actions_fit(clone, command):
     assert hotlap.evaluate(clone, Echo, episodes=2)["return_mean"] > -1
     for verb, *more in (["eval"], ["play", "--video", "run.gif"]):

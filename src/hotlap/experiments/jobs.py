@@ -1,5 +1,6 @@
 """Training one run of several, in a process of its own, and telling the first process how it goes."""
 
+import json
 import logging
 import shutil
 import signal
@@ -20,12 +21,13 @@ from hotlap.deploy.agent import Agent
 from hotlap.distributed.group import SINGLE_LEARNER
 from hotlap.distributed.jobs import Send
 from hotlap.evaluation.entrants import Entrant
+from hotlap.evaluation.held_out import ERROR
 from hotlap.evaluation.scoring import score_entrant
 from hotlap.evaluation.settings import EvalSettings
 from hotlap.experiments.calls import Call
 from hotlap.experiments.shipping import pieces_of
 from hotlap.nn.policy import Policy
-from hotlap.store.folder import MARKER, RunFolder
+from hotlap.store.folder import MARKER, METRICS, RunFolder
 from hotlap.store.metrics import Metrics
 from hotlap.training.display import Display
 from hotlap.training.memory import Budget, resident_bytes
@@ -129,7 +131,9 @@ class RunJob:
         elif self.is_trial and not progress["evaluated"]:  # Its last evaluation failed, and it was saved without one.
             settings = EvalSettings(episodes=self.overrides["eval_episodes"])
         elif checkpoint.spec.recorded and not progress.get("evaluated") and read_config(RunFolder(folder)).data:
-            return Score(None if progress["score"] is None else -progress["score"], False, progress["step"], True)
+            with (folder / METRICS).open("rb") as log:
+                errors = [json.loads(line).get(ERROR) for line in log if ERROR.encode() in line]
+            return Score(errors[-1] if errors else None, False, progress["step"], True)
         else:
             return Score(progress["score"], bool(progress.get("evaluated")), progress["step"])
         return Score(self._evaluate(load(), settings), True, progress["step"])

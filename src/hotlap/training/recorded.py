@@ -162,7 +162,10 @@ class Preloading:
 
 
 class RecordedLoop(Loop):
-    """The loop of a stage with `data`. Without evaluations, its best checkpoint has the least held-out error."""
+    """The loop of a stage with `data`. Without evaluations, a clone's best checkpoint has the least held-out error.
+
+    Any other algorithm departs from poor recorded actions as it improves. It has no score, so its best is its last.
+    """
 
     held_out: Callable[[], dict[str, float]] | None = None
     summary = ""
@@ -177,6 +180,6 @@ class RecordedLoop(Loop):
         if self.held_out is None or not (due or results):
             return results
         errors = self.held_out()
-        if self._evaluate is None:
+        if self._evaluate is None and self.config.algo.needs.teacher:
             progress.score, self.save_requested = -errors[ERROR], True
         return results | errors
