@@ -115,3 +115,23 @@ def test_wrappers_serve_if_they_leave_the_goals_alone_or_bring_their_own_method(
     collector, dqn = hindsight(make_env)
     dqn.observe(collector.next())
     assert set(dqn.replay.sample(99, torch.Generator().manual_seed(0)).reward.tolist()) == {-10, 0}
+
+
+class Telling(Line):
+    observation_space = goal_space(Line.observation_space["desired_goal"], spaces.Box(-99, 99, (2,), np.float64))
+
+    def observe(self):
+        return super().observe() | {"observation": np.array([self.place, self.goal])}
+
+
+def test_a_copy_of_the_goal_is_refused_if_it_varies_and_is_read():
+    def collect(make_env, **settings):
+        collector, dqn = hindsight(make_env, horizon=32, **settings)
+        for _ in range(6):
+            dqn.observe(collector.next())
+        return len(dqn.replay)
+
+    with pytest.raises(ConfigError, match="'observation' holds a copy of the desired goal"):
+        collect(Telling)
+    assert collect(partial(Telling, goal=2.0)) == collect(Line) == 192
+    assert collect(Telling, model={"actor_groups": ("achieved_goal", "desired_goal")}) == 192

@@ -20,6 +20,7 @@ from hotlap.data.ring import Ring
 from hotlap.data.small_arrays import Array
 from hotlap.distributed.group import SINGLE_LEARNER, LearnerGroup
 from hotlap.envs.adapters.infos import PREFIX
+from hotlap.envs.goals.leaks import GoalLeaks
 from hotlap.envs.goals.task import Arrays, GoalTask, rows_of
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
@@ -63,13 +64,14 @@ class HindsightReplay(Replay):
         self._task, self._share, self._slots, self._window, self._action = task, share, spec.slots, n, action
         self._settings = {"her": True, "buffer_size": capacity, "slots": spec.slots, "info": list(task.info_names)}
         types = {"row": torch.int64, "successor": torch.int64, "reward": torch.float32}
-        # A step `begins` a stretch of its slot if it doesn't continue the step before. A termination is `explained` if
-        # `compute_terminated` accounts for it.
+        # A step `begins` an episode if it doesn't continue its slot's step before, so an invalid one is an episode of
+        # its own. A termination is `explained` if `compute_terminated` accounts for it.
         types |= dict.fromkeys(("valid", "begins", "terminated", "explained"), torch.bool)
         types |= {PREFIX + name: torch.float64 for name in task.info_names}
         columns = {name: torch.empty(0, dtype=kind, device="cpu") for name, kind in types.items()}
         self._transitions = Ring({"action": action.cpu(), **columns}, capacity)
         self._endings, self._drawable = GoalEndings(), 0
+        self._leaks = GoalLeaks(spec, task.groups, kept.keys() - {*task.groups, *task.groups.values()})
         self._best_at_goal, self._horizon = 0.0, 1.0  # A goal pays so much at most, for so many discounted steps.
         self._goes_on = np.zeros(spec.slots, bool)  # Whether each slot's next step continues its latest.
         # Saved rows must never change, so these two are not saved, and are worked out again from `begins`.
@@ -80,9 +82,10 @@ class HindsightReplay(Replay):
         return self._drawable
 
     def add(self, batch: Batch) -> None:
-        """Store the steps, which can be drawn at once. Refuse rewards that `compute_reward` would not have given."""
+        """Store the steps, which can be drawn at once. Refuse those that would be relabelled wrongly."""
         if not batch.continues or self._latest is None:
             self._latest, self._goes_on = None, np.zeros(self._slots, bool)
+        self._leaks.see(batch.obs, batch.valid)
         # Under another goal an episode may not have terminated, so every last observation is kept.
         ended = batch.terminated | batch.truncated
         steps = self._store_observations(replace(batch, terminated=torch.zeros_like(ended), truncated=ended))
