@@ -83,12 +83,15 @@ def test_check_refuses_what_training_would():
 @pytest.mark.slow
 def test_hindsight_alone_teaches_goals_that_training_never_asked_for():
     """The real goal is out of reach, so every real reward is zero, and `desired_goal` is a constant."""
-    algo, solved = (
-        {"name": "dqn", "gamma": 0.8, "n_step": 1, "warmup_steps": 200, "updates_per_step": 0.25, "epsilon_end": 0.9},
-        {},
-    )
+    algo = {"name": "dqn", "gamma": 0.5, "n_step": 1, "lr": 5e-3, "warmup_steps": 200, "target_every": 16}
+    solved = {}
     for her in (True, False):
-        given = {"algo": algo | {"her": her}, "model": {"hidden": [32, 32]}, "steps": 3000, "out": f"{her}"}
+        given = {
+            "algo": algo | {"her": her, "epsilon_end": 0.9},
+            "model": {"hidden": [64, 64]},
+            "steps": 2000,
+            "out": f"{her}",
+        }
         agent = hotlap.train(partial(Line, goal=7.0), **given)
         solved[her] = hotlap.evaluate(agent, Line, episodes=60)["success_rate"]
     assert solved[True] == 1 and solved[False] < 0.7
