@@ -137,6 +137,7 @@ QUICK += ("concepts.md", "classic.md", "imitation.md", "reports.md", "compilatio
 QUICK += ("runs.md", "callbacks.md", "metrics.md")
 SLOW = ("adapters.md", "driving.md", "games.md", "locomotion.md", "mahjong.md", "own-robot.md", "profiling.md")
 SLOW += ("logs.md", "workers.md", "index.md", "evaluation.md", "experiments.md")
+SLOW += ("atari.md",)
 ELSEWHERE = ("quickstart.md", "scaling.md", "extending.md", "exports.md")
 
 
