@@ -53,7 +53,8 @@ class Frames:
         """
         frames = stacks.numpy(force=True) if isinstance(stacks, Tensor) else stacks
         frames = frames.reshape(-1, *stacks.shape[2:])
-        recent, numbers, new = self._recent, np.empty(len(frames), np.int64), []
+        recent, numbers = self._recent, np.empty(len(frames), np.int64)
+        new: list[int] = []
         for index, frame in enumerate(frames):
             following = self.ring.written + len(new)
             numbers[index] = number = recent.setdefault(frame.tobytes(), following)
@@ -110,7 +111,8 @@ class FrameRing(Ring):
         return self._frames[name].read(found) if name in self._frames else found
 
     def load_state_dict(self, state: dict[str, Any], group: LearnerGroup = SINGLE_LEARNER) -> None:
-        readers = {end: partial(_whole_stacks, read) for end, read in state["blocks"].readers.items()}
+        saved = state["blocks"].readers
+        readers: dict[str, Reader] = {end: partial(_whole_stacks, read) for end, read in saved.items()}
         super().load_state_dict({"blocks": Blocks(readers)}, group)
 
     def _block(self, start: int, end: int) -> Columns:
