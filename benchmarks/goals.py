@@ -63,7 +63,7 @@ class ScoredMaze(gym.Wrapper):
 CASES = {
     "bits": (BitFlipping, BitFlipping, {"algo": {"name": "dqn", "her": True}, "steps": 50_000}),
     "bits-without-her": (BitFlipping, BitFlipping, {"algo": {"name": "dqn"}, "steps": 50_000}),
-    "maze": (f"gym:{MAZE}", ScoredMaze, {"algo": {"name": "sac", "her": True}, "steps": 50_000}),
+    "maze": (f"gym:{MAZE}", ScoredMaze, {"algo": {"name": "sac", "her": True}, "steps": 75_000}),
 }
 
 
