@@ -136,7 +136,7 @@ QUICK = ("README.md", "usage.md", "environments.md", "migrating.md", "networks.m
 QUICK += ("concepts.md", "classic.md", "imitation.md", "reports.md", "compilation.md", "algorithms.md")
 QUICK += ("runs.md", "callbacks.md", "metrics.md")
 SLOW = ("adapters.md", "driving.md", "games.md", "locomotion.md", "mahjong.md", "own-robot.md", "profiling.md")
-SLOW += ("logs.md", "workers.md", "index.md", "evaluation.md", "experiments.md")
+SLOW += ("logs.md", "workers.md", "index.md", "evaluation.md", "experiments.md", "goals.md")
 SLOW += ("atari.md",)
 ELSEWHERE = ("quickstart.md", "scaling.md", "extending.md", "exports.md")
 
