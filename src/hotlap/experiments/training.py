@@ -27,8 +27,8 @@ def train(
     """Train a policy, and save it in a new run folder.
 
     Args:
-        target: A recipe, `gym:ID`, `batched:ID`, `envpool:ID`, `atari:GAME`, `package.module:factory`, a YAML file, or a function
-            that makes an environment. With `data`, `bc` and `iql` need none.
+        target: A recipe, `gym:ID`, `batched:ID`, `envpool:ID`, `atari:GAME`, `package.module:factory`, a YAML file,
+            or a function that makes an environment. With `data`, `bc` and `iql` need none.
         quiet: Whether to show no progress. Otherwise it goes to standard error.
         callback: A function or a list of functions, called after each iteration with its metrics. One that has a second
             required parameter also gets the `LiveRun`. The run stops if any of them returns False.
