@@ -148,7 +148,7 @@ def test_the_latest_three_checkpoints_and_the_best_are_kept():
     store, policy = RunFolder.open("run").checkpoints, agent._policy
     for step, score in zip(range(100, 106), [1.0, 9.0, 2.0, None, 3.0, 4.0], strict=True):
         policy.value_head.bias.data.fill_(step)
-        store.save(step, score, False, policy, policy.spec, {})
+        store.save(step, score, False, policy, policy.spec, {}, keep=3)
     assert [int(path.name) for path in store.paths()] == [105, 104, 103, 101]
     assert [hotlap.load("run", checkpoint=which).state_dict()["value_head.bias"] for which in ("last", "best")] == [
         105,
