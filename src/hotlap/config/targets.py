@@ -1,12 +1,8 @@
 """Targets: the ways to say which environment to train on."""
 
-import hashlib
-import inspect
-import json
 import pkgutil
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -22,6 +18,7 @@ from hotlap.config.modules import Modules, algorithm_in, shares_tuning
 from hotlap.config.overrides import as_tree, merge
 from hotlap.config.recipes import GymRecipe, Recipe, load_recipe
 from hotlap.config.run_config import NO_TARGET, RunConfig
+from hotlap.config.signatures import check_keywords, digest, signature_of, unwrapped
 from hotlap.envs.adapters.adapt import ONLY_GYMNASIUM, adapt
 from hotlap.envs.adapters.envpool import EnvPool, require_lockstep
 from hotlap.envs.protocol import Env
@@ -246,7 +243,7 @@ class GymTarget(Target):
                 creator = (
                     pkgutil.resolve_name(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
                 )
-                _check_keywords(env, self._id, creator, gymnasium.make)
+                check_keywords(env, self._id, creator, gymnasium.make)
             raise ConfigError(f"Can't make '{self._id}' with env.{', env.'.join(env)}: {error}") from None
 
     def _nearest_id(self) -> str | None:
@@ -314,9 +311,9 @@ class FactoryTarget(Target):
 
     def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool, scoring: bool) -> Env:
         try:
-            _signature(self._factory).bind(**env)
+            signature_of(self._factory).bind(**env)
         except TypeError as error:
-            _check_keywords(env, self.name or "the factory", self._factory)
+            check_keywords(env, self.name or "the factory", self._factory)
             raise ConfigError(f"Can't call {self.name or 'the factory'}: {error}. Give it as env.KEY=VALUE.") from None
         return adapt(partial(self._factory, **env), num_envs, subprocesses, scoring)
 
@@ -331,9 +328,9 @@ class FactoryTarget(Target):
         """
         if self.name is not None and self.name == saved.target:
             return saved.env
-        parameters, own = _signature(self._factory).parameters, self.own_defaults(saved.env)
+        parameters, own = signature_of(self._factory).parameters, self.own_defaults(saved.env)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        bound = _unwrapped(self._factory)[1]
+        bound = unwrapped(self._factory)[1]
         if resuming:
             own = {key: own[key] for key in own if key in bound}
         if trained_defaults is None:  # an older run, whose function is not known if it had no name
@@ -345,16 +342,16 @@ class FactoryTarget(Target):
         }
 
     def own_defaults(self, env: Mapping[str, Any]) -> dict[str, str]:
-        function, bound = _unwrapped(self._factory)
-        name, parameters = getattr(function, "__qualname__", type(function).__name__), _signature(function).parameters
+        function, bound = unwrapped(self._factory)
+        name, parameters = getattr(function, "__qualname__", type(function).__name__), signature_of(function).parameters
         values = {
             key: [name, "default", each.default] for key, each in parameters.items() if each.default is not each.empty
         }
         values |= {key: [name, "bound", value] for key, value in bound.items()}
-        return {key: _digest(values[key]) for key in env if key in values}
+        return {key: digest(values[key]) for key in env if key in values}
 
     def rendering(self, mode: str) -> dict[str, Any]:
-        return {"render_mode": mode} if "render_mode" in _signature(self._factory).parameters else {}
+        return {"render_mode": mode} if "render_mode" in signature_of(self._factory).parameters else {}
 
 
 def resolve_target(target: object) -> Target:
@@ -418,38 +415,3 @@ def _mjcf_files(path: Path) -> list[Path]:
 
 def _holds_text(value: Any) -> bool:
     return any(map(_holds_text, value)) if isinstance(value, list) else isinstance(value, str | Mapping)
-
-
-def _unwrapped(factory: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """Return the function inside any number of `partial`s, and the arguments that they bind, by name."""
-    positional: tuple[Any, ...] = ()
-    keywords: dict[str, Any] = {}
-    while isinstance(factory, partial):
-        factory, positional, keywords = factory.func, factory.args + positional, factory.keywords | keywords
-    names = [name for name, each in _signature(factory).parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return factory, dict(zip(names, positional, strict=False)) | keywords
-
-
-def _digest(value: Any) -> str:
-    """Hash a value, which may be a secret. Objects' addresses are left out, so that every process gets the same."""
-    if isinstance(value, list | tuple):
-        text = json.dumps(list(map(_digest, value)))
-    else:
-        text = re.sub(r" at 0x[\da-fA-F]+", "", repr(sorted(map(repr, value)) if isinstance(value, Set) else value))
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:  # a compiled extension's class or function may have none
-        return inspect.signature(lambda **_: None)
-
-
-def _check_keywords(env: Mapping[str, Any], owner: str, *functions: Callable[..., Any]) -> None:
-    parameters = [parameter for function in functions for parameter in _signature(function).parameters.values()]
-    known = {f"env.{each.name}" for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
-    for key in (f"env.{name}" for name in env):
-        if key not in known:
-            hint = suggest(key, known - {"env.id"}) if known else "It takes no arguments."
-            raise ConfigError(f"Unknown key '{key}' for {owner}. {hint}") from None
