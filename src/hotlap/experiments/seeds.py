@@ -17,7 +17,7 @@ from hotlap.experiments.calls import Call, is_known, remember
 from hotlap.experiments.folders import Out, created
 from hotlap.experiments.jobs import RunJob, Score
 from hotlap.experiments.scheduling import Jobs, Scheduler, scheduling
-from hotlap.experiments.summaries import gist, resume_command, saying_how_to_continue, with_interval
+from hotlap.experiments.summaries import failure_of, gist, resume_command, saying_how_to_continue, with_interval
 from hotlap.settings import Integer, Settings, counted, validate
 from hotlap.store.creating import require_unused
 from hotlap.store.experiments import MAX_SEEDS, Seeds, require_no_links, runs_of_seeds, seed_folder
@@ -138,7 +138,7 @@ def _train(
             elif is_new and isinstance(event.error, ConfigError) and not scheduler.has_built_a_run:
                 raise event.error  # It is a mistake in the call, which every seed would meet.
             else:
-                errors[job.name] = event.error or RunError("It was stopped by a signal.")
+                errors[job.name] = failure_of(event)
                 display.say(f"{job.name} failed: {gist(errors[job.name])}")
     if values := [score.value for score in scores if score.value is not None]:
         display.say(f"Mean {_kind(scores)} of {len(values)} of {len(jobs)} seeds: {with_interval(values)}")

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hotlap.errors import HotlapError
+from hotlap.distributed.jobs import Ended
+from hotlap.errors import HotlapError, RunError
 from hotlap.evaluation.intervals import estimate_mean
 from hotlap.training.display import Display, short_number
 
@@ -23,6 +24,11 @@ def saying_how_to_continue(folder: Path, display: Display) -> Iterator[None]:
 
 def resume_command(folder: Path) -> str:
     return f"hotlap resume {shlex.quote(str(folder))}"
+
+
+def failure_of(end: Ended) -> HotlapError:
+    """Return why a run ended without a result."""
+    return end.error or RunError("It was stopped by a signal.")
 
 
 def gist(error: HotlapError) -> str:

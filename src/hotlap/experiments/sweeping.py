@@ -147,8 +147,12 @@ def resume_sweep(folder: Path, named: dict[str, Any], display: Display) -> Sweep
             )
         for key, value in leaves(named):
             if not callable(value):
-                raise ConfigError(f"A resumed sweep can't change '{key}'. It can change {', '.join(CHANGEABLE)}.")
+                raise _unchangeable(key)
         return _continue(folder, record, Call.recorded(record, folder, named), kept | own, display)
+
+
+def _unchangeable(key: str) -> ConfigError:
+    return ConfigError(f"A resumed sweep can't change '{key}'. It can change {', '.join(CHANGEABLE)}.")
 
 
 def _divided(target: object, space: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Call, Space, Tree]:
@@ -209,7 +213,7 @@ def _continue(folder: Path, record: Sweep, call: Call, own: Mapping[str, Any], d
     before, options = validate(SweepSettings, saved), validate(SweepSettings, saved | dict(own))
     for key in own.keys() - {*CHANGEABLE, "out"}:
         if getattr(options, key) != getattr(before, key):
-            raise ConfigError(f"A resumed sweep can't change '{key}'. It can change {', '.join(CHANGEABLE)}.")
+            raise _unchangeable(key)
     if options.trials < len(record.trials):
         raise ConfigError(f"trials={options.trials} is the sweep's total, and it has {len(record.trials)} already.")
     require_no_links(folder)

@@ -15,7 +15,7 @@ from hotlap.experiments.jobs import Advanced, RunJob
 from hotlap.experiments.scheduling import Scheduler
 from hotlap.experiments.search import Search, grid
 from hotlap.experiments.space import Space
-from hotlap.experiments.summaries import gist, resume_command, with_interval, written
+from hotlap.experiments.summaries import failure_of, gist, resume_command, with_interval, written
 from hotlap.ops.randomness import derive_seed
 from hotlap.store.experiments import Seeds, Sweep, Trial, finalist_folder, seed_folder, trial_folder
 from hotlap.store.folder import writing_to
@@ -74,7 +74,7 @@ class Rounds:
                 trial.scores += [event.result.value] * (EVALUATIONS - len(trial.scores))
             else:
                 trial.state = "failed"
-                errors.append(event.error or RunError("It was stopped by a signal."))
+                errors.append(failure_of(event))
             if trial.state != "running":
                 search.tell(number, trial)
                 self.display.say(f"{job.name} {_outcome(trial, errors)}  {written(trial.settings)}")
@@ -114,7 +114,7 @@ class Rounds:
         total, error = len(finalists) * len(seeds), None
         for job, event in self.scheduler.events(iter(jobs), Board(self.display, "runs", total - len(jobs), total)):
             if isinstance(event, Ended) and event.result is None:
-                error = event.error or RunError("It was stopped by a signal.")
+                error = failure_of(event)
                 self.display.say(f"{job.name} failed: {gist(error)}")
             elif isinstance(event, Ended):
                 scores, index = places[job]
