@@ -15,10 +15,10 @@ FAST_TIMESTEP, LONGEST_REFERENCE_TIMESTEP = 0.01, 0.005
 MAX_DAMPING_TIMES = 4
 
 
-def compile_physics(
+def with_physics(
     spec: mujoco.MjSpec, config: WalkConfig, physics: str, qpos: np.ndarray, soles: tuple[int, ...]
-) -> mujoco.MjModel:
-    """Compile the model. `reference` physics is `spec` as it stands, and `fast` takes long steps with a cheaper solver.
+) -> mujoco.MjSpec:
+    """Return a copy with that physics. `reference` is `spec` itself, and `fast` has long steps and a cheap solver.
 
     Stability is judged in the pose `qpos`. `soles` has the geom ids of the soles.
     """
@@ -42,7 +42,7 @@ def compile_physics(
         option.integrator = mjtIntegrator.mjINT_IMPLICITFAST
     for actuator in spec.actuators:  # A delay's buffer must last as long as it did.
         actuator.nsample = max(actuator.nsample, math.ceil(actuator.nsample * own_timestep / option.timestep - 1e-6))
-    return spec.compile()
+    return spec
 
 
 def _substeps(longest: float) -> int:

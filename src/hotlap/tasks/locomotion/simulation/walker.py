@@ -11,7 +11,7 @@ from hotlap.tasks.locomotion.robots.robot import FLOOR, USUAL_FRICTIONS, Joint, 
 from hotlap.tasks.locomotion.simulation.feet import find_feet, leg_movements
 from hotlap.tasks.locomotion.simulation.mjcf import MAX_LEAN, read_robot
 from hotlap.tasks.locomotion.simulation.model import describe
-from hotlap.tasks.locomotion.simulation.physics import compile_physics
+from hotlap.tasks.locomotion.simulation.physics import with_physics
 from hotlap.tasks.locomotion.simulation.scenery import expose_ground, in_robot, starting_height, surroundings
 from hotlap.tasks.locomotion.simulation.servos import UNLIMITED, Servos
 
@@ -47,7 +47,8 @@ class Walker:
         self.limits = self._target_limits(model)
         self.start = self._starting_pose(model, start.qpos)  # This is the same pose, where the file puts the robot.
         self.feet = find_feet(model, self.standing, config.feet)
-        self.leg_movements = leg_movements(model, self.standing, self.feet, config.step_height)
+        self.gait_hz, self.step_height, self.action_scale = config.gait_hz, config.step_height, config.action_scale
+        self.leg_movements = leg_movements(model, self.standing, self.feet, self.step_height)
         self.in_leg = self.leg_movements.any((0, 1))
         self.reach = np.array([joint.reach for joint in tuned]) if tuned else np.where(self.in_leg, 1.0, 0.3)
         self.pose_weights = np.array([joint.pose_weight for joint in tuned]) if tuned else np.where(self.in_leg, 0.3, 1)
@@ -66,8 +67,11 @@ class Walker:
             start.qpos[:2], start.qpos[3:] = self.start[:2], self.start[3:]
             self.start[2] = starting_height(model, start, self.feet.bodies, depths.max())
 
+    def physics_spec(self, physics: str) -> mujoco.MjSpec:
+        return with_physics(self.spec, self.config, physics, self.standing, self.feet.geoms)
+
     def model(self, physics: str) -> mujoco.MjModel:
-        model = compile_physics(self.spec, self.config, physics, self.standing, self.feet.geoms)
+        model = self.physics_spec(physics).compile()
         if self.has_scenery:
             expose_ground(model)
         return model
