@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hotlap.accel.accelerator import Accelerator
+from hotlap.accel.compiler import Compiler
 from hotlap.collect.actor import Actor
 from hotlap.collect.episodes import EpisodeTracker, Totals
 from hotlap.data.batch import Batch
@@ -62,6 +63,9 @@ class BaseCollector(ABC):
         self.finished = Totals(0, 0, 0)  # of the last rollout
         self.actor, self._noise_stream = Actor(policy, accel), RandomStream(seed, "actions", accel.device)
         self._between_rollouts, self._continues = True, False
+        # A simulator on the CPU stays there beside a learner on a GPU.
+        on_cpu = accel.device.type == "cpu" or accel.compile.mode == "off"
+        env.compile(accel.compile if on_cpu else Compiler("kernels"))
         self._latest = first_step = self._reset_env()  # subclasses keep this up to date
         policy.spec = policy.spec.model_copy(update={"masked": first_step.action_mask is not None})
         self._allocate()

@@ -11,6 +11,7 @@ from hotlap.algos.registry import config_class
 from hotlap.config.branching import branch_stage, find_origin, inherited_inputs
 from hotlap.config.changes import changed_keys
 from hotlap.config.idle import require_run_settings_used, require_task_settings_used
+from hotlap.config.imports import with_functions_named
 from hotlap.config.modules import Modules, algorithm_in, named_settings, shares_tuning, take_eval_env, take_modules
 from hotlap.config.overrides import SettingsFile, as_tree, merge, own_fields, yaml_path
 from hotlap.config.recorded import with_data_settled
@@ -20,7 +21,7 @@ from hotlap.config.targets import RecipeTarget, Target, resolve_target
 from hotlap.errors import ConfigError
 from hotlap.settings import validate
 from hotlap.store.folder import CONFIG, MARKER, RunFolder
-from hotlap.store.migration import FORMER_DEFAULTS
+from hotlap.store.migration import FORMER_DEFAULTS, migrate_settings
 
 # Every config.yaml has these keys, and a file that was written by hand has hardly ever all of them.
 ALWAYS_SAVED = {"seed", "env", "device", "precision", "compile", "threads", "learners", "cluster", "checkpoint_seconds"}
@@ -39,7 +40,7 @@ def configure(target: object, settings: Mapping[str, Any]) -> tuple[RunConfig, T
     if path := yaml_path(target):
         target = SettingsFile.read(path)
     if isinstance(target, SettingsFile):
-        file = merge(target)
+        file = migrate_settings(merge(target)) if _was_saved(path, target) else merge(target)
         target = file.pop("target")
     source = resolve_target(target)
     out = call.pop("out", file.pop("out", None))
@@ -84,6 +85,8 @@ def _configure_stage(
         given = merge(_declared_defaults(algorithm), given)
 
     values = merge(defaults, given, {"stage": name})
+    if isinstance(source, RecipeTarget) and "env" in values:
+        values["env"] = with_functions_named(values["env"])
     code, eval_env = take_modules(values), take_eval_env(values)
     values = merge(values, named_settings(code))
     if "imitate" in defaults and (values.get("init") or _checked_algo(values, algorithm).needs.teacher):
@@ -141,10 +144,19 @@ def _joined(stages: list[_Stage], source: Target) -> tuple[RunConfig, Target, Mo
     return config.with_changes(changes), source, replace(modules, earlier=by_name)
 
 
+def _was_saved(path: Path | None, file: Tree) -> bool:
+    """Tell whether a file is a run's config.yaml, or a copy of one."""
+    return _is_in_a_run(path) or file.keys() >= ALWAYS_SAVED
+
+
+def _is_in_a_run(path: Path | None) -> bool:
+    return path is not None and path.resolve().name == CONFIG and path.resolve().with_name(MARKER).is_file()
+
+
 def _recorded(path: Path | None, file: Tree, earlier: str | None) -> Tree:
     """Return what a file says of the last stage or an `earlier` one, as far as a run wrote it and the user did not."""
     written = file if earlier is None else _section(_section(file, "earlier"), earlier)
-    if path is not None and path.resolve().name == CONFIG and path.resolve().with_name(MARKER).is_file():
+    if _is_in_a_run(path):
         return written
     if not file.keys() >= ALWAYS_SAVED:
         return {}

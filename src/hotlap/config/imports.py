@@ -37,6 +37,28 @@ def import_named(name: str, kind: str) -> Callable[..., Any]:
     return found
 
 
+def function_name(function: Any) -> str:
+    """Return the name by which a function is kept in a run's settings. That of a script's own is `__main__:NAME`."""
+    if isinstance(function, str) and ":" in function:
+        return function
+    if not callable(function):
+        raise ValueError("expected a function, or its name as package.module:function")
+    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    if getattr(sys.modules.get(module), name, None) is not function:
+        raise ConfigError(
+            f"A run keeps a function by its name, and {function!r} has none that can be imported. Define it with `def` "
+            "at the top level of a module, and give any arguments as settings beside it."
+        )
+    return f"{module}:{name}"
+
+
+def with_functions_named(values: Any) -> Any:
+    """Return a tree of settings with the name of each function in its place."""
+    if isinstance(values, dict):
+        return {key: with_functions_named(value) for key, value in values.items()}
+    return function_name(values) if callable(values) else values
+
+
 def importable_name(code: Any) -> str | None:
     """Return the name by which another process can import this function or class, if there is one."""
     module, name = getattr(code, "__module__", "__main__"), getattr(code, "__qualname__", "")

@@ -5,11 +5,12 @@ from hotlap.config.run_config import RunConfig
 from hotlap.settings import validate
 from hotlap.store.files import written_atomically
 from hotlap.store.folder import CONFIG, RunFolder
+from hotlap.store.migration import migrate_settings
 
 
 def read_config(folder: RunFolder) -> RunConfig:
     """Read a run's config. This imports nothing, so the settings of a user's algorithm are left unchecked."""
-    return validate(RunConfig, read_yaml(folder.path / CONFIG))
+    return validate(RunConfig, migrate_settings(read_yaml(folder.path / CONFIG)))
 
 
 def write_config(folder: RunFolder, config: RunConfig) -> None:

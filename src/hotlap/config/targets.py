@@ -154,7 +154,8 @@ class RecipeTarget(Target):
         return merge(env, self.evaluation, as_tree(kept))
 
     def needing_trust(self, env: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {}  # the recipe's own config checks them
+        """The recipe's own config checks its settings, and says which of them name code."""
+        return getattr(validate(self.env_config, env, "env."), "naming_code", dict)()
 
     def input_files(self, env: Mapping[str, Any]) -> Mapping[str, list[Path]]:
         return getattr(validate(self.env_config, env, "env."), "input_files", dict)()

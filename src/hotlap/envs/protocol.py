@@ -1,7 +1,7 @@
 """The one environment protocol: a batch of slots, each holding one agent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -95,6 +95,12 @@ class Env(ABC):
         """Apply an action [slots, ...] in every slot, and restart the episodes that end.
 
         The action is finite, scaled and clipped. It is on the policy's device, which is the CPU in evaluation.
+        """
+
+    def compile(self, compiler: Callable[..., Any]) -> None:  # noqa: B027
+        """Take the chance to compile parts of `step`, which work on the CPU. A run calls this before `reset`.
+
+        `compiler(function, name)` returns that function, compiled as `Accelerator.compile` does if the run compiles.
         """
 
     def state_dict(self) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ Each function turns what an older release saved into what today's would have sav
 | 4 | Inputs, an id, atoms that stretch, the global generators, and an algorithm's state by the names of its parts |
 """
 
+import copy
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -30,9 +31,25 @@ FORMAT = 4
 # Formats 1 to 3 wrote these defaults, which are now null, into config.yaml even where they had no effect.
 FORMER_DEFAULTS = {"algo": {"value_range": 20.0}, "env": {"randomize": {"friction": [0.5, 1.2]}}}
 
+# The walking tasks of those formats were as these settings make today's. Format 1 had none of them.
+WALKING_RECIPES = ("go1-walk", "go2-walk", "g1-walk", "g1-walk-gpu")
+FORMER_WALKING = {"noise": 0.0, "latency": [0.0, 0.0], "observe_velocity": True, "observe_state": False}
+FORMER_WALKING |= {"history": 1, "sensor_delay": [0.0, 0.0], "clock_stops": True}
+FORMER_RANDOMIZATION = {"center_of_mass": 0.0, "joint_zeros": 0.0}
+
 HEAD_AND_CRITIC = {"value": ("stochastic", "value"), "soft": ("squashed", "twin"), "q": ("action_values", "none")}
 PPO_KEYS = {"optimizer", "shuffles", "running_return", "updates"}
 REWARD_PEAKS = 8  # the number of reward sizes that PPO remembers in format 4
+
+
+def migrate_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's config.yaml, with the values that it had for settings that didn't exist yet."""
+    env = values.get("env")
+    if values.get("target") not in WALKING_RECIPES or not isinstance(env, dict) or "history" in env:
+        return values
+    if isinstance(randomize := env.get("randomize", {}), dict):
+        env = env | {"randomize": FORMER_RANDOMIZATION | randomize}
+    return values | {"env": copy.deepcopy(FORMER_WALKING) | env}
 
 
 def migrate_manifest(manifest: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,23 @@
-"""The `env.*` settings of a walking task."""
+"""The `env.*` settings of the tasks of legged robots."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from hotlap.errors import ConfigError
 from hotlap.settings import File, Fraction, Listed, NonNegative, OneOrTwo, Ordered, Positive, Real, Settings
 from hotlap.tasks.locomotion.robots.robot import USUAL_FRICTIONS
+from hotlap.tasks.locomotion.terms.settings import (
+    Frames,
+    Observation,
+    Randomizer,
+    Reward,
+    Termination,
+    TermName,
+    WithOwnTerms,
+)
+from hotlap.tasks.locomotion.terrain.config import ScanConfig, TerrainConfig
 
 CONTROL_SECONDS = 0.02
 SHORTEST_TIMESTEP = 0.001  # A short env.latency may cut the physics step down to this.
@@ -33,8 +44,11 @@ class Commands(Settings):
     """The share of commands that are zero."""
 
 
-class Randomization(Settings):
+class Randomization(WithOwnTerms):
     """Domain randomisation: each slot's robot is drawn uniformly from these ranges, and is pushed now and then."""
+
+    key: ClassVar[str] = "env.randomize"
+    __pydantic_extra__: dict[TermName, Randomizer]
 
     enabled: bool = True
     """Give each robot its own values from these ranges, and push it."""
@@ -46,14 +60,32 @@ class Randomization(Settings):
     """The range of a factor on the servos' stiffness."""
     kd: PositiveRange = (0.5, 1.5)
     """The range of a factor on the servos' damping."""
+    center_of_mass: Annotated[NonNegative, Field(le=1)] = 0.02
+    """The largest shift of the base's centre of mass along each axis, in metres."""
+    joint_zeros: Annotated[NonNegative, Field(le=1)] = 0.02
+    """The largest error in the zero of each joint's encoder, in radians."""
     push_speed: Annotated[Speed, Field(ge=0)] = 0.5
     """The largest kick along each horizontal axis, in m/s."""
     push_seconds: Positive = 5.0
     """The mean time between two kicks."""
 
 
-class RewardWeights(Settings):
-    """The weights of the reward's terms. Each has a function of the same name in rewards.py."""
+class Rewards(WithOwnTerms):
+    """The weights of the reward terms that suit any task, each of which has a function of the same name."""
+
+    key: ClassVar[str] = "env.rewards"
+    __pydantic_extra__: dict[TermName, Reward]
+
+    torque: Real = 0.0
+    """The sum of the servos' squared torques."""
+    power: Real = 0.0
+    """The sum of the joints' absolute torque times speed, in watts."""
+    joint_limits: Real = 0.0
+    """The radians by which joints are in the outer twentieth of their ranges, summed."""
+
+
+class RewardWeights(Rewards):
+    """The weights of a walking task's reward terms."""
 
     track_velocity: Real = 2.0
     """The mean of exp(-e²/0.4) and exp(-e²/0.05), for the planar velocity's error e."""
@@ -85,8 +117,8 @@ class RewardWeights(Settings):
     """A constant 1 at every step."""
 
 
-class WalkConfig(Settings):
-    """The `env.*` settings of the walking recipes."""
+class LeggedConfig(Settings):
+    """The `env.*` settings that all tasks of legged robots share."""
 
     physics: Literal["fast", "reference"] = "fast"
     """`fast` takes long steps with a cheap solver, for training. `reference` has the published model's settings."""
@@ -96,22 +128,22 @@ class WalkConfig(Settings):
     """Cut each robot's first episode short at random, so that they don't all end together."""
     action_scale: Positive = 0.4
     """Radians of joint target per unit of raw action."""
-    gait_hz: Positive = 2.5
-    """The rate of the steps that the `gait` and `stride` rewards ask for."""
-    step_height: Positive = 0.06
-    """The height of the steps that the `gait` and `stride` rewards ask for, in metres."""
-    commands: Commands = Commands()
     randomize: Randomization = Randomization()
-    rewards: RewardWeights = RewardWeights()
-    observe_errors: bool = False
-    """Add to `privileged` the errors in velocity (2), yaw rate (1) and `stride` (each leg joint)."""
-    # The next three prepare a policy for real hardware.
-    noise: Annotated[NonNegative, Field(le=100)] = 0.0
+    rewards: Rewards = Rewards()
+    observations: dict[TermName, Observation | None] = Field(default_factory=dict)
+    """Observation [terms](terms.md) by name: your own, changes to built-in ones, or `null` to remove one."""
+    terminations: dict[TermName, Termination | None] = Field(default_factory=dict)
+    """Termination terms, likewise."""
+    history: Frames = 3
+    """How many frames of its sensors and its actions the actor sees."""
+    noise: Annotated[NonNegative, Field(le=100)] = 1.0
     """A factor on the actor's uniform sensor noise."""
-    latency: Annotated[tuple[Delay, Delay], Listed, OneOrTwo, Ordered] = (0.0, 0.0)
+    latency: Annotated[tuple[Delay, Delay], Listed, OneOrTwo, Ordered] = (0.0, 0.02)
     """Seconds before an action takes effect. A range is drawn from in each episode, and rounded to physics steps."""
-    observe_velocity: bool = True
-    """Whether the actor observes the base's velocity. If not, it moves to the end of `privileged`."""
+    sensor_delay: Annotated[tuple[Delay, Delay], Listed, OneOrTwo, Ordered] = (0.0, 0.01)
+    """Seconds before the actor sees what its sensors measure. A range is drawn from in each episode."""
+    observe_state: bool = True
+    """Give the group `state`, which has the actor's terms as they are now, with no noise, delay or history."""
     # The rest describe another robot.
     model: File | None = None
     """Your own robot, as an MJCF file."""
@@ -119,60 +151,119 @@ class WalkConfig(Settings):
     """The standing pose, in radians and the actions' order. This and the next three also change a built-in robot."""
     feet: Annotated[tuple[str, ...], Listed] | None = None
     """The bodies that are feet."""
-    kp: Positive | None = None
-    """The stiffness of every joint's servo."""
-    kd: NonNegative | None = None
-    """Every servo's damping. It also replaces a file's joint damping where that stands in for `kv`."""
+    kp: Positive | Annotated[tuple[Positive, ...], Listed] | dict[str, Positive] | None = None
+    """The servos' stiffness: one number, a list in the actions' order, or numbers by joints' names or patterns."""
+    kd: NonNegative | Annotated[tuple[NonNegative, ...], Listed] | dict[str, NonNegative] | None = None
+    """Their damping, likewise. It also replaces a file's joint damping where that stands in for `kv`."""
+
+    @field_validator("observations")
+    @classmethod
+    def _in_groups_that_are_read(cls, terms: dict[str, Observation | None]) -> dict[str, Observation | None]:
+        for name, term in terms.items():
+            if term and term.group not in (None, "actor", "privileged"):
+                raise ConfigError(f"env.observations.{name}.group must be actor or privileged, not {term.group!r}.")
+        return terms
 
     def idle(self) -> dict[str, str]:
         """Map each key that has no effect to the reason, which completes "KEY has no effect, as ...".
 
         A value that asks for nothing, such as no pushes where randomisation is off, is not among them.
         """
-        commands, randomize, rewards = self.commands, self.randomize, self.rewards
-        ranges = {f"commands.{axis}": getattr(commands, axis) for axis in ("forward", "sideways", "yaw")}
-        moving = [key for key, bounds in ranges.items() if any(bounds)]
-        neutral = {"friction": None, "push_speed": 0, "enabled": False}
+        randomize = self.randomize
+        neutral = {"friction": None, "enabled": False} | dict.fromkeys(
+            ("push_speed", "center_of_mass", "joint_zeros"), 0
+        )
         varied = [f"randomize.{key}" for key, value in randomize if value != neutral.get(key, (1, 1))]
-        one_command = commands.standing == 0 and all(low == high for low, high in ranges.values())
-        stands = commands.standing == 1 or not moving
-        rules = [
-            (commands.standing == 1, moving, "env.commands.standing=1 makes every command zero"),
-            (not moving and 0 < commands.standing < 1, ["commands.standing"], "every command is zero anyway"),
-            (commands.seconds and (stands or one_command), ["commands.seconds"], "there is only one command"),
-            (stands, ["gait_hz", "step_height"], "every command is to stand still"),
-            (
-                not (rewards.gait or rewards.stride or self.observe_errors),
-                ["step_height"],
-                "env.rewards.gait and env.rewards.stride are 0",
-            ),
+        return _reasons(
             (not randomize.push_speed, ["randomize.push_seconds"], "env.randomize.push_speed is 0"),
             (self.kd == 0 and randomize.kd != (1, 1), ["randomize.kd"], "env.kd is 0"),
             (not randomize.enabled, varied, "it needs env.randomize.enabled=true"),
             (0 < self.latency[1] <= SHORTEST_TIMESTEP / 2, ["latency"], "it is shorter than any physics step"),
             (
-                all(weight <= 0 for _, weight in rewards),
-                [f"rewards.{name}" for name, _ in rewards],
+                all(getattr(term, "weight", term) <= 0 for _, term in self.rewards),
+                [f"rewards.{name}" for name, _ in self.rewards],
                 "the reward is floored at zero, and no weight in env.rewards is positive",
             ),
-        ]
-        return {key: reason for applies, keys, reason in rules if applies for key in keys}
+        )
 
     def kept_in_evaluation(self) -> dict[str, Any]:
         """Return the settings that outrank the recipe's `evaluation`, which would otherwise test another task.
 
-        Those are any change to how commands are drawn, and randomisation that leaves out the robot as it is described.
+        That is randomisation that leaves out the robot as it is described.
         """
         randomize, friction = self.randomize, self.randomize.friction or USUAL_FRICTIONS
         covers = all(low <= 1 <= high for low, high in (randomize.base_mass, randomize.kp, randomize.kd))
         covers &= friction[0] <= USUAL_FRICTIONS[0] and friction[1] >= USUAL_FRICTIONS[1]
-        return {
-            "commands": self.commands.model_dump(include={"seconds", "standing"}, exclude_defaults=True),
-            "randomize": {} if covers else {"enabled": randomize.enabled},
-        }
+        return {"randomize": {} if covers else {"enabled": randomize.enabled}}
 
     def input_files(self) -> dict[str, list[Path]]:
         """Map each key that names a file to all the files that are read through it, with the named one first."""
         from hotlap.tasks.locomotion.simulation.files import robot_files
 
         return {"model": robot_files(Path(self.model))} if self.model else {}
+
+    def naming_code(self) -> dict[str, Any]:
+        """Return the terms that name a function, with its arguments. Anyone may have written those of a stored run."""
+        sections = {"rewards": self.rewards.own, "randomize": self.randomize.own}
+        sections |= {"observations": self.observations, "terminations": self.terminations}
+        named = {
+            key: {
+                name: {"function": term.function, **(term.model_extra or {})}
+                for name, term in terms.items()
+                if term and term.function
+            }
+            for key, terms in sections.items()
+        }
+        return {key: terms for key, terms in named.items() if terms}
+
+
+class WalkConfig(LeggedConfig):
+    """The `env.*` settings of the walking recipes."""
+
+    gait_hz: Positive = 2.5
+    """The rate of the steps that the `gait` and `stride` rewards ask for."""
+    step_height: Positive = 0.06
+    """The height of the steps that the `gait` and `stride` rewards ask for, in metres."""
+    commands: Commands = Commands()
+    rewards: RewardWeights = RewardWeights()
+    terrain: TerrainConfig = TerrainConfig()
+    scan: ScanConfig = ScanConfig()
+    observe_errors: bool = False
+    """Add to `privileged` the errors in velocity (2), yaw rate (1) and `stride` (each leg joint)."""
+    observe_velocity: bool = False
+    """Whether the actor observes the base's velocity, which no real robot measures. If not, it ends `privileged`."""
+    clock_stops: bool = False
+    """Whether the gait clock reads zero while the command is to stand still."""
+
+    def idle(self) -> dict[str, str]:
+        commands, rewards = self.commands, self.rewards
+        ranges = {f"commands.{axis}": getattr(commands, axis) for axis in ("forward", "sideways", "yaw")}
+        moving = [key for key, bounds in ranges.items() if any(bounds)]
+        one_command = commands.standing == 0 and all(low == high for low, high in ranges.values())
+        stands = commands.standing == 1 or not moving
+        own = _reasons(
+            (commands.standing == 1, moving, "env.commands.standing=1 makes every command zero"),
+            (not moving and 0 < commands.standing < 1, ["commands.standing"], "every command is zero anyway"),
+            (commands.seconds and (stands or one_command), ["commands.seconds"], "there is only one command"),
+            (stands, ["step_height", *["gait_hz"] * self.clock_stops], "every command is to stand still"),
+            (
+                not (rewards.gait or rewards.stride or self.observe_errors or self.naming_code()),
+                ["step_height"],
+                "env.rewards.gait and env.rewards.stride are 0",
+            ),
+        )
+        for name in ("terrain", "scan"):
+            own |= {f"{name}.{key}": reason for key, reason in getattr(self, name).idle().items()}
+        return own | super().idle()
+
+    def input_files(self) -> dict[str, list[Path]]:
+        return super().input_files() | {f"terrain.{key}": files for key, files in self.terrain.input_files().items()}
+
+    def kept_in_evaluation(self) -> dict[str, Any]:
+        """Any change to how commands are drawn is kept too."""
+        commands = self.commands.model_dump(include={"seconds", "standing"}, exclude_defaults=True)
+        return {"commands": commands} | super().kept_in_evaluation()
+
+
+def _reasons(*rules: tuple[object, list[str], str]) -> dict[str, str]:
+    return {key: reason for applies, keys, reason in rules if applies for key in keys}

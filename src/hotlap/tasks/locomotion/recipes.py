@@ -13,6 +13,7 @@ from hotlap.tasks.locomotion.robots.g1 import G1
 from hotlap.tasks.locomotion.robots.go1 import GO1
 from hotlap.tasks.locomotion.robots.go2 import GO2
 from hotlap.tasks.locomotion.robots.robot import Robot
+from hotlap.tasks.locomotion.terrain.config import EVALUATION
 
 
 def make_walk_env(robot: Robot, config: WalkConfig, slots: int) -> Env:
@@ -41,6 +42,7 @@ PPO = {
         "activation": "elu",
         "layer_norm": False,
         "actor_groups": ("actor",),
+        "critic_groups": ("state", "privileged"),
         "initial_std": 0.7,
     },
 }
@@ -78,6 +80,7 @@ FASTSAC = {
         "activation": "silu",
         "layer_norm": True,
         "actor_groups": ("actor",),
+        "critic_groups": ("state", "privileged"),
         "initial_std": 0.5,
     },
 }
@@ -147,6 +150,7 @@ def _recipe(description: str, robot: Robot, settings: Mapping[str, Any], alterna
             "stagger": False,
             "commands": {"seconds": None, "standing": 0.0},
             "randomize": {"enabled": False},
+            "terrain": EVALUATION,
         },
     )
 
