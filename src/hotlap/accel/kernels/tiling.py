@@ -5,7 +5,7 @@ other. So a loss that mixes its rows, say by their mean, takes more phases, and 
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ VECTOR_TILE = 1024
 STEPS_PER_THREAD = (
     40_000  # With fewer steps, each an operation on one vector, to do, a thread costs more than it saves.
 )
+LONG_CHAIN = 64  # This many statements repay turning their inputs into tiles, and their results back.
 MOST_BATCHES = 32  # A batched product is a call for each matrix, and beyond this a plain loop.
 
 
@@ -48,7 +49,8 @@ class Phase:
 
 
 def into_phases(statements: list[Statement], machine: Machine) -> list[Phase]:
-    rows_of = _rows_of_products(statements, machine)
+    has_products = any(statement.product for statement in statements)
+    rows_of = (_rows_of_products if has_products else _leading_rows)(statements, machine)
     statements = [each for statement in statements for each in _summed_by_share(statement, rows_of, machine)]
     vectors: dict[int, Rows] = {}
     for statement in statements:
@@ -109,6 +111,22 @@ def _rows_of_products(statements: list[Statement], machine: Machine) -> dict[Sta
         rows = _divided(count, TILE, steps, machine)
         for statement, axis in group:
             _take_rows(statement, axis, rows, rows_of)
+    return rows_of
+
+
+def _leading_rows(statements: list[Statement], machine: Machine) -> dict[Statement, Rows]:
+    """Cut a step with no products along its first axis, if it is a long chain of work on the same narrow rows.
+
+    A simulator's step is one. Its tensors are a few numbers wide, and would fill no vector in their own layout.
+    """
+    lengths = Counter(statement.shape[0] for statement in statements if statement.shape)
+    rows_of: dict[Statement, Rows] = {}
+    for count, uses in lengths.most_common(1):
+        if count >= FEWEST_ROWS and uses >= max(LONG_CHAIN, len(statements) / 2):
+            members = [statement for statement in statements if statement.shape[:1] == (count,)]
+            rows = _divided(count, TILE, sum(each.size for each in members) // machine.lanes, machine)
+            for statement in members:
+                _take_rows(statement, 0, rows, rows_of)
     return rows_of
 
 

@@ -25,7 +25,7 @@ from hotlap.tasks.locomotion.simulation.walker import Walker
 from hotlap.tasks.locomotion.state import State
 from hotlap.tasks.locomotion.terms import rewards
 from hotlap.tasks.locomotion.terms.composing import Terms
-from hotlap.tasks.locomotion.terms.sensors import ACTOR
+from hotlap.tasks.locomotion.terms.sensors import ACTOR, slots_together
 from hotlap.tasks.locomotion.terms.settings import Observation, Termination
 from hotlap.tasks.locomotion.terms.terminations import FALLS
 
@@ -84,7 +84,7 @@ class LeggedEnv(Env):
 
     @abstractmethod
     def _start(self, state: Any, noise: Noise) -> Named:
-        """Return `qpos`, `qvel` and entries of `memory` for a new episode in every slot. Those that restart use them."""
+        """Return `qpos`, `qvel` and entries of `memory` for a new episode in every slot, for those that restart."""
 
     def _advance(self, state: Any) -> Named:
         """Return the entries of `memory` that change with time, after the physics and before the terms."""
@@ -145,7 +145,7 @@ class LeggedEnv(Env):
             "kick": (6,),
         }
         counts = {name: torch.zeros(slots, dtype=torch.int64) for name in ("age", "limit")}
-        floats = {name: torch.zeros(slots, *shape) for name, shape in shapes.items()}
+        floats = {name: slots_together(slots, *shape) for name, shape in shapes.items()}
         return floats | counts | {"first": torch.ones(slots, dtype=torch.bool)}
 
     def _noise_streams(self) -> dict[str, NoiseStream]:

@@ -20,7 +20,11 @@ def make_walk_env(robot: Robot, config: WalkConfig, slots: int) -> Env:
     require_extra("robots", "mujoco", "mjbatch")
     from hotlap.tasks.locomotion.walk import WalkEnv
 
-    return WalkEnv(robot, config, slots)
+    if config.terrain.is_flat and not config.scan.enabled:
+        return WalkEnv(robot, config, slots)
+    from hotlap.tasks.locomotion.terrain.env import RoughEnv
+
+    return RoughEnv(robot, config, slots)
 
 
 PPO = {

@@ -96,7 +96,7 @@ def stepping_pose(state: WalkState) -> Tensor:
     seconds = -state.foot_angles.cos() / (4 * robot.gait_hz)  # [slots, feet]
     lift = robot.step_height * state.foot_angles.sin().relu()
     moves = torch.stack([(forward - yaw * y) * seconds, (sideways + yaw * x) * seconds, lift, yaw * seconds], -1)
-    return moves.flatten(1) @ robot.leg_movements.flatten(0, 1) * state.walking[:, None]
+    return (moves[..., None] * robot.leg_movements).sum((1, 2)) * state.walking[:, None]
 
 
 def foot_tilt(state: State) -> Tensor:

@@ -17,6 +17,11 @@ ACTOR, STATE = "actor", "state"
 Named = dict[str, Tensor]
 
 
+def slots_together(slots: int, *shape: int) -> Tensor:
+    """Return zeros [slots, *shape] whose slots lie side by side in memory, as a compiled step's vectors take them."""
+    return torch.zeros(*shape, slots).movedim(-1, 0)
+
+
 class Sensors:
     """Computes the observation groups. The frames of a term lie side by side within its group, oldest first.
 
@@ -52,12 +57,12 @@ class Sensors:
         self._periods = math.ceil(config.sensor_delay[1] / CONTROL_SECONDS - 1e-6)  # The delay reaches this far back.
 
     def memory(self, slots: int) -> Named:
-        """Return the past that observing needs: a term's true values and its older frames, each [slots, steps, size]."""
+        """Return the past that observing needs: terms' true values and older frames, each [slots, steps, size]."""
         memory = {}
         for name, term in self.terms.items():
             older = self.frames[term.group or ACTOR][name] - 1
             for kind, steps in (("true", self._periods * bool(term.sensor)), ("seen", older)):
-                memory |= {f"{kind}/{name}": torch.zeros(slots, steps, self.widths[name])} if steps else {}
+                memory |= {f"{kind}/{name}": slots_together(slots, steps, self.widths[name])} if steps else {}
         return memory
 
     def observe(self, state: State, memory: Mapping[str, Tensor], noise: Noise) -> tuple[Named, Named]:

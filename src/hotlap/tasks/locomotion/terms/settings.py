@@ -76,7 +76,7 @@ class Observation(Term):
     history: Frames | None = None
     """How many frames of it the actor sees. By default that is `env.history`."""
     mirror: Literal["joints", "legs", "feet", "clock"] | Annotated[tuple[Literal[-1, 1], ...], Listed] | None = None
-    """How it changes when left and right are swapped, for `algo.symmetry`: a sign for each number, `joints` or `feet`."""
+    """How it looks in a mirror, for `algo.symmetry`: a sign for each of its numbers, `joints` or `feet`."""
 
 
 class Termination(Term):
@@ -86,8 +86,8 @@ class Termination(Term):
 class Randomizer(Term):
     """A randomisation term, whose function takes `(model, noise)`, and returns the parameters that it changes.
 
-    With `seconds`, it is a disturbance instead. That takes `(state, noise)`, and returns a kick [slots, 6] to add to the
-    base's velocity: three linear in the world's frame, and three angular in the base's.
+    With `seconds`, it is a disturbance instead. That takes `(state, noise)`, and returns a kick [slots, 6] to add to
+    the base's velocity: three linear in the world's frame, and three angular in the base's.
     """
 
     seconds: Positive | None = None
