@@ -3,6 +3,7 @@
 import itertools
 from abc import ABCMeta, abstractmethod
 from collections.abc import Iterable, Mapping, Set
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +15,7 @@ from hotlap.algos.parts.adam import Adam
 from hotlap.algos.parts.added import AddedModules
 from hotlap.algos.parts.state import Parts
 from hotlap.algos.parts.update import Update
-from hotlap.algos.schedule import Schedule
+from hotlap.algos.schedule import schedules_in, with_values
 from hotlap.data.batch import Batch
 from hotlap.data.replay import Replay
 from hotlap.distributed.group import SINGLE_LEARNER
@@ -61,13 +62,13 @@ class Algorithm(metaclass=_FinishedAfterInit):
         self.policy, self.accel, self._policy_keys = policy, accel, set(policy.state_dict())
         self.steps_taken, self.run_progress = 0, 0.0
         self._only_preloaded = config.needs.offline and config.needs.replay_rows > 0
-        self._schedules = {name: value for name, value in config if isinstance(value, Schedule)}
+        self._schedules = schedules_in(config)
         current: dict[str, Any] = {
             name: torch.tensor(schedule.start, device=accel.device) for name, schedule in self._schedules.items()
         }
         if rate := self._schedules.get("lr"):
             current["lr"] = max(rate.start, rate.end)
-        self.config = config.model_copy(update=current) if current else config
+        self.config = with_values(config, current)
 
     @abstractmethod
     def observe(self, batch: Batch) -> None:
@@ -224,7 +225,7 @@ class Algorithm(metaclass=_FinishedAfterInit):
         self.run_progress = progress
         values = {name: schedule.at(progress) for name, schedule in self._schedules.items()}
         for name in values.keys() - {"lr"}:
-            getattr(self.config, name).fill_(values[name])
+            attrgetter(name)(self.config).fill_(values[name])
         if "lr" in values or self.config.schedule in DECAYS:
             share = values["lr"] / (self.config.lr or 1) if "lr" in values else DECAYS[self.config.schedule](progress)
             for optimizer in set(self._all_optimizers.values()):

@@ -67,6 +67,7 @@ class BC(PPO):
     """Fits the policy to the labels, with PPO's epochs, minibatches and critic."""
 
     Config = BCConfig
+    _action_columns = ("label",)
 
     def __init__(
         self, policy: Policy, config: BCConfig, accel: Accelerator, seed: int, teacher: Teacher | None = None

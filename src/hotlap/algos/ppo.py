@@ -14,6 +14,7 @@ from hotlap.algos.parts.estimator import Outcomes
 from hotlap.algos.parts.frozen import FrozenPolicy
 from hotlap.algos.parts.muon import Muon
 from hotlap.algos.parts.samplers import FilteredSampler, RefreshingSampler
+from hotlap.algos.parts.symmetry import Symmetry
 from hotlap.algos.parts.update import Update
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.data.batch import Batch
@@ -33,6 +34,7 @@ OWN_METRICS = [
     "kl",
     "clip_fraction",
     "anchor_kl",
+    "mirror_loss",
     "explained_variance",
     "filter_threshold",
     "kept_share",
@@ -75,6 +77,8 @@ class PPO(OnPolicy):
 
     Config: ClassVar[type[PPOConfig]] = PPOConfig
     config: PPOConfig
+    _action_columns: ClassVar[tuple[str, ...]] = ("anchor",)  # A mirror changes these, as it does the head's outputs.
+    _symmetry: Symmetry | None = None
 
     def __init__(self, policy: Policy, config: PPOConfig, accel: Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
@@ -83,6 +87,10 @@ class PPO(OnPolicy):
         elif config.priority or config.vtrace:
             self._sampler = RefreshingSampler(config, self._layout, accel, seed)
         self._anchor = FrozenPolicy.copy_of(policy, accel) if config.anchor else None
+        if config.symmetry.is_on:
+            self._symmetry = Symmetry(config.symmetry, policy, accel.device, self._action_columns)
+            self._estimator.observe = self._symmetry.observe
+            self._layout = self._layout._replace(max_inputs=accel.max_inputs // 2)  # Each row is run twice.
         adapt_rate = self._adapt_rate if self.config.schedule == "adaptive" else None
         self._gradient_step = Update(self._row_losses, _optimizer(policy, self.config), accel, before=adapt_rate)
 
@@ -125,6 +133,21 @@ class PPO(OnPolicy):
 
     def _row_losses(self, rows: Rows) -> tuple[Tensor, Named]:
         """Run the policy on a minibatch, hand the result to the objective, and measure how far the policy has moved."""
+        minibatch, log_ratio = self._evaluate(rows)
+        loss, metrics = self._objective(minibatch)
+        if self._symmetry is not None:
+            mirrored, _ = self._evaluate(self._symmetry.mirrored(rows))
+            if self.config.symmetry.augment:
+                loss = (loss + self._objective(mirrored)[0]) / 2
+            metrics["mirror_loss"] = self._symmetry.mirror_loss(minibatch.parameters, mirrored.parameters)
+            loss = loss + self.config.symmetry.loss_coef * metrics["mirror_loss"]
+        with torch.no_grad():
+            self._sampler.record(rows.index, rows.used, minibatch.value.detach(), minibatch.ratio.detach())
+            clipped = ((minibatch.ratio - 1).abs() > self.config.clip).float()
+            return loss, metrics | {"kl": sampled_kl(log_ratio), "clip_fraction": clipped}
+
+    def _evaluate(self, rows: Rows) -> tuple[Minibatch, Tensor]:
+        """Return what the policy now makes of the rows, and the log [n] of their probability ratios."""
         head, old = self.policy.head, rows.columns
         parameters, value, _ = self.policy.forward_with_value(rows.obs, mask=rows.mask, **rows.memory)
         log_prob = head.log_prob(parameters, rows.action)
@@ -135,11 +158,7 @@ class PPO(OnPolicy):
             parameters=parameters, log_prob=log_prob, ratio=log_ratio.exp(), entropy=head.entropy(parameters),
             value=value, columns=old,
         )  # fmt: skip
-        loss, metrics = self._objective(minibatch)
-        with torch.no_grad():
-            self._sampler.record(rows.index, rows.used, value.detach(), minibatch.ratio.detach())
-            clipped = ((minibatch.ratio - 1).abs() > self.config.clip).float()
-            return loss, metrics | {"kl": sampled_kl(log_ratio), "clip_fraction": clipped}
+        return minibatch, log_ratio
 
     def _objective(self, rows: Minibatch) -> tuple[Tensor, Named]:
         """Return `loss`, plus the pull towards the policy that the run started from if it has an anchor."""

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from hotlap.algos.config import Needs
+from hotlap.algos.extensions import SymmetryConfig
 from hotlap.algos.on_policy import OnPolicyConfig
 from hotlap.algos.schedule import Schedule, ScheduledNonNegative, ScheduledPositive
 from hotlap.errors import ConfigError
@@ -61,6 +62,8 @@ class PPOConfig(OnPolicyConfig):
     normalize_advantage: bool = False
     """Standardise advantages over each rollout. Once a task is nearly solved, that scales noise up to the size of
     the rare failures that still need learning from."""
+    symmetry: SymmetryConfig = Field(default_factory=SymmetryConfig)
+    """Learning from the environment's mirror symmetry."""
 
     search_space: ClassVar[Mapping[str, Any]] = {
         **OnPolicyConfig.search_space,
@@ -92,6 +95,7 @@ class PPOConfig(OnPolicyConfig):
         idle = super().idle(policy, start) | idle_unless(
             self.optimizer != "adam" or self.weight_decay == 0, "weight_decay", "it needs algo.optimizer=adamw or muon"
         )
+        idle |= self.symmetry.idle()
         for key, kind in ONLY_FOR.items():
             idle |= idle_unless(self.granularity == kind, key, f"it needs algo.granularity={kind}")
         if self.name not in ("ppo", "bc"):  # a user's own algorithm may read the others for purposes of its own

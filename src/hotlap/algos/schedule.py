@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, ValidationInfo, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError, ValidationInfo, model_validator
 
 from hotlap.errors import ConfigError
 from hotlap.ops.schedules import DECAYS
@@ -37,11 +37,11 @@ class Schedule(Settings):
         return self.end + (self.start - self.end) * DECAYS[self.shape](share)
 
 
-def scheduled(number: Any) -> Any:
-    """Return the type of a setting that is such a number, or a schedule between two such numbers."""
+def scheduled(number: Any, section: str = "algo") -> Any:
+    """Return the type of a setting in `section` that is such a number, or a schedule between two such numbers."""
 
     def check(value: Any, info: ValidationInfo) -> Any:
-        key = f"algo.{info.field_name}"
+        key = f"{section}.{info.field_name}"
         if callable(value):
             raise ConfigError(f"{key} can't be a function, which a run couldn't save. Give hotlap.Schedule(...).")
         if isinstance(value, Mapping):
@@ -54,6 +54,27 @@ def scheduled(number: Any) -> Any:
         return value
 
     return Annotated[number | Schedule, BeforeValidator(check)]
+
+
+def schedules_in(settings: BaseModel) -> dict[str, Schedule]:
+    """Return the settings that are schedules, by their dotted keys."""
+    found = {}
+    for name, value in settings:
+        if isinstance(value, Schedule):
+            found[name] = value
+        elif isinstance(value, BaseModel):
+            found |= {f"{name}.{key}": each for key, each in schedules_in(value).items()}
+    return found
+
+
+def with_values(settings: Any, values: Mapping[str, Any]) -> Any:
+    """Return the settings with these values under their dotted keys, unchecked."""
+    for key, value in values.items():
+        name, _, rest = key.partition(".")
+        settings = settings.model_copy(
+            update={name: with_values(getattr(settings, name), {rest: value}) if rest else value}
+        )
+    return settings
 
 
 if TYPE_CHECKING:  # An algorithm's `config` has a tensor in place of each schedule, so no one type would be true.

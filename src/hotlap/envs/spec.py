@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from pydantic import Field, JsonValue, field_validator, model_validator
 
+from hotlap.envs.mirror import Mirror
 from hotlap.errors import ConfigError
 from hotlap.settings import Count, Settings
 
@@ -165,6 +166,10 @@ class Spec(Settings):
     """Whether evaluation counts each agent's episode as one, instead of each environment's."""
     deployment: dict[str, JsonValue] = Field(default_factory=dict)
     """Facts for exports to carry, such as `control_hz`."""
+    mirror: Mirror | None = None
+    """The environment's mirror symmetry, which `algo.symmetry` learns from."""
+    no_mirror: str | None = None
+    """A sentence that says why it has no mirror, for the error of a run that asks for one."""
     masked: bool = False
     """Whether steps have an `action_mask`. hotlap fills in this field and those below."""
     turn_based: bool = False

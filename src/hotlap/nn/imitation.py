@@ -63,3 +63,14 @@ def divergence(head: Head, parameters: Tensor, other: Head, other_parameters: Te
         else:
             terms.append(gaussian_kl(own, part.bounded_log_std(), theirs, anchor.bounded_log_std()))
     return torch.stack(terms).sum(0)
+
+
+def difference(head: Head, parameters: Tensor, wanted: Tensor) -> Tensor:
+    """Return how far [n] a head's parameters are from others: the mean squared error of means, or KL(wanted || own)."""
+    terms = []
+    for part, own, theirs in _parts(head, parameters, wanted):
+        if isinstance(part, CategoricalHead):
+            terms.append(categorical_kl(part.by_choice(theirs), part.by_choice(own)).reshape(len(own), -1).sum(-1))
+        else:
+            terms.append((own - theirs).square().mean(-1))
+    return torch.stack(terms).sum(0)

@@ -45,6 +45,8 @@ class Estimator:
     ) -> None:
         """`scales` says whether rewards are divided by the running size of the discounted returns."""
         self._estimate, self._policy, self._gamma, self._scales, self._accel = estimate, policy, gamma, scales, accel
+        # This counts observations [T, slots, ...] in the normalisers. An algorithm may replace it in its `__init__`.
+        self.observe: Callable[[Observations, Tensor], None] = policy.observe
         self._running_return = torch.zeros(policy.spec.slots, device=accel.device)
         self._spikes = SpikeLimit(accel.device)
         self._step = accel.compile_alone(self._outcomes_and_estimate, "estimating")
@@ -55,7 +57,7 @@ class Estimator:
             known = bootstrap_values(policy, batch)
             if accel.offload:
                 with pooled(policy, accel.group):
-                    known |= visit_offloaded(policy, batch, accel.max_inputs, "every" not in known)
+                    known |= visit_offloaded(policy, self.observe, batch, accel.max_inputs, "every" not in known)
         if "every" not in known and (mask := _value_mask(policy, batch.action_mask)):
             known |= mask
         flags = (batch.terminated, batch.truncated, batch.valid, batch.valid_after)
@@ -71,7 +73,7 @@ class Estimator:
         terminated = terminated | ~(truncated | torch.cat([valid[1:], valid_after[None]]))
         if obs:
             with pooled(policy, group):
-                policy.observe({name: values[:-1] for name, values in obs.items()}, valid)
+                self.observe({name: values[:-1] for name, values in obs.items()}, valid)
         if self._scales:
             reward = self._spikes.limited(reward, torch.where(scale.moments.count > 0, scale.unit, 0.0), group)
             returns, carry = episode_sums(reward, terminated | truncated, self._running_return, self._gamma)
@@ -126,13 +128,15 @@ def bootstrap_values(policy: Policy, batch: Batch) -> dict[str, Tensor]:
     return known
 
 
-def visit_offloaded(policy: Policy, batch: Batch, max_inputs: int, with_values: bool) -> dict[str, Tensor]:
+def visit_offloaded(
+    policy: Policy, observe: Callable[[Observations, Tensor], None], batch: Batch, max_inputs: int, with_values: bool
+) -> dict[str, Tensor]:
     """Bring observations to the device a few steps at a time, for the normalisers and, if asked, for their values."""
     steps, values = max(1, max_inputs // sum(each[0].numel() for each in batch.obs.values())), []
     for start in range(0, len(batch.valid) + 1, steps):
         obs = on_device({name: each[start : start + steps] for name, each in batch.obs.items()}, batch.valid.device)
         if len(valid := batch.valid[start : start + steps]):
-            policy.observe({name: each[: len(valid)] for name, each in obs.items()}, valid)
+            observe({name: each[: len(valid)] for name, each in obs.items()}, valid)
         if with_values:
             values.append(policy.value({name: each.flatten(0, 1) for name, each in obs.items()}))
     return {"every": torch.cat(values).view(len(batch.valid) + 1, -1)} if with_values else {}
