@@ -1,11 +1,13 @@
 import ast
+import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
-from helpers import read_metrics
+from helpers import TINY, read_metrics
 
 import hotlap
 
@@ -74,6 +76,22 @@ def test_deploy_onnx(example):
         obs, reward, *endings, _ = env.step(agent.act(obs[None])[0])
         total, done = total + reward, any(endings)
     assert printed == f"return: {total}"
+
+
+@pytest.mark.slow
+def test_unitree_controller():
+    """It runs without hotlap or PyTorch. An untrained policy stands, and so errs by just the commanded speed."""
+    from test_unitree import own_file
+
+    bundle = hotlap.export(hotlap.train("go2-walk", **TINY, steps=1, compile="off").folder, "unitree")
+    program = "import runpy, sys; sys.modules.update(hotlap=None, torch=None); del sys.argv[0]\n"
+    program += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    given = [EXAMPLES / "unitree_controller.py", bundle, own_file(), "--seconds=2", "--delay=0.02", "--payload=2"]
+    result = subprocess.run([sys.executable, "-c", program, *given], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    printed = {name: float(number) for name, number in re.findall(r"(.+): (\S+)", result.stdout)}
+    assert printed["falls"] == 0 and printed["commanded speed"] > 0.3
+    assert printed["velocity error"] == pytest.approx(printed["commanded speed"], abs=0.05)
 
 
 def test_connect_four(example):

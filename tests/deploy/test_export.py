@@ -191,16 +191,16 @@ def test_an_export_with_wrong_memory_is_not_handed_over(mistake, monkeypatch):
 
 
 def test_a_robot_carries_its_joints_gains_and_rate():
-    agent = hotlap.train("go1-walk", **TINY, steps=1, compile="off")
+    agent = hotlap.train("go1-walk", **TINY, steps=1, compile="off", env={"history": 1})
     about = open_export(hotlap.export(agent.folder))[1]
     robot = about["deployment"]
     legs, links = ("FR", "FL", "RR", "RL"), ("hip", "thigh", "calf")
     assert robot["joints"] == [f"{leg}_{link}_joint" for leg in legs for link in links]
     assert (robot["control_hz"], robot["kp"], robot["kd"]) == (50, [50] * 12, [0.5] * 12)
     assert robot["home"] == [0, 0.9, -1.8] * 4 == pytest.approx(about["outputs"][0]["offset"])
-    assert [(each["name"], each["shape"]) for each in about["inputs"]] == [("actor", [50])]
+    assert [(each["name"], each["shape"]) for each in about["inputs"]] == [("actor", [47])]
     spans = list(robot["observation_terms"]["actor"].values())
-    assert [index for span in spans for index in range(*span)] == list(range(50))
+    assert [index for span in spans for index in range(*span)] == list(range(47))
 
 
 @pytest.mark.slow

@@ -72,11 +72,11 @@ def play(
 def export(
     run: Run,
     encoder: Annotated[str | None, typer.Argument(metavar="model.encoder=MODULE:CLASS", help="A run's own.")] = None,
-    format: Annotated[str, typer.Option(metavar="onnx|pt2|torchscript", help="The kind of file.")] = "onnx",
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: in the run folder.")] = None,
+    format: Annotated[str, typer.Option(metavar="NAME", help="onnx, pt2, torchscript or unitree.")] = "onnx",
+    output: Annotated[Path | None, typer.Option(metavar="PATH", help="Default: in the run folder.")] = None,
     checkpoint: Checkpoint = "last",
 ) -> None:
-    """Write the policy as a file that runs without hotlap, after checking it."""
+    """Write the policy as a file that runs without hotlap, or as a Unitree robot's bundle, after checking it."""
     with quick_imports(for_good=True):
         from hotlap.config.modules import take_modules
         from hotlap.config.overrides import parse_overrides

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hotlap.deploy.conversion import onnx_session
 from hotlap.deploy.deployed import METADATA_FORMAT
 from hotlap.deploy.export_check import Runner
 from hotlap.deploy.exporting import FORMATS, METADATA_FILE, METADATA_KEY
+from hotlap.deploy.unitree.bundle import PARAMETERS_KEY
 from hotlap.envs.spec import Group, Spec, require_same_spaces
 from hotlap.errors import ConfigError, HotlapError, require_extra
 from hotlap.settings import validate
@@ -100,12 +102,11 @@ def _load(path: Path) -> tuple[Runner, str | bytes]:
 
 def _load_onnx(path: Path) -> tuple[Runner, str]:
     require_extra("export", "onnxruntime")
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1  # as a run's policy has, which leaves the cores to the simulator
-    session = onnxruntime.InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
-    if (described := session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)) is None:
+    session = onnx_session(path.read_bytes())
+    metadata = session.get_modelmeta().custom_metadata_map
+    if PARAMETERS_KEY in metadata:
+        raise ConfigError(f"{path} is part of a bundle, which is for the robot's controller. Score its run instead.")
+    if (described := metadata.get(METADATA_KEY)) is None:
         raise _not_an_export(path)
     names = [each.name for each in session.get_inputs()]
     return lambda *inputs: session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True))), described

@@ -4,19 +4,20 @@ import json
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hotlap.config.modules import Modules
+from hotlap.deploy.conversion import Inputs, onnx_bytes, onnx_session, traced_program
 from hotlap.deploy.deployed import Deployed
 from hotlap.deploy.export_check import Runner, plausible_inputs, require_match
 from hotlap.deploy.run_folders import open_one_run
+from hotlap.deploy.unitree.bundle import write_bundle
+from hotlap.deploy.unitree.obstacles import require_deployable
 from hotlap.errors import ConfigError, HotlapError, RunError, require_extra, suggest
 from hotlap.nn.encoders.base import UserEncoder
 from hotlap.store.experiments import require_outside_runs
@@ -24,10 +25,8 @@ from hotlap.store.files import prepare_output, written_atomically
 from hotlap.store.folder import PathLike
 
 METADATA_KEY, METADATA_FILE = "hotlap", "hotlap.json"
-OPSET = 18
+BUNDLE = "unitree"  # This format is a folder, and those in FORMATS are single files.
 TRACING_ADVICE = "Use torch.where for branches on values and x.shape[0] for len(x), or try torchscript."
-
-Inputs = tuple[Tensor, ...]
 
 
 def export(
@@ -38,75 +37,65 @@ def export(
     checkpoint: str | int = "last",
     modules: Any = None,
 ) -> Path:
-    """Write a run's deterministic policy as one file that runs without hotlap.
+    """Write a run's deterministic policy as a file, or a robot's bundle, that runs without hotlap.
 
-    The file appears only after it has been loaded back and has matched the policy.
+    It appears only after it has been loaded back and has matched the policy.
 
     Args:
         run: The run folder.
-        format: `onnx`, `pt2` or `torchscript`.
-        output: The file to write. By default it is `policy.onnx`, `policy.pt2` or `policy.pt` in the run folder.
+        format: `onnx`, `pt2` or `torchscript` for one file, or `unitree` for the folder that the controller of
+            unitree_rl_lab reads.
+        output: What to write. By default it is `policy.onnx`, `policy.pt2`, `policy.pt` or `unitree` in the run folder.
             That of a checkpoint chosen by its step has the step in its name, as in `policy-4096.onnx`.
         checkpoint: `last`, `best`, or the step of one that the run has kept.
         modules: The run's own encoder, as in `load`.
 
     Returns:
-        The path of the file.
+        The path of the file or folder.
     """
-    if format not in FORMATS:
-        raise ConfigError(f"Unknown format '{format}'. {suggest(format, FORMATS)}")
-    if format == "onnx":
+    if format not in (*FORMATS, BUNDLE):
+        raise ConfigError(f"Unknown format '{format}'. {suggest(format, [*FORMATS, BUNDLE])}")
+    if format in ("onnx", BUNDLE):
         require_extra("export", "onnx", "onnxscript", "onnxruntime")
-    suffix, write = FORMATS[format]
     folder, encoder = open_one_run(run), Modules.given(modules).encoder
     saved = folder.checkpoints.load(checkpoint)
     policy = saved.policy(encoder).requires_grad_(False)
-    name = "policy" if checkpoint in ("last", "best") else f"policy-{int(saved.path.name)}"
-    path = folder.path / f"{name}{suffix}" if output is None else Path(output).expanduser()
+    step = "" if checkpoint in ("last", "best") else f"-{int(saved.path.name)}"
+    name = f"{BUNDLE}{step}" if format == BUNDLE else f"policy{step}{FORMATS[format][0]}"
+    path = folder.path / name if output is None else Path(output).expanduser()
     require_outside_runs(path, [folder])
-    prepare_output(path)
     module, generator = Deployed(policy).eval(), torch.Generator().manual_seed(0)
+    if format == BUNDLE:
+        require_deployable(policy)
+        with _silenced_exporters(), _naming_the_encoder(module, format):
+            write_bundle(module, path, generator)
+    else:
+        _write_file(module, format, path, generator)
+    return path
+
+
+def _write_file(module: Deployed, format: str, path: Path, generator: torch.Generator) -> None:
+    prepare_output(path)
+    _, write = FORMATS[format]
     example = tuple(plausible_inputs(module, 2, generator).values())  # two rows, because one would fix the batch size
     with written_atomically(path) as draft, _silenced_exporters():
         with _naming_the_encoder(module, format):
             runner = write(module, example, draft)
         require_match(module, runner, generator)
-    return path
-
-
-def _program(module: Deployed, example: Inputs) -> torch.export.ExportedProgram:
-    batch = torch.export.Dim("batch")
-    with redirect_stderr(StringIO()):  # on failure it prints its whole graph
-        program = torch.export.export(module, example, dynamic_shapes=tuple({0: batch} for _ in example))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds this machine's paths
-    return program
 
 
 def _write_onnx(module: Deployed, example: Inputs, path: Path) -> Runner:
-    import onnx
-    import onnxruntime
-
-    program = torch.onnx.export(
-        _program(module, example),
-        input_names=list(module.inputs),
-        output_names=module.outputs,
-        dynamic_shapes=tuple({0: "batch"} for _ in example),
-        opset_version=OPSET,
-        verbose=False,
-    )
-    assert program is not None
-    # PyTorch declares the newest version of the file format, which older runtimes refuse unread.
-    program.model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", OPSET)])
-    program.model.metadata_props[METADATA_KEY] = json.dumps(module.metadata())
-    program.save(path, external_data=False)
-    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
+    metadata = {METADATA_KEY: json.dumps(module.metadata())}
+    path.write_bytes(onnx_bytes(traced_program(module, example), list(module.inputs), module.outputs, metadata))
+    session = onnx_session(path.read_bytes())
     return lambda *inputs: session.run(module.outputs, dict(zip(module.inputs, map(np.asarray, inputs), strict=True)))
 
 
 def _write_pt2(module: Deployed, example: Inputs, path: Path) -> Runner:
     with path.open("w+b") as file:
-        torch.export.save(_program(module, example), file, extra_files={METADATA_FILE: json.dumps(module.metadata())})
+        torch.export.save(
+            traced_program(module, example), file, extra_files={METADATA_FILE: json.dumps(module.metadata())}
+        )
         file.seek(0)
         return torch.export.load(file).module()
 
@@ -125,7 +114,7 @@ FORMATS = {"onnx": (".onnx", _write_onnx), "pt2": (".pt2", _write_pt2), "torchsc
 
 def _is_traceable(module: Deployed, example: Inputs) -> bool:
     try:
-        _program(module, example)
+        traced_program(module, example)
     except Exception:
         return False
     return True

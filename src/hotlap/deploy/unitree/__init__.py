@@ -1,0 +1,1 @@
+"""Bundles for the C++ controller of Unitree's unitree_rl_lab."""
