@@ -179,6 +179,7 @@ G1 = Robot(
     ),
     standing_height=0.745,
     fallen_height=0.5,
+    gait_hz=2.0,
     options={"timestep": 0.004, "integrator": "implicitfast", "iterations": 5, "ls_iterations": 8},
     shapes={"condim": 1, "contype": 0, "conaffinity": 0},
     soles={"solref": (0.008, 1)},

@@ -119,5 +119,8 @@ class Robot:
     joints: Mapping[str, Any] = field(default_factory=dict)
     frictions: tuple[float, float] = USUAL_FRICTIONS
     """The default of env.randomize.friction."""
+    gait_hz: float = 2.5
+    """The default of env.gait_hz. For a file, it and `step_height` are scaled to that robot's size."""
+    step_height: float = 0.06
     pairs: tuple[tuple[str, str], ...] = ()
     """If there are any, only these shapes touch, and soles touch the floor. A link's third shape is "link.2"."""

@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 
 from hotlap.errors import ConfigError
-from hotlap.tasks.locomotion.config import WalkConfig
+from hotlap.tasks.locomotion.config import LeggedConfig
 from hotlap.tasks.locomotion.simulation.files import read_xml
 from hotlap.tasks.locomotion.simulation.scenery import in_robot, prepare_floor
 from hotlap.tasks.locomotion.simulation.servos import make_servos
@@ -17,7 +17,7 @@ MAX_LEAN = np.radians(45)
 OTHER_FORMATS = (".urdf", ".mjz", ".usd", ".usda", ".usdc", ".usdz")
 
 
-def read_robot(path: Path, config: WalkConfig) -> mujoco.MjSpec:
+def read_robot(path: Path, config: LeggedConfig) -> mujoco.MjSpec:
     """Read and check a robot's file, and return it with a floor and with position servos."""
     content, as_xml = read_xml(path), str(path) if path.suffix == ".xml" else f"{path}.xml"
     try:

@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 from mujoco import mjtDisableBit, mjtIntegrator
 
-from hotlap.tasks.locomotion.config import CONTROL_SECONDS, SHORTEST_TIMESTEP, WalkConfig
+from hotlap.tasks.locomotion.config import CONTROL_SECONDS, SHORTEST_TIMESTEP, LeggedConfig
 from hotlap.tasks.locomotion.robots.robot import FLOOR
 
 FAST_TIMESTEP, LONGEST_REFERENCE_TIMESTEP = 0.01, 0.005
@@ -16,7 +16,7 @@ MAX_DAMPING_TIMES = 4
 
 
 def with_physics(
-    spec: mujoco.MjSpec, config: WalkConfig, physics: str, qpos: np.ndarray, soles: tuple[int, ...]
+    spec: mujoco.MjSpec, config: LeggedConfig, physics: str, qpos: np.ndarray, soles: tuple[int, ...]
 ) -> mujoco.MjSpec:
     """Return a copy with that physics. `reference` is `spec` itself, and `fast` has long steps and a cheap solver.
 
@@ -86,7 +86,7 @@ def _keep_only_soles(spec: mujoco.MjSpec, touching: set[int]) -> None:
 class _JointDynamics:
     """The robot in mid-air, linearised as inertia @ qacc + damping @ qvel + stiffness @ qpos = 0. All are [nv, nv]."""
 
-    def __init__(self, model: mujoco.MjModel, qpos: np.ndarray, config: WalkConfig) -> None:
+    def __init__(self, model: mujoco.MjModel, qpos: np.ndarray, config: LeggedConfig) -> None:
         data = mujoco.MjData(model)
 
         def passive_force(offset: np.ndarray, qvel: np.ndarray) -> np.ndarray:

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import mujoco
 import numpy as np
 from mujoco import mjtBias, mjtDisableBit, mjtDyn, mjtGain, mjtTrn
 
 from hotlap.errors import ConfigError
-from hotlap.tasks.locomotion.config import WalkConfig
+from hotlap.tasks.locomotion.config import LeggedConfig
+from hotlap.tasks.locomotion.simulation.gains import Gains, given_gains
 from hotlap.tasks.locomotion.simulation.model import add_servo
 from hotlap.tasks.locomotion.simulation.scenery import in_robot
 
@@ -26,13 +27,50 @@ _UNSUPPORTED = {
 }
 
 
-def make_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, config: WalkConfig) -> None:
+def make_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, config: LeggedConfig) -> None:
     """Change each actuator in place, so that its gear, limits, filter, delay, armature and damping stay the file's.
 
     `model` is `spec` as compiled. With no actuators at all, every joint of the robot is driven.
     """
-    usual_kp = config.kp or KP_PER_KILOGRAM * model.body_subtreemass[model.jnt_bodyid[0]]
-    joints, own, driven = {joint.id: joint for joint in spec.joints}, in_robot(model)[model.jnt_bodyid], set()
+    usual_kp = KP_PER_KILOGRAM * model.body_subtreemass[model.jnt_bodyid[0]]
+    if model.nactuator:
+        drives = _drives(spec, model)
+        gains = given_gains(config, [drive.joint.name for drive in drives])
+        for drive, given in zip(drives, gains, strict=True):
+            _convert(drive, model, given, given[0] or usual_kp)
+    else:
+        own = in_robot(model)[model.jnt_bodyid]
+        joints = sorted((joint for joint in spec.joints if joint.id and own[joint.id]), key=lambda joint: joint.id)
+        for joint in joints:
+            joint.name = joint.name or f"joint_{joint.id}"
+            _require_hinge(joint)
+        for joint, (kp, kd) in zip(joints, given_gains(config, [joint.name for joint in joints]), strict=True):
+            kp = kp or usual_kp
+            add_servo(spec, joint.name, kp, KD_PER_KP * kp if kd is None else kd, (0, 0))
+    for key in spec.keys:  # A keyframe's controls are in the units of the file's own actuators.
+        key.ctrl, key.act = [], []
+
+
+def set_gains(spec: mujoco.MjSpec, config: LeggedConfig) -> None:
+    """Give the servos of a built-in robot the gains of the settings."""
+    gains = given_gains(config, [servo.target for servo in spec.actuators])
+    for servo, (kp, kd) in zip(spec.actuators, gains, strict=True):
+        servo.set_to_position(kp=kp or servo.gainprm[0], kv=-servo.biasprm[2] if kd is None else kd)
+
+
+class _Drive(NamedTuple):
+    """One of the file's actuators, with its place in the compiled file and its name for messages."""
+
+    actuator: mujoco.MjsActuator
+    joint: mujoco.MjsJoint
+    number: int
+    name: str
+
+
+def _drives(spec: mujoco.MjSpec, model: mujoco.MjModel) -> list[_Drive]:
+    """Check the file's actuators, delete those that it turns off, and return the others."""
+    joints, own = {joint.id: joint for joint in spec.joints}, in_robot(model)[model.jnt_bodyid]
+    drives: dict[int, _Drive] = {}
     for index, actuator in enumerate(spec.actuators):
         joint = joints.get(int(model.actuator_trnid[index, 0]))
         direct = joint and actuator.trntype in (mjtTrn.mjTRN_JOINT, mjtTrn.mjTRN_JOINTINPARENT)
@@ -44,24 +82,16 @@ def make_servos(spec: mujoco.MjSpec, model: mujoco.MjModel, config: WalkConfig) 
             continue
         if not (direct and joint):
             raise _refusal(name, f"acts on a {actuator.trntype.name.removeprefix('mjTRN_').lower()}, not on a joint")
-        if joint.id in driven:
+        if joint.id in drives:
             raise _refusal(name, f"must be the only one on its joint, '{joint.name}'")
         if not own[joint.id]:
             raise _refusal(name, "is outside the robot, whose base has the file's first free joint")
-        driven.add(joint.id)
         _require_hinge(joint)
         _require_linear(actuator, name)
-        _convert(actuator, name, joint, model, index, config, usual_kp)
-    if model.nactuator and not driven:
+        drives[joint.id] = _Drive(actuator, joint, index, name)
+    if not drives:
         raise ConfigError("env.model's actuatorgroupdisable turns off all of its actuators.")
-    if not driven:
-        for index in np.flatnonzero(own)[1:]:
-            joint = joints[index]
-            joint.name = joint.name or f"joint_{index}"
-            _require_hinge(joint)
-            add_servo(spec, joint.name, usual_kp, KD_PER_KP * usual_kp if config.kd is None else config.kd, (0, 0))
-    for key in spec.keys:  # A keyframe's controls are in the units of the file's own actuators.
-        key.ctrl, key.act = [], []
+    return list(drives.values())
 
 
 def _refusal(name: str, reason: str) -> ConfigError:
@@ -92,16 +122,9 @@ def _require_linear(actuator: mujoco.MjsActuator, name: str) -> None:
         raise _refusal(name, "has a biastype other than none or affine")
 
 
-def _convert(
-    actuator: mujoco.MjsActuator,
-    name: str,
-    joint: mujoco.MjsJoint,
-    model: mujoco.MjModel,
-    index: int,
-    config: WalkConfig,
-    usual_kp: float,
-) -> None:
+def _convert(drive: _Drive, model: mujoco.MjModel, given: Gains, usual_kp: float) -> None:
     """Rewrite one actuator as a position servo. A servo keeps its gains, and a torque motor is given `usual_kp`."""
+    (actuator, joint, index, name), (given_kp, given_kd) = drive, given
     gear, control = actuator.gear[0], model.actuator_ctrladr[index]
     bias = model.actuator_biasprm[index, :3] * (actuator.biastype == mjtBias.mjBIAS_AFFINE)
     gain = -bias[1] if actuator.gaintype == mjtGain.mjGAIN_PID else actuator.gainprm[0]
@@ -117,9 +140,9 @@ def _convert(
             actuator.ctrlrange = np.sort((controls - at_zero) / per_angle)
         if model.actuator_actlimited[index]:
             actuator.actrange = np.sort((actuator.actrange - at_zero) / per_angle)
-        if config.kp and actuator.biasprm[2] > 0:  # That is a dampratio, which holds at any stiffness.
-            kd *= math.sqrt(config.kp / kp)
-        if not kd and config.kd is not None:  # The joint damping that stood in for kv gives way to env.kd.
+        if given_kp and actuator.biasprm[2] > 0:  # That is a dampratio, which holds at any stiffness.
+            kd *= math.sqrt(given_kp / kp)
+        if not kd and given_kd is not None:  # The joint damping that stood in for kv gives way to env.kd.
             joint.stiffness[0], joint.springdamper = model.jnt_stiffness[joint.id], (0, 0)
             joint.damping[0] = actuator.damping[0] = 0
     else:
@@ -134,7 +157,7 @@ def _convert(
             if actuator.forcerange[0] == actuator.forcerange[1]:
                 raise _refusal(name, "has a ctrlrange and a forcerange that don't overlap")
         kp, kd, clamped = usual_kp, kd or KD_PER_KP * usual_kp, False
-    kp, kd = config.kp or kp, kd if config.kd is None else config.kd
+    kp, kd = given_kp or kp, kd if given_kd is None else given_kd
     actuator.gaintype, actuator.biastype = mjtGain.mjGAIN_FIXED, mjtBias.mjBIAS_AFFINE
     actuator.gainprm[:3], actuator.biasprm[:3] = (kp / gear, 0, 0), (0, -kp / gear**2, -kd / gear**2)
     actuator.ctrllimited, actuator.inheritrange, actuator.ctrlspec = bool(clamped), 0, 0
@@ -158,12 +181,13 @@ class Servos:
     delay: np.ndarray
 
     @classmethod
-    def of(cls, model: mujoco.MjModel, kd_is_given: bool) -> Self:
+    def of(cls, model: mujoco.MjModel, config: LeggedConfig) -> Self:
         joints, gear = model.actuator_trnid[:, 0], model.actuator_gear[:, 0]
         kp, kv = 0 - model.actuator_biasprm[:, 1:3].T * gear**2
         damping = model.dof_damping[model.jnt_dofadr[joints]] + model.actuator_damping * gear**2
         damping *= not model.opt.disableflags & int(mjtDisableBit.mjDSBL_DAMPER)
-        passive = (kv == 0) & (not kd_is_given)
+        given = given_gains(config, [model.joint(joint).name for joint in joints])
+        passive = (kv == 0) & [kd is None for _, kd in given]
         return cls(
             kp=kp,
             kd=np.where(passive, damping, kv),

@@ -6,35 +6,36 @@ import mujoco
 import numpy as np
 
 from hotlap.errors import ConfigError
-from hotlap.tasks.locomotion.config import WalkConfig
+from hotlap.tasks.locomotion.config import LeggedConfig
 from hotlap.tasks.locomotion.robots.robot import FLOOR, USUAL_FRICTIONS, Joint, Robot
 from hotlap.tasks.locomotion.simulation.feet import find_feet, leg_movements
 from hotlap.tasks.locomotion.simulation.mjcf import MAX_LEAN, read_robot
 from hotlap.tasks.locomotion.simulation.model import describe
 from hotlap.tasks.locomotion.simulation.physics import with_physics
 from hotlap.tasks.locomotion.simulation.scenery import expose_ground, in_robot, starting_height, surroundings
-from hotlap.tasks.locomotion.simulation.servos import UNLIMITED, Servos
+from hotlap.tasks.locomotion.simulation.servos import UNLIMITED, Servos, set_gains
 
 # For a file's robot, as shares of its height in the standing pose, from which it sags a little.
 STANDING_SHARE, FALLEN_SHARE = 0.97, 0.6
+MAX_GAIT_HZ = 5.0  # A cycle then has ten control periods.
 
 
 class Walker:
     """A robot with its joints, servos, feet and poses worked out. Arrays have an entry for each action, in order."""
 
-    def __init__(self, robot: Robot, config: WalkConfig) -> None:
+    def __init__(self, robot: Robot, config: LeggedConfig) -> None:
         """If `config.model` names a file, `robot` only lends its pose and tuning, and only if the joints match."""
         self.config = config
         self.spec = read_robot(Path(config.model), config) if config.model else describe(robot)
         self.spec.visual.global_.bvactive = False  # This is a debugging aid that slows every step.
         if not config.model:
-            _set_gains(self.spec, config)
+            set_gains(self.spec, config)
         model = self.spec.compile()
         joints = model.actuator_trnid[:, 0]
         self.joints = [model.joint(joint).name for joint in joints]
         self.base, self.angles, self.speeds = model.jnt_bodyid[0], model.jnt_qposadr[joints], model.jnt_dofadr[joints]
         self.dofs = int(in_robot(model)[model.dof_bodyid].sum())  # The robot's come before those of any scenery.
-        self.servos = Servos.of(model, kd_is_given=config.kd is not None)
+        self.servos = Servos.of(model, config)
         self.down = model.opt.gravity / np.linalg.norm(model.opt.gravity)
 
         own = {f"{link.name}_joint": link.joint for link in robot.links if link.joint}
@@ -47,7 +48,17 @@ class Walker:
         self.limits = self._target_limits(model)
         self.start = self._starting_pose(model, start.qpos)  # This is the same pose, where the file puts the robot.
         self.feet = find_feet(model, self.standing, config.feet)
-        self.gait_hz, self.step_height, self.action_scale = config.gait_hz, config.step_height, config.action_scale
+        self.standing_height, self.fallen_height = robot.standing_height, robot.fallen_height
+        depths = -self.feet.places[:, 2]
+        if config.model or config.home:
+            height = np.median(depths)
+            self.standing_height, self.fallen_height = STANDING_SHARE * height, FALLEN_SHARE * height
+        # This is the ratio of its height to that of the recipe's robot.
+        self.size = float(self.standing_height / robot.standing_height) if config.model else 1.0
+        # Not every task has a gait to set.
+        self.gait_hz = getattr(config, "gait_hz", None) or _gait_hz(robot, self.size)
+        self.step_height = getattr(config, "step_height", None) or _rounded(robot.step_height * self.size)
+        self.action_scale = config.action_scale
         self.leg_movements = leg_movements(model, self.standing, self.feet, self.step_height)
         self.in_leg = self.leg_movements.any((0, 1))
         self.reach = np.array([joint.reach for joint in tuned]) if tuned else np.where(self.in_leg, 1.0, 0.3)
@@ -55,11 +66,6 @@ class Walker:
         self.friction = _sole_friction(model, self.feet.geoms[0])
         usual = tuple(factor * self.friction for factor in USUAL_FRICTIONS) if config.model else robot.frictions
         self.frictions = config.randomize.friction or usual
-        self.standing_height, self.fallen_height = robot.standing_height, robot.fallen_height
-        depths = -self.feet.places[:, 2]
-        if config.model or config.home:
-            height = np.median(depths)
-            self.standing_height, self.fallen_height = STANDING_SHARE * height, FALLEN_SHARE * height
         self.start[2] = self.standing_height
         self.has_scenery = len(surroundings(model)) > 1
         if self.has_scenery:
@@ -136,18 +142,21 @@ class Walker:
         )
 
 
+def _gait_hz(robot: Robot, size: float) -> float:
+    """Legs swing like pendulums, so a robot that is four times as tall steps half as often."""
+    return min(_rounded(robot.gait_hz / size**0.5), MAX_GAIT_HZ)
+
+
+def _rounded(number: float) -> float:
+    """Keep two significant digits, as a person would who wrote it into a config."""
+    return float(f"{number:.2g}")
+
+
 def _standing_keyframe(model: mujoco.MjModel) -> int | None:
     """Choose the standing keyframe, by name if possible, since the first may well be lying or sitting."""
     names = [model.key(key).name.lower() for key in range(model.nkey)]
     ranks = [(name != "home", "home" not in name, not name.startswith("stand")) for name in names]
     return ranks.index(min(ranks)) if ranks else None
-
-
-def _set_gains(spec: mujoco.MjSpec, config: WalkConfig) -> None:
-    for servo in spec.actuators:
-        servo.set_to_position(
-            kp=config.kp or servo.gainprm[0], kv=-servo.biasprm[2] if config.kd is None else config.kd
-        )
 
 
 def _sole_friction(model: mujoco.MjModel, sole: int) -> float:
