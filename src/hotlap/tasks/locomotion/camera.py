@@ -18,9 +18,12 @@ ARROW_COLOUR = np.array([0.2, 0.85, 0.3, 1], np.float32)
 class Camera:
     """A camera that follows the robot's base. A green arrow shows the commanded planar velocity."""
 
+    elevation = -15  # The camera looks down by this many degrees.
+
     def __init__(self, walker: Walker) -> None:
         # The model is compiled again, as the fast physics has no shapes to draw.
-        self._model = _with_scenery(walker.spec.copy()).compile()
+        self._add_ground(spec := _with_scenery(walker.spec.copy()))
+        self._model = spec.compile()
         self._data = mujoco.MjData(self._model)
         self._base = self._data.body(walker.base)
         self._distance = 0.65 + 2.6 * walker.standing_height
@@ -28,16 +31,18 @@ class Camera:
         self._above = 0.15 if len(walker.feet.bodies) > 2 else 0.85 * walker.standing_height
         self._renderer: mujoco.Renderer | None = None
         self._viewer: Any = None
+        self._changed_fields: set[int] = set()
 
     def render(self, qpos: np.ndarray, command: np.ndarray) -> np.ndarray:
+        self._pose(qpos)
         if self._renderer is None:
             try:
                 self._renderer = mujoco.Renderer(self._model, HEIGHT, WIDTH)
             except Exception as error:  # Each OpenGL backend has errors of its own.
                 raise RunError(f"MuJoCo can't draw here ({error}). See 'Watching it' in docs/locomotion.md.") from error
-        self._pose(qpos)
         self._renderer.update_scene(self._data, self._aim(mujoco.MjvCamera()))
         self._add_arrow(self._renderer.scene, command)
+        self._draw_ground(self._renderer.scene)
         return self._renderer.render()
 
     def show(self, qpos: np.ndarray, command: np.ndarray) -> bool:
@@ -52,6 +57,9 @@ class Camera:
             self._pose(qpos)
             self._viewer.user_scn.ngeom = 0
             self._add_arrow(self._viewer.user_scn, command)
+            self._draw_ground(self._viewer.user_scn)
+        while self._changed_fields:  # The viewer takes these in its own thread, which needs the lock.
+            self._viewer.update_hfield(self._changed_fields.pop())
         self._viewer.sync()
         return True
 
@@ -60,13 +68,26 @@ class Camera:
             if window is not None:
                 window.close()
 
+    def _add_ground(self, spec: mujoco.MjSpec) -> None:
+        """Add to the model what a subclass needs to show other ground than the floor."""
+
+    def _draw_ground(self, scene: mujoco.MjvScene) -> None:
+        """Add to one picture the shapes of the ground that the model lacks."""
+
+    def _field_changed(self, field: int) -> None:
+        """Have a height field of the model drawn with its new heights. A renderer reads those only when it starts."""
+        self._changed_fields.add(field)
+        if self._renderer is not None:
+            self._renderer.close()
+            self._renderer = None
+
     def _pose(self, qpos: np.ndarray) -> None:
         self._data.qpos[:] = qpos
         mujoco.mj_forward(self._model, self._data)
 
     def _aim(self, camera: mujoco.MjvCamera) -> mujoco.MjvCamera:
         camera.type, camera.trackbodyid = mujoco.mjtCamera.mjCAMERA_TRACKING, self._base.id
-        camera.distance, camera.azimuth, camera.elevation = self._distance, 110, -15
+        camera.distance, camera.azimuth, camera.elevation = self._distance, 110, self.elevation
         return camera
 
     def _add_arrow(self, scene: mujoco.MjvScene, command: np.ndarray) -> None:

@@ -22,9 +22,9 @@ def make_walk_env(robot: Robot, config: WalkConfig, slots: int) -> Env:
 
     if config.terrain.is_flat and not config.scan.enabled:
         return WalkEnv(robot, config, slots)
-    from hotlap.tasks.locomotion.terrain.env import RoughEnv
+    from hotlap.tasks.locomotion.terrain.env import make_rough_env
 
-    return RoughEnv(robot, config, slots)
+    return make_rough_env(robot, config, slots)
 
 
 PPO = {

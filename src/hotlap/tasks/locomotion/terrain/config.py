@@ -1,12 +1,15 @@
 """The `env.terrain.*` and `env.scan.*` settings of a walking task."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from hotlap.errors import suggest
+from hotlap.errors import ConfigError, suggest
 from hotlap.settings import File, Idle, Integer, Listed, OneOrTwo, Ordered, Real, Settings, idle_unless
+from hotlap.tasks.locomotion.simulation.files import robot_files
 
 # Each built-in kind of tile, with the setting that says how hard it is.
 SIZE_KEYS = {
@@ -28,6 +31,16 @@ NUMBER_SUFFIXES = (".npy", ".csv", ".tsv", ".txt")
 MAX_SCAN_POINTS = 4096
 # A recipe's `evaluation` has these, so that robots stay on their levels, on ground that training has not seen.
 EVALUATION = {"curriculum": False, "seed": 1000}
+
+
+@contextmanager
+def about_the_scene() -> Iterator[None]:
+    """Name the right setting in the errors of the code that a scene shares with a robot's file."""
+    try:
+        yield
+    except ConfigError as error:
+        message = str(error).replace("env.model's robot", "The robot").replace("env.model", "env.terrain.scene")
+        raise ConfigError(message) from None
 
 
 def _known_kind(name: str) -> str:
@@ -113,10 +126,9 @@ class TerrainConfig(Settings):
 
     def input_files(self) -> dict[str, list[Path]]:
         """Map each key that names a file to all the files that are read through it, with the named one first."""
-        from hotlap.tasks.locomotion.simulation.files import robot_files
-
         if self.scene:
-            return {"scene": robot_files(Path(self.scene))}
+            with about_the_scene():
+                return {"scene": robot_files(Path(self.scene))}
         return {"file": [Path(self.file)]} if self.file else {}
 
 

@@ -1,0 +1,131 @@
+"""The geoms that are a robot's ground in MuJoCo: a few boxes and one height field, which follow the robot about.
+
+Each fixed geom would slow every step of every robot. These are moved onto the ground within the robot's reach before
+each control step, which is exact, and costs the same however large the terrain is.
+"""
+
+import math
+
+import mjbatch
+import mujoco
+import numpy as np
+
+from hotlap.tasks.locomotion.robots.robot import FLOOR
+from hotlap.tasks.locomotion.terrain.boxes import cover, window
+from hotlap.tasks.locomotion.terrain.contacts import copy_surface
+from hotlap.tasks.locomotion.terrain.ground import Ground
+
+THICKNESS = 0.5  # The ground is solid for this many metres below its lowest point nearby.
+PARKED = -1e4  # A piece that a robot has no use for waits at this height.
+
+
+class Boxes:
+    """The boxes of stairs and blocks."""
+
+    def __init__(self, ground: Ground, reach: float) -> None:
+        self._ground, covers, firsts, relief = ground, [], [], 0.0
+        for tile, sizes in zip(ground.tiles, ground.sizes, strict=True):
+            firsts.append(len(covers))
+            if not tile.stepped:
+                covers.append(np.zeros((0, 5)))
+                continue
+            radius = math.ceil(reach / tile.cell)
+            for cell in np.ndindex(tile.heights.shape):
+                boxes = cover(window(tile.heights, np.array(cell), radius))
+                covers.append((boxes - [radius, radius, 0, 0, 0]) * ([tile.cell] * 4 + [1]))
+                relief = max(relief, sizes[-1] * np.ptp(boxes[:, 4]))
+        self._firsts, self._half_depth = np.array(firsts), (relief + THICKNESS) / 2
+        self._cells = np.array([[tile.cell] for tile in ground.tiles])
+        self._counts = np.array([tile.heights.shape if tile.stepped else (1, 1) for tile in ground.tiles])
+        # These are the boxes [cells, boxes, 5] around each cell of each tile, measured from that cell's corner.
+        self._table = np.tile([0, 0, 0.01, 0.01, np.nan], (len(covers), max(map(len, covers)), 1))
+        for row, boxes in zip(self._table, covers, strict=True):
+            row[: len(boxes)] = boxes
+        self._names = [f"hotlap box {index}" for index in range(self._table.shape[1])]
+
+    def add_to(self, spec: mujoco.MjSpec) -> list[mujoco.MjsGeom]:
+        # MuJoCo's tree of bounds is the same for all robots, so it is built for the largest box.
+        size = (*self._table[..., 2:4].max((0, 1), initial=0), self._half_depth)
+        return [_add_piece(spec, name, type=mujoco.mjtGeom.mjGEOM_BOX, size=size) for name in self._names]
+
+    def bind(self, batch: mjbatch.Batch) -> None:
+        geoms, mocaps = _ids(batch.model, self._names)
+        self._positions = batch.bind("mocap_pos")[:, mocaps]
+        self._sizes, self._bounds = batch.expand("geom_size")[:, geoms, :2], batch.expand("geom_aabb")[:, geoms, 3:5]
+
+    def move(self, slots: np.ndarray | slice, bases: np.ndarray, kind: np.ndarray, level: np.ndarray) -> None:
+        """Put the boxes of these slots around their robots' bases [slots, 2]."""
+        cells, counts = np.floor(bases / self._cells[kind]), self._counts[kind]
+        row, column = (cells.astype(int) % counts).T
+        boxes = self._table[self._firsts[kind] + row * counts[:, 1] + column]
+        self._positions[slots, :, :2] = boxes[..., :2] + (cells * self._cells[kind])[:, None]
+        middles = boxes[..., 4] * self._ground.sizes[kind, level, None] - self._half_depth
+        self._positions[slots, :, 2] = np.fmax(middles, PARKED)  # An unused box's top is not a number.
+        self._sizes[slots] = self._bounds[slots] = boxes[..., 2:4]
+
+
+class Field:
+    """The height field of slopes, noise and files. It has one tile, with a margin as wide as the robot's reach."""
+
+    NAME = "hotlap field"
+
+    def __init__(self, ground: Ground, reach: float) -> None:
+        self._ground, self._grids = ground, {}
+        for kind, tile in enumerate(ground.tiles):
+            if not tile.stepped:
+                margin = math.ceil(reach / tile.cell)
+                self._grids[kind] = np.pad(tile.heights, (margin, margin + 1), mode="wrap")
+        self._periods = np.array([np.multiply(tile.heights.shape, tile.cell) for tile in ground.tiles])
+        # These are the field's lowest height and its number among MuJoCo's, each [kinds, levels].
+        self._bottoms, self._assets = np.full(ground.sizes.shape, PARKED), np.zeros(ground.sizes.shape, int)
+
+    def add_to(self, spec: mujoco.MjSpec) -> list[mujoco.MjsGeom]:
+        """Add an asset for each kind and level. Only a kind's first has room for heights, which the others share."""
+        sizes = []
+        for kind, grid in self._grids.items():
+            half_lengths = (np.array(grid.shape) - 1) * self._ground.tiles[kind].cell / 2
+            for level, size in enumerate(self._ground.sizes[kind]):
+                sizes.append([*half_lengths, max(size * np.ptp(grid), 1e-6), THICKNESS])
+                add_field(spec, f"{self.NAME} {kind} {level}", sizes[-1], (2, 2) if level else grid.shape)
+        # MuJoCo's bounds are the same for all robots, so the geom starts with a field that would hold any other.
+        add_field(spec, self.NAME, np.max(sizes, axis=0), (2, 2))
+        return [_add_piece(spec, self.NAME, type=mujoco.mjtGeom.mjGEOM_HFIELD, hfieldname=self.NAME)]
+
+    def fill(self, model: mujoco.MjModel) -> None:
+        """Write the heights into the compiled model."""
+        self._assets[:] = model.hfield(self.NAME).id
+        for kind, grid in self._grids.items():
+            assets = [model.hfield(f"{self.NAME} {kind} {level}").id for level in range(self._ground.levels)]
+            model.hfield(assets[0]).data[:] = (grid.T - grid.min()) / (np.ptp(grid) or 1)
+            for column in (model.hfield_adr, model.hfield_nrow, model.hfield_ncol):
+                column[assets] = column[assets[0]]
+            self._assets[kind], self._bottoms[kind] = assets, grid.min() * self._ground.sizes[kind]
+
+    def bind(self, batch: mjbatch.Batch) -> None:
+        geom, mocap = _ids(batch.model, [self.NAME])
+        self._positions, self._chosen = batch.bind("mocap_pos")[:, mocap.start], batch.expand("geom_dataid")[:, geom]
+
+    def move(self, slots: np.ndarray | slice, bases: np.ndarray, kind: np.ndarray, level: np.ndarray) -> None:
+        """Put the field of these slots on the repeat of the tile that their robots' bases [slots, 2] are over."""
+        periods = self._periods[kind]
+        self._positions[slots, :2] = (np.floor(bases / periods) + 0.5) * periods
+        self._positions[slots, 2], self._chosen[slots, 0] = self._bottoms[kind, level], self._assets[kind, level]
+
+
+def add_field(spec: mujoco.MjSpec, name: str, size: np.ndarray | list[float], shape: tuple[int, ...]) -> None:
+    """Add a level height field with `shape` heights along x and y. MuJoCo's rows run along y."""
+    spec.add_hfield(name=name, size=size, ncol=shape[0], nrow=shape[1], userdata=np.zeros(math.prod(shape)))
+
+
+def _add_piece(spec: mujoco.MjSpec, name: str, **shape: object) -> mujoco.MjsGeom:
+    # A file's own defaults are meant for its own elements.
+    defaults = mujoco.MjSpec().default
+    geom = spec.worldbody.add_body(name=name, mocap=True).add_geom(defaults, name=name, **shape)
+    copy_surface(spec.geom(FLOOR), geom)
+    return geom
+
+
+def _ids(model: mujoco.MjModel, names: list[str]) -> tuple[slice, slice]:
+    """Return where pieces that were added one after another lie among the geoms, and among the mocap bodies."""
+    geom, mocap = model.geom(names[0]).id, model.body(names[0]).mocapid[0]
+    return slice(geom, geom + len(names)), slice(mocap, mocap + len(names))
