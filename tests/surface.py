@@ -57,7 +57,7 @@ DOCUMENTED_METHODS = {
     "Adam": ("__init__",),
     "Update": ("__init__", "__call__"),
     "ContinuousAction": ("between",),
-    "Env": ("reset", "step", "state_dict", "load_state_dict", "render", "show", "close", "call_envs"),
+    "Env": ("reset", "step", "compile", "state_dict", "load_state_dict", "render", "show", "close", "call_envs"),
     "PPO": ("loss", "observe", "update", "state_dict", "load_state_dict"),
     "Step": ("first",),
 }
@@ -67,6 +67,11 @@ def facts():
     for name in hotlap.__all__:
         value = getattr(hotlap, name)
         yield from (members if isinstance(value, type) else arguments)(f"hotlap.{name}", value)
+    for name in hotlap.locomotion.__all__:
+        value, name = getattr(hotlap.locomotion, name), f"hotlap.locomotion.{name}"
+        yield from members(name, value) if isinstance(value, type) else [name]
+    for state in (hotlap.locomotion.State, hotlap.locomotion.WalkState):
+        yield from (f"hotlap.locomotion.{state.__name__}.{name}" for name in vars(state) if not name.startswith("_"))
     for name, command in typer.main.get_command(cli.app).commands.items():
         yield f"$ hotlap {name}"
         for position, each in enumerate(command.params):

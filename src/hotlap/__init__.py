@@ -1,6 +1,7 @@
 """Reinforcement learning in PyTorch, with whole training steps compiled.
 
-The names in `__all__` are the public interface. Submodules are private, and change between releases.
+The names in `__all__` and the module `hotlap.locomotion` are the public interface. Other submodules are private, and
+change between releases.
 """
 
 import importlib
@@ -194,6 +195,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "locomotion":
+        return importlib.import_module("hotlap.locomotion")
     for module, names in _LAZY.items():
         if name in names:
             with quick_imports():

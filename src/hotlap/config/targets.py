@@ -154,8 +154,12 @@ class RecipeTarget(Target):
         return merge(env, self.evaluation, as_tree(kept))
 
     def needing_trust(self, env: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The recipe's own config checks its settings, and says which of them name code."""
-        return getattr(validate(self.env_config, env, "env."), "naming_code", dict)()
+        """The recipe's own config checks its settings, and says which name code. The recipe's own code is trusted."""
+        if not hasattr(self.env_config, "naming_code"):
+            return {}
+        given: Any = validate(self.env_config, env, "env.")
+        own: Any = validate(self.env_config, self.settings.get("env", {}), "env.") if given.naming_code() else given
+        return {key: terms for key, terms in given.naming_code().items() if terms != own.naming_code().get(key)}
 
     def input_files(self, env: Mapping[str, Any]) -> Mapping[str, list[Path]]:
         return getattr(validate(self.env_config, env, "env."), "input_files", dict)()

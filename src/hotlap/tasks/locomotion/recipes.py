@@ -1,13 +1,15 @@
 """Walking recipes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from hotlap.config.overrides import merge
-from hotlap.config.recipes import Recipe
+from hotlap.config.imports import with_functions_named
+from hotlap.config.overrides import as_tree, merge
+from hotlap.config.recipes import Recipe, load_recipe
 from hotlap.envs.protocol import Env
-from hotlap.errors import require_extra
+from hotlap.errors import ConfigError, require_extra
 from hotlap.tasks.locomotion.config import WalkConfig
 from hotlap.tasks.locomotion.robots.g1 import G1
 from hotlap.tasks.locomotion.robots.go1 import GO1
@@ -137,6 +139,21 @@ PUBLISHED_SIZES = {
     },
     "model": {"hidden": (512, 256, 128), "critic_hidden": (768, 384, 192)},
 }
+
+
+def derived_recipe(base: str, description: str, settings: Mapping[str, Any]) -> Recipe:
+    """Return the recipe named `base` with other default settings, for a package to register under a name of its own.
+
+    Args:
+        base: A recipe's name, such as `go2-walk`.
+        description: The line that `hotlap list` shows.
+        settings: Settings as `hotlap.train` takes them, which may hold terms' functions.
+    """
+    if not isinstance(recipe := load_recipe(base), Recipe):
+        raise ConfigError(f"'{base}' has no simulator of its own to derive a recipe from.")
+    changes = as_tree(settings)
+    changes |= {"env": with_functions_named(changes.get("env", {}))}
+    return replace(recipe, description=description, settings=merge(as_tree(recipe.settings), changes))
 
 
 def _recipe(description: str, robot: Robot, settings: Mapping[str, Any], alternatives: Mapping[str, Any]) -> Recipe:
