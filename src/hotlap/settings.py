@@ -113,6 +113,8 @@ def _describe(cls: type[BaseModel], details: ErrorDetails, prefix: str) -> tuple
         )
         return key, f"Unknown key '{key}'. {hint}"
     reason = details["msg"].removeprefix("Value error, ")
+    if details["type"] == "missing" and key not in keys:  # It is a key of an entry that the user named.
+        return key, f"{key} is missing."
     while key and key not in keys:
         key = key.rpartition(".")[0]
     if not key or isinstance(details["input"], Mapping):

@@ -16,7 +16,7 @@ from hotlap.config.configuring import configure
 from hotlap.config.overrides import merge
 from hotlap.config.recipes import load_recipe, recipe_names
 from hotlap.config.run_config import RunConfig
-from hotlap.tasks.locomotion import rewards
+from hotlap.locomotion import rewards
 from hotlap.tasks.locomotion.config import WalkConfig
 from hotlap.tasks.locomotion.robots.g1 import G1
 from hotlap.tasks.locomotion.robots.go1 import GO1
@@ -105,12 +105,12 @@ def test_the_stepping_pose_puts_feet_where_the_command_wants_them(name):
     walker, swings_first = env.walker, env.walker.feet.phases == 0
     assert swings_first.tolist() == ([False, True] if name == "g1" else [True, False, False, True])
     for clock, swinging, standing in ((0, (-0.05, -0.025, 0), (0.05, 0.025, 0)), (0.25, (0, 0, 0.06), (0, 0, 0))):
-        env._memory["clock"][:] = clock
+        env.memory["clock"][:] = clock
         env.simulator.qpos[0] = walker.standing
-        env.simulator.qpos[0, walker.angles] += rewards.stepping_pose(env._motion())[0]
+        env.simulator.qpos[0, walker.angles] += rewards.stepping_pose(env.state())[0].numpy()
         env.simulator._batch.forward()
         expected = np.where(swings_first[:, None], swinging, standing)
-        assert_allclose(env.simulator.soles()[0] - walker.feet.places, expected, atol=0.01)
+        assert_allclose(env.state().foot_positions[0].numpy() - walker.feet.places, expected, atol=0.01)
 
 
 def test_friction_reaches_a_robot_whose_contacts_are_pairs():
@@ -118,10 +118,10 @@ def test_friction_reaches_a_robot_whose_contacts_are_pairs():
     for friction in (0.01, 1):
         env = WalkEnv(G1, WalkConfig(randomize={"friction": (friction, friction), "push_speed": 0}), 1)
         env.reset(0)
-        env.simulator.qvel[0, 1], start = 0.5, env.simulator.soles()[0, :, 1]
+        env.simulator.qvel[0, 1], start = 0.5, env.state().foot_positions[0, :, 1]
         for _ in range(10):
             env.step(torch.tensor(env.walker.home)[None])
-        slid.append((env.simulator.soles()[0, :, 1] - start).min())
+        slid.append((env.state().foot_positions[0, :, 1] - start).min())
     assert slid[0] > 0.07 > 0.03 > slid[1]
 
 
@@ -133,7 +133,7 @@ def test_every_walking_recipe_builds_steps_and_has_the_sizes_that_it_declares(na
             steps = [env.reset(0), *(env.step(torch.tensor([env.spec.action.offset] * 3)) for _ in range(3))]
             declared = {group: (3, *each.shape) for group, each in env.spec.observations.items()}
             assert all({group: values.shape for group, values in step.obs.items()} == declared for step in steps)
-            terms = np.array([term(env._motion()) for term in rewards.TERMS.values()])
+            terms = np.array([term(env.state()).numpy() for term in rewards.TERMS.values()])
             assert terms.shape == (len(rewards.TERMS), 3) and np.isfinite(terms).all() and (steps[-1].reward > 0).all()
 
 
@@ -156,7 +156,7 @@ def test_g1_has_29_joints_and_its_own_commands():
 def test_either_algorithm_runs_on_any_robot_and_resumes_exactly(recipe, algo):
     replay = {} if algo == "ppo" else {"warmup_steps": 16, "batch_size": 16, "buffer_size": 500, "updates_per_step": 1}
     settings = {"algo": {"name": algo, "horizon": 8, "schedule": "constant", **replay}}
-    settings |= {"num_envs": 4, "env": {"noise": 1, "latency": [0, 0.02]}, "compile": "off", "quiet": True}
+    settings |= {"num_envs": 4, "env": {"noise": 1, "latency": [0, 0.03]}, "compile": "off", "quiet": True}
     whole = hotlap.train(recipe, **settings, steps=96)
     assert_same_state(hotlap.resume(hotlap.train(recipe, **settings, steps=64).folder, steps=96, quiet=True), whole)
 

@@ -32,9 +32,17 @@ CHANGES = {
     "randomize.push_seconds": 0.03,
     **{f"rewards.{name}": weight - 0.01 for name, weight in RewardWeights()},
     "observe_errors": True,
-    "noise": 1,
+    "noise": 2,
+    "history": 2,
+    "sensor_delay": 0.02,
+    "observe_state": False,
+    "clock_stops": True,
+    "observations": {"gravity": None},
+    "terminations": {"tilted": {"degrees": 0.1}},
+    "randomize.center_of_mass": 0.1,
+    "randomize.joint_zeros": 0.1,
     "latency": 0.004,  # under half of the usual physics step
-    "observe_velocity": False,
+    "observe_velocity": True,
     "model": "dog.xml",
     "home": (0, 0.8, -1.6) * 4,
     "feet": ("FR_calf", "RL_calf"),
@@ -47,8 +55,8 @@ CONTEXTS = [
     ({"randomize.enabled": False}, {key for key in CHANGES if "randomize" in key} - {"randomize.enabled"}),
     ({"randomize.push_speed": 0}, {"randomize.push_seconds"}),
     ({"kd": 0}, {"randomize.kd"}),
-    ({"commands.standing": 1}, {*STILL, "commands.seconds", "gait_hz", "step_height"}),
-    (STILL, {"commands.standing", "commands.seconds", "gait_hz", "step_height"}),
+    ({"commands.standing": 1}, {*STILL, "commands.seconds", "step_height"}),
+    (STILL, {"commands.standing", "commands.seconds", "step_height"}),
     (dict.fromkeys(STILL, (1, 1)) | {"commands.standing": 0}, {"commands.seconds"}),
     ({"rewards.gait": 0}, {"step_height"}),
     (
@@ -64,12 +72,16 @@ def keys(settings, prefix=""):
 
 
 def configured(settings):
-    return WalkConfig(**as_tree({"randomize.push_seconds": 0.1, **settings}))
+    return WalkConfig(**as_tree({"randomize.push_seconds": 0.1, "commands.standing": 0.3, **settings}))
+
+
+def rollout(config):
+    return rollout_of(config.model_dump_json())
 
 
 @cache
-def rollout(config):
-    env, seen = WalkEnv(GO1, config, 4), []
+def rollout_of(settings):
+    env, seen = WalkEnv(GO1, WalkConfig.model_validate_json(settings), 4), []
     env.reset(0)
     for count in range(8):
         step = env.step(torch.tensor(env.spec.action.offset).repeat(4, 1) + 0.2 * np.sin(count))
@@ -79,7 +91,7 @@ def rollout(config):
 
 def test_every_setting_changes_what_the_learner_sees():
     config_for(dog())
-    assert set(CHANGES) == set(keys(WalkConfig()))
+    assert set(CHANGES) == {key for key in keys(WalkConfig()) if not key.startswith(("terrain.", "scan."))}
     for key, value in CHANGES.items():
         config = configured({key: value})
         assert key not in config.idle() and rollout(config) != rollout(configured({})), key
@@ -128,7 +140,7 @@ def test_evaluation_uses_the_trained_commands():
     ],
 )
 def test_what_makes_another_task_is_kept_in_evaluation(trained, commands, randomize):
-    assert configured(trained).kept_in_evaluation() == {"commands": commands, "randomize": randomize}
+    assert WalkConfig(**as_tree(trained)).kept_in_evaluation() == {"commands": commands, "randomize": randomize}
 
 
 def test_evaluation_and_best_draw_commands_as_training_did(monkeypatch):

@@ -24,6 +24,7 @@ def changed_keys(config: BaseModel, given: Mapping[str, Any], beneath: Mapping[s
             yield from (f"{name}.{key}" for key in changed_keys(value, given[name], below))
         elif value != _default(type(config), name) and not (name in beneath and _means(beneath[name], value, field)):
             yield name
+    yield from (name for name in config.model_extra or () if name in given and given[name] != beneath.get(name))
 
 
 def _default(kind: type[BaseModel], name: str) -> Any:

@@ -106,4 +106,4 @@ def for_walking(config: WalkConfig) -> dict[str, Observation]:
     terms = ONBOARD | INSTRUCTIONS | PRIVILEGED | (ERRORS if config.observe_errors else {})
     if config.observe_velocity:
         return {"velocity": VELOCITY} | terms
-    return terms | {"velocity": Observation(function=velocity, group="privileged", mirror=VECTOR)}
+    return terms | {"velocity": VELOCITY.model_copy(update={"group": "privileged"})}

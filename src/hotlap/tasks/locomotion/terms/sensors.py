@@ -43,6 +43,9 @@ class Sensors:
         self.frames: dict[str, dict[str, int]] = {ACTOR: {}}
         for name, term in terms.items():
             group = term.group or ACTOR
+            if (asked := config.observations.get(name)) and group != ACTOR and (asked.noise or asked.sensor):
+                key = f"env.observations.{name}.{'noise' if asked.noise else 'sensor'}"
+                raise ConfigError(f"{key} has no effect, as only the actor's terms are noisy and late.")
             self.frames.setdefault(group, {})[name] = term.history or (config.history if group == ACTOR else 1)
         if not self.frames[ACTOR]:
             raise ConfigError("env.observations leaves the actor no term.")
@@ -61,7 +64,7 @@ class Sensors:
         memory = {}
         for name, term in self.terms.items():
             older = self.frames[term.group or ACTOR][name] - 1
-            for kind, steps in (("true", self._periods * bool(term.sensor)), ("seen", older)):
+            for kind, steps in (("true", self._periods * bool(term.sensor and name in self.frames[ACTOR])), ("seen", older)):
                 memory |= {f"{kind}/{name}": slots_together(slots, steps, self.widths[name])} if steps else {}
         return memory
 
@@ -85,7 +88,7 @@ class Sensors:
             seen = true = self._functions[name](state).float().reshape(-1, 1, self.widths[name])
             if f"true/{name}" in memory:
                 seen = (with_past(f"true/{name}", true) * weights).sum(1, keepdim=True)
-            if bound := self._noise * (term.noise or 0):
+            if bound := self._noise * (term.noise or 0) * (term.group != "privileged"):
                 seen = seen + noise.uniform(1, self.widths[name], low=-bound, high=bound)
             groups[term.group or ACTOR].append(with_past(f"seen/{name}", seen).flatten(1))
             if name in self.frames.get(STATE, ()):
