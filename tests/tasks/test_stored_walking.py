@@ -41,7 +41,7 @@ def test_it_resumes_scores_and_branches_with_the_observations_that_it_had(record
     resumed = hotlap.resume("run", steps=48, quiet=True)  # This one starts from a checkpoint of today.
     assert [line["step"] for line in read_metrics("run")] == [16, 32, 48] and not caplog.text
     for agent in (branch, resumed):
-        assert {name: group.shape for name, group in agent.spec.observations.items()} == {
+        assert {name: group.shape for name, group in agent._policy.spec.observations.items()} == {
             "actor": (50,),
             "privileged": (13,),
         }

@@ -49,6 +49,8 @@ CHANGES = {
     "kp": 30,
     "kd": 1,
 }
+# These show only as episodes end, or near a joint's limit.
+NEEDS = {"stagger": {"episode_seconds": 0.2}, "rewards.joint_limits": {"home": (0.8, 0.9, -1.8) * 4}}
 STILL = {f"commands.{axis}": (0, 0) for axis in ("forward", "sideways", "yaw")}
 # Other settings, and the keys that they leave with nothing to do.
 CONTEXTS = [
@@ -93,8 +95,8 @@ def test_every_setting_changes_what_the_learner_sees():
     config_for(dog())
     assert set(CHANGES) == {key for key in keys(WalkConfig()) if not key.startswith(("terrain.", "scan."))}
     for key, value in CHANGES.items():
-        config = configured({key: value})
-        assert key not in config.idle() and rollout(config) != rollout(configured({})), key
+        config = configured(NEEDS.get(key, {}) | {key: value})
+        assert key not in config.idle() and rollout(config) != rollout(configured(NEEDS.get(key, {}))), key
 
 
 @pytest.mark.parametrize(("context", "expected"), CONTEXTS)
@@ -108,7 +110,7 @@ def test_a_setting_that_another_leaves_without_effect_is_idle(context, expected)
 def test_whatever_is_not_idle_takes_effect_beside_other_settings(context):
     config_for(dog())
     for key in CHANGES.keys() - context.keys():
-        others = context | ({"episode_seconds": 0.2} if key == "stagger" else {})  # It shows only as episodes end.
+        others = context | NEEDS.get(key, {})
         config = configured(others | {key: CHANGES[key]})
         assert key in config.idle() or rollout(config) != rollout(configured(others)), key
 

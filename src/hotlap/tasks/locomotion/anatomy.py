@@ -58,6 +58,9 @@ class Anatomy:
         self.down = _floats(walker.down)
         self._found: dict[tuple, Tensor] = {}
 
+    def tensors(self) -> list[Tensor]:
+        return [each for each in vars(self).values() if isinstance(each, Tensor)]
+
     def joint_ids(self, *patterns: str) -> Tensor:
         """Return the numbers of the joints whose names match any pattern, such as `*_calf_joint`, for indexing."""
         return self._matching("joint", self.joints, patterns)

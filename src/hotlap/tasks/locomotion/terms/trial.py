@@ -14,13 +14,11 @@ def tried(key: str, function: Callable[..., Any], arguments: Callable[[], tuple]
 
     `arguments` makes new arguments, and `given` has the tensors that those are computed from.
     """
-    given = list(given)
-    before = [each.clone() for each in given]
+    versions = [(each, each._version) for each in given]  # PyTorch counts the changes to each tensor.
     result = function(*(first := arguments()))
     # The state keeps what it has computed, for the other terms to use.
-    computed = {name: each for name, each in vars(first[0]).items() if isinstance(each, Tensor)}
-    before += [getattr(arguments()[0], name) for name in computed]
-    if not all(map(_same, before, [*given, *computed.values()])):
+    versions += [(each, 0) for each in vars(first[0]).values() if isinstance(each, Tensor)]
+    if any(each._version != version for each, version in versions):
         raise ConfigError(f"{key} changes the state in place, as `-=` or `clamp_` does. Make a new tensor instead.")
     if isinstance(result, Tensor) and not _same(result, function(*arguments())):
         raise ConfigError(
