@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import TINY, assert_same_state, read_metrics
 from numpy.testing import assert_allclose
-from test_go1 import home, walker
+from test_go1 import EXACT, home, walker
 
 import hotlap
 from hotlap import ConfigError, locomotion
@@ -141,7 +141,9 @@ def test_an_encoders_wrong_zero_shifts_both_its_reading_and_its_servo():
     env = walker(slots=8, randomize={"joint_zeros": 0.1})
     step, zeros = env.step(home(env)), env.parameters["joint_zeros"]
     assert 0.08 < zeros.abs().max() <= 0.1
-    assert_allclose(seen(env, step, "joint_offsets"), env.simulator.qpos[:, 7:] - env.walker.home + zeros.numpy(), atol=1e-6)
+    assert_allclose(
+        seen(env, step, "joint_offsets"), env.simulator.qpos[:, 7:] - env.walker.home + zeros.numpy(), atol=1e-6
+    )
     assert_allclose(env.simulator._batch.bind("ctrl"), env.walker.home - zeros.numpy(), atol=1e-6)
 
 
@@ -164,6 +166,40 @@ def test_the_default_actor_reads_only_what_a_robot_measures():
     assert list(env.layout["actor"]) == terms
     assert_allclose(seen(env, env.reset(0), "gait_clock").norm(dim=1), 1, atol=1e-6)
     assert [name for name, group in env.spec.observations.items() if not group.privileged] == ["actor"]
+
+
+@pytest.mark.parametrize("robot", [GO1, locomotion.G1])
+def test_a_mirrored_robot_observes_the_mirror_image(robot):
+    settings = EXACT | {"history": 2, "observe_errors": True, "randomize": {"enabled": False}}
+    settings["commands"] = {"seconds": None}
+    env, generator = WalkEnv(robot, WalkConfig(**settings), 2), torch.Generator().manual_seed(0)
+    env.reset(0)
+    mirror, simulator = env.spec.mirror, env.simulator
+
+    def image(reflection, values):
+        order, signs = reflection.tables(values.shape, "")
+        return np.asarray(values)[order] * signs
+
+    qpos, qvel, rest = simulator.qpos[0], simulator.qvel[0], env.walker.home
+    simulator.qpos[1] = [*qpos[:7] * [1, -1, 1, 1, -1, 1, -1], *rest + image(mirror.action, qpos[7:] - rest)]
+    simulator.qvel[1] = [*qvel[:6] * [1, -1, 1, -1, 1, -1], *image(mirror.action, qvel[6:])]
+    env.memory["command"][:], env.memory["clock"][:] = (
+        torch.tensor([[1, 2, 3], [1, -2, -3]]) / 5,
+        torch.tensor([0.1, 0.6]),
+    )
+    for _ in range(3):
+        offsets = 0.1 * torch.randn(len(rest), generator=generator).numpy()
+        step = env.step(torch.tensor(rest + np.array([offsets, image(mirror.action, offsets)])))
+    for group, (first, second) in step.obs.items():
+        assert_allclose(image(mirror.observations[group], first), second, atol=0.1, err_msg=group)
+
+
+def test_symmetry_needs_the_mirror_of_an_own_term():
+    with pytest.raises(ConfigError, match="'count' doesn't say how it looks in a `mirror`"):
+        hotlap.train(
+            "go1-walk", **SMALL, env={"observations.count.function": counter}, **{"algo.symmetry.augment": True}
+        )
+    assert walker(observations={"count": {"function": counter, "mirror": 1}}).spec.mirror
 
 
 def test_terms_are_compiled_together_and_give_the_same_numbers():

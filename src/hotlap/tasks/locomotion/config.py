@@ -220,10 +220,10 @@ class LeggedConfig(Settings):
 class WalkConfig(LeggedConfig):
     """The `env.*` settings of the walking recipes."""
 
-    gait_hz: Positive = 2.5
-    """The rate of the steps that the `gait` and `stride` rewards ask for."""
-    step_height: Positive = 0.06
-    """The height of the steps that the `gait` and `stride` rewards ask for, in metres."""
+    gait_hz: Positive | None = None
+    """The steps a second that the `gait` and `stride` rewards ask for: 2.5, 2 for the G1, or by a file's size."""
+    step_height: Positive | None = None
+    """The height of those steps, in metres: 0.06, or in proportion to the robot of a file."""
     commands: Commands = Commands()
     rewards: RewardWeights = RewardWeights()
     terrain: TerrainConfig = TerrainConfig()

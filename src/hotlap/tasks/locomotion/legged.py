@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hotlap.envs.mirror import Mirror, Reflection
 from hotlap.envs.protocol import Env, Step
 from hotlap.envs.spec import ContinuousAction, Group, Spec
 from hotlap.envs.tensor.noise import CountingNoise, Noise, NoiseStream
@@ -18,6 +19,7 @@ from hotlap.ops.randomness import derive_seed
 from hotlap.tasks.locomotion.anatomy import Anatomy
 from hotlap.tasks.locomotion.camera import Camera
 from hotlap.tasks.locomotion.config import CONTROL_SECONDS, LeggedConfig
+from hotlap.tasks.locomotion.mirroring import asymmetry, robot_mirror
 from hotlap.tasks.locomotion.robots.robot import Robot
 from hotlap.tasks.locomotion.simulation.parameters import Parameters
 from hotlap.tasks.locomotion.simulation.simulator import Simulator
@@ -173,7 +175,32 @@ class LeggedEnv(Env):
                 shape=walker.home.shape, low=low, high=high, offset=tuple(walker.home), scale=scale
             ),
             deployment=self._deployment(),
+            **self._symmetry(),
         )
+
+    def _symmetry(self) -> dict[str, Any]:
+        """Return the spec's `mirror`, or else its `no_mirror`, which says why there is none."""
+        if self._robot_mirror is None:
+            return {"no_mirror": asymmetry(self.walker)}
+        sensors = self.terms.sensors
+        of_terms = {name: self._reflection(name) for name in sensors.terms}
+        if lacking := [name for name, each in of_terms.items() if each is None]:
+            return {"no_mirror": f"The observation term '{lacking[0]}' doesn't say how it looks in a `mirror`."}
+        groups = {
+            group: Reflection.joined(
+                each for name, count in frames.items() if (each := of_terms[name]) for _ in range(count)
+            )
+            for group, frames in sensors.frames.items()
+        }
+        return {"mirror": Mirror(observations=groups, action=self._robot_mirror.joints)}
+
+    @cached_property
+    def _robot_mirror(self) -> Any:
+        return robot_mirror(self.walker)
+
+    def _reflection(self, name: str) -> Reflection | None:
+        """Return the mirror of one frame of an observation term, if it has one."""
+        return self.terms.sensors.reflection(name, self._robot_mirror, self.robot.leg_joints.tolist())
 
     def compile(self, compiler: Callable[..., Any]) -> None:
         self._compiled = (

@@ -106,7 +106,6 @@ HUMANOID = {
 
 G1_TASK = {
     "action_scale": 0.5,
-    "gait_hz": 2.0,
     "observe_errors": True,
     "commands": {"forward": (-0.6, 1.0), "sideways": (-0.4, 0.4), "yaw": (-0.8, 0.8)},
     "randomize": {"base_mass": (0.8, 1.4), "kp": (0.9, 1.1), "kd": (0.8, 1.2), "push_speed": 0.3},

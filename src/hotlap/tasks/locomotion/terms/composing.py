@@ -76,7 +76,9 @@ class Terms:
         if term.function.startswith("hotlap.") and not term.model_extra:  # Tests have tried these.
             result = function(*arguments())
         else:
-            result = tried(key, function, arguments, [*env.simulator.readings.values(), *env.memory.values(), *env.robot.tensors()])
+            result = tried(
+                key, function, arguments, [*env.simulator.readings.values(), *env.memory.values(), *env.robot.tensors()]
+            )
         require_shape(key, result, shape, env.slots, boolean)
         return function, result[0].numel()
 

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from hotlap.envs.mirror import Reflection
 from hotlap.envs.tensor.noise import Noise
 from hotlap.errors import ConfigError
 from hotlap.tasks.locomotion.config import CONTROL_SECONDS, LeggedConfig
+from hotlap.tasks.locomotion.mirroring import RobotMirror
 from hotlap.tasks.locomotion.state import State
 from hotlap.tasks.locomotion.terms.settings import Observation
 
@@ -64,9 +66,32 @@ class Sensors:
         memory = {}
         for name, term in self.terms.items():
             older = self.frames[term.group or ACTOR][name] - 1
-            for kind, steps in (("true", self._periods * bool(term.sensor and name in self.frames[ACTOR])), ("seen", older)):
+            for kind, steps in (
+                ("true", self._periods * bool(term.sensor and name in self.frames[ACTOR])),
+                ("seen", older),
+            ):
                 memory |= {f"{kind}/{name}": slots_together(slots, steps, self.widths[name])} if steps else {}
         return memory
+
+    def reflection(self, name: str, robot: RobotMirror, legs: list[int]) -> Reflection | None:
+        """Return the mirror of one frame of a term, if it has one. `legs` has the numbers of the legs' joints."""
+        match kind := self.terms[name].mirror:
+            case None:
+                return None
+            case "joints" | "feet":
+                reflection = getattr(robot, kind)
+            case "legs":
+                order, signs = robot.joints.tables((len(robot.joints.signs),), "The robot's mirror")
+                reflection = Reflection(order=tuple(map(legs.index, order[legs])), signs=signs[legs])
+            case "clock":
+                reflection = Reflection(signs=(robot.clock_sign,) * 2)
+            case _:
+                reflection = Reflection.model_validate({"signs": kind})
+        if (size := len(reflection.order or reflection.signs)) != self.widths[name]:
+            raise ConfigError(
+                f"env.observations.{name}.mirror fits {size} numbers, and the term has {self.widths[name]}."
+            )
+        return reflection
 
     def observe(self, state: State, memory: Mapping[str, Tensor], noise: Noise) -> tuple[Named, Named]:
         """Return the groups, each [slots, size], and what `memory` should hold at the next step."""
