@@ -10,12 +10,14 @@ import mjbatch
 import mujoco
 import numpy as np
 
+from hotlap.errors import ConfigError
 from hotlap.tasks.locomotion.robots.robot import FLOOR
 from hotlap.tasks.locomotion.terrain.boxes import cover, window
 from hotlap.tasks.locomotion.terrain.contacts import copy_surface
 from hotlap.tasks.locomotion.terrain.ground import Ground
 
 THICKNESS = 0.5  # The ground is solid for this many metres below its lowest point nearby.
+MAX_RADIUS = 12  # Boxes cover at most this many cells on each side of a robot.
 PARKED = -1e4  # A piece that a robot has no use for waits at this height.
 
 
@@ -29,7 +31,10 @@ class Boxes:
             if not tile.stepped:
                 covers.append(np.zeros((0, 5)))
                 continue
-            radius = math.ceil(reach / tile.cell)
+            if (radius := math.ceil(reach / tile.cell)) > MAX_RADIUS:
+                raise ConfigError(
+                    f"This robot reaches {reach:.1f} m, over more than {MAX_RADIUS} steps. Raise env.terrain.tread."
+                )
             for cell in np.ndindex(tile.heights.shape):
                 boxes = cover(window(tile.heights, np.array(cell), radius))
                 covers.append((boxes - [radius, radius, 0, 0, 0]) * ([tile.cell] * 4 + [1]))

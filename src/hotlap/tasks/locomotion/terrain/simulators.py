@@ -10,7 +10,14 @@ from torch import Tensor
 from hotlap.errors import ConfigError
 from hotlap.tasks.locomotion.config import WalkConfig
 from hotlap.tasks.locomotion.robots.robot import FLOOR
-from hotlap.tasks.locomotion.simulation.scenery import DOWN, GROUND_GROUP, expose_ground, starting_height, surroundings
+from hotlap.tasks.locomotion.simulation.scenery import (
+    DOWN,
+    GROUND_GROUP,
+    expose_ground,
+    in_robot,
+    starting_height,
+    surroundings,
+)
 from hotlap.tasks.locomotion.simulation.simulator import EVERY_SLOT, Simulator
 from hotlap.tasks.locomotion.simulation.walker import Walker
 from hotlap.tasks.locomotion.terrain.config import about_the_scene
@@ -27,7 +34,7 @@ def reach(walker: Walker) -> float:
     data = mujoco.MjData(model)
     data.qpos = walker.standing
     mujoco.mj_kinematics(model, data)
-    shapes = np.linalg.norm(data.geom_xpos[:, :2], axis=1) + model.geom_rbound
+    shapes = (np.linalg.norm(data.geom_xpos[:, :2], axis=1) + model.geom_rbound)[in_robot(model)[model.geom_bodyid]]
     feet = np.linalg.norm(walker.feet.places[:, :2], axis=1)
     return max(feet.max() + 1.3 * walker.standing_height, shapes.max() + 0.3 * walker.standing_height)
 
