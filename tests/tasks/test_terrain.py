@@ -150,6 +150,7 @@ def test_the_scan_turns_with_the_robot_and_does_not_lean_with_it():
     scanned = env.terms.sensors._functions["height_scan"](env.state())
     assert_allclose(scanned[0], np.array([0.2, 0, 0.2, 0.1, 0.3, 0.3]) - 0.4, atol=1e-6)
     assert env.spec.observations["scan"].shape == (6,) and env.spec.observations["scan"].privileged
+    assert env.spec.mirror.observations["scan"].order == (1, 0, 3, 2, 5, 4)
 
 
 def test_the_scan_has_the_usual_points_and_its_own_noise_on_a_floor():

@@ -77,6 +77,7 @@ def test_arrays_are_in_metres_and_images_go_from_black_to_white():
         ("a.csv", "x,y\n1,2\n3,4", "line 1 has 'x' where a height should be"),
         ("a.csv", "0,1;0,2\n0,3;0,4", "line 1 has '0,1' .* with decimal points"),
         ("a.csv", "1,2\n3,4,5", "line 2 has 3 heights, and the first row has 2"),
+        ("a.csv", "#N/A,2\n3,4\n5,6", "line 1 has '#N/A'"),
         ("a.csv", "1,,2\n3,4,5", "line 1 has ''"),
         ("a.csv", "1,2\n3,nan", "row 2 and column 2 is not a finite number"),
         ("a.csv", "1,2\n3,-9999", "span 10002 m, and the limit is 100 m"),

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hotlap.config.imports import function_name
+from hotlap.envs.mirror import Reflection
 from hotlap.envs.tensor.noise import Noise
 from hotlap.errors import ConfigError
 from hotlap.tasks.locomotion.config import CONTROL_SECONDS, WalkConfig
@@ -52,6 +54,13 @@ class ScanningEnv(WalkEnv):
     def _observation_terms(self) -> dict[str, Observation]:
         scan = Observation(function=height_scan, group="scan", noise=self.config.scan.noise)
         return super()._observation_terms() | ({"height_scan": scan} if self.config.scan.enabled else {})
+
+    def _reflection(self, name: str) -> Reflection | None:
+        term = self.terms.sensors.terms[name]
+        if term.function != function_name(height_scan):
+            return super()._reflection(name)
+        rows, columns = self.config.scan.shape
+        return Reflection(order=torch.arange(rows * columns).reshape(rows, columns).flip(1).flatten().tolist())
 
 
 class RoughEnv(ScanningEnv):

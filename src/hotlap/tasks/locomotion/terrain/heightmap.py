@@ -73,11 +73,13 @@ def _text(path: Path) -> np.ndarray:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text. Save it as UTF-8") from None
+    # A comment's sign has a space after it, unlike that of a spreadsheet's error such as #N/A.
+    text = re.sub(r"(?m)(^|(?<= ))#( .*)?$", "", text)
     # A semicolon or a tab comes first, as a file that has either may have commas in its numbers.
-    separator = next((each for each in ";\t," if each in re.sub("#.*", "", text)), None)
+    separator = next((each for each in ";\t," if each in text), None)
     rows: list[list[float]] = []
     for number, line in enumerate(io.StringIO(text), 1):
-        if not (line := line.partition("#")[0].rstrip(f" \n{separator or ''}")):
+        if not (line := line.rstrip(f" \n{separator or ''}")):
             continue
         fields = line.split(separator, MAX_SIDE)
         if len(rows) == MAX_SIDE or len(fields) > MAX_SIDE:
