@@ -24,6 +24,8 @@ SHORTER_TASKS = {
     "sweep": "steps=1 compile=off trials=2 finalists=1 eval_episodes=1",
     "train atari": "num_envs=2 algo.horizon=8 env.max_frames=40",
     "train go1-walk": "num_envs=8",
+    "train go2-walk": "num_envs=8",
+    "train my_task": "num_envs=8",
     "train drive": "num_envs=2 env.towns=2",
     "train mahjong": "workers=0 num_envs=4 algo.horizon=16",
     "profile mahjong": "num_envs=4 algo.horizon=16",
@@ -109,7 +111,7 @@ def provide(page):
 def _own_imports(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    for name in ("my_package", "my_package.envs", "my_envs", "my_robots", "corridor"):
+    for name in ("my_package", "my_package.envs", "my_envs", "my_robots", "my_terms", "corridor"):
         sys.modules.pop(name, None)
 
 
@@ -137,7 +139,7 @@ QUICK += ("concepts.md", "classic.md", "imitation.md", "reports.md", "compilatio
 QUICK += ("runs.md", "callbacks.md", "metrics.md")
 SLOW = ("adapters.md", "driving.md", "games.md", "locomotion.md", "mahjong.md", "own-robot.md", "profiling.md")
 SLOW += ("logs.md", "workers.md", "index.md", "evaluation.md", "experiments.md", "goals.md")
-SLOW += ("atari.md",)
+SLOW += ("atari.md", "terms.md", "hardware.md", "terrain.md", "tracking.md")
 ELSEWHERE = ("quickstart.md", "scaling.md", "extending.md", "exports.md")
 
 
