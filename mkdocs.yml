@@ -88,6 +88,10 @@ nav:
       - atari.md
       - locomotion.md
       - own-robot.md
+      - terms.md
+      - terrain.md
+      - tracking.md
+      - hardware.md
       - driving.md
       - mahjong.md
   - Reference:

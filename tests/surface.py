@@ -57,7 +57,7 @@ DOCUMENTED_METHODS = {
     "Adam": ("__init__",),
     "Update": ("__init__", "__call__"),
     "ContinuousAction": ("between",),
-    "Env": ("reset", "step", "compile", "state_dict", "load_state_dict", "render", "show", "close", "call_envs"),
+    "Env": ("reset", "step", "compile_steps", "state_dict", "load_state_dict", "render", "show", "close", "call_envs"),
     "PPO": ("loss", "observe", "update", "state_dict", "load_state_dict"),
     "Step": ("first",),
 }

@@ -206,7 +206,7 @@ def test_terms_are_compiled_together_and_give_the_same_numbers():
     weights = {"stride": 1, "foot_tilt": -1, "torque": -1e-4, "power": -1e-3, "joint_limits": -1}
     config = WalkConfig(**OWN | {"rewards": OWN["rewards"] | weights}, episode_seconds=0.1, observe_errors=True)
     eager, compiled, compiler = WalkEnv(GO1, config, 40), WalkEnv(GO1, config, 40), Compiler("kernels")
-    compiled.compile(compiler)
+    compiled.compile_steps(compiler)
     for env in (eager, compiled):
         env.reset(0)
     for number in range(7):

@@ -65,7 +65,7 @@ class BaseCollector(ABC):
         self._between_rollouts, self._continues = True, False
         # A simulator on the CPU stays there beside a learner on a GPU.
         on_cpu = accel.device.type == "cpu" or accel.compile.mode == "off"
-        env.compile(accel.compile if on_cpu else Compiler("kernels"))
+        env.compile_steps(accel.compile if on_cpu else Compiler("kernels"))
         self._latest = first_step = self._reset_env()  # subclasses keep this up to date
         policy.spec = policy.spec.model_copy(update={"masked": first_step.action_mask is not None})
         self._allocate()

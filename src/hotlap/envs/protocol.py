@@ -97,7 +97,7 @@ class Env(ABC):
         The action is finite, scaled and clipped. It is on the policy's device, which is the CPU in evaluation.
         """
 
-    def compile(self, compiler: Callable[..., Any]) -> None:  # noqa: B027
+    def compile_steps(self, compiler: Callable[..., Any]) -> None:  # noqa: B027
         """Take the chance to compile parts of `step`, which work on the CPU. A run calls this before `reset`.
 
         `compiler(function, name)` returns that function, compiled as `Accelerator.compile` does if the run compiles.

@@ -202,7 +202,7 @@ class LeggedEnv(Env):
         """Return the mirror of one frame of an observation term, if it has one."""
         return self.terms.sensors.reflection(name, self._robot_mirror, self.robot.leg_joints.tolist())
 
-    def compile(self, compiler: Callable[..., Any]) -> None:
+    def compile_steps(self, compiler: Callable[..., Any]) -> None:
         self._compiled = (
             compiler(self._judge, "the reward and termination terms"),
             compiler(self._restart, "restarting robots"),
