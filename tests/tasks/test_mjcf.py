@@ -70,7 +70,7 @@ def test_a_sole_of_any_shape_is_on_the_floor_when_it_stands(foot):
     asset = f'<asset><mesh name="cube" vertex="{corners}"/></asset><worldbody>'
     env = WalkEnv(GO1, config_for(CRAWLER.replace('type="sphere" size="0.02"', foot).replace("<worldbody>", asset)), 1)
     stand(env)
-    assert "sphere" in CRAWLER and np.abs(env.simulator.soles()[..., 2]).max() < 0.004
+    assert "sphere" in CRAWLER and env.state().foot_heights.abs().max() < 0.004
 
 
 def test_a_file_trains_and_is_found_again_from_another_folder(tmp_path, monkeypatch):

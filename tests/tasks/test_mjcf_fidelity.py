@@ -252,7 +252,7 @@ def test_the_files_defaults_do_not_reach_what_is_added():
 
 
 def test_gravity_is_observed_as_the_file_has_it():
-    env = env_for(dog(more='<option gravity="2.8 0 -9.6"/>'))
+    env = env_for(dog(more='<option gravity="2.8 0 -9.6"/>'), noise=0, history=1)
     assert_allclose(env.reset(0).obs["actor"][0, env.layout["actor"]["gravity"]], [0.28, 0, -0.96], atol=1e-6)
 
 
@@ -282,9 +282,9 @@ BALL = '<body pos="1 1 0.1"><freejoint/><geom size="0.1"/></body>'
 )
 def test_a_robot_stands_on_scenery_and_its_heights_are_measured_from_it(parts, ground, physics):
     env = env_for(dog(**parts), 2, physics=physics)
-    assert_allclose(env.simulator.soles()[..., 2].min(axis=1), 0, atol=0.05)
+    assert_allclose(env.state().foot_heights.amin(1), 0, atol=0.05)
     step = hold(env)
-    assert privileged(env, step, "contacts").all() and env._memory["age"].tolist() == [40, 40]
+    assert privileged(env, step, "contacts").all() and env.memory["age"].tolist() == [40, 40]
     assert_allclose(privileged(env, step, "height"), HEIGHT, atol=0.02)
     assert_allclose(env.simulator.qpos[:, 2], ground + HEIGHT, atol=0.025)
 

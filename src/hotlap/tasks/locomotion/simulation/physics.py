@@ -13,6 +13,9 @@ FAST_TIMESTEP, LONGEST_REFERENCE_TIMESTEP = 0.01, 0.005
 # A step may last this many times as long as damping takes to stop a joint. The built-in robots have up to 3, and a
 # light leg was seen to chatter at 6.
 MAX_DAMPING_TIMES = 4
+# A file's joints are made heavy enough for this many. With more, a servo at its torque limit can overshoot so far in
+# one step that it meets the opposite limit, and then swings between the two for ever.
+PADDED_DAMPING_TIMES = 2
 
 
 def with_physics(
@@ -38,6 +41,8 @@ def with_physics(
     if 0 < config.latency[1] <= CONTROL_SECONDS / substeps / 2:  # Such a latency would be rounded to no delay at all.
         substeps = _substeps(max(config.latency[1], SHORTEST_TIMESTEP))
     option.timestep = CONTROL_SECONDS / substeps
+    if physics == "fast" and substeps < most:
+        _add_armature(spec, model, joints.padding(option.timestep))
     if not joints.has_stable_damping(option):
         option.integrator = mjtIntegrator.mjINT_IMPLICITFAST
     for actuator in spec.actuators:  # A delay's buffer must last as long as it did.
@@ -66,6 +71,16 @@ def _cheapen_solver(spec: mujoco.MjSpec) -> None:
     for actuator in spec.actuators:
         if actuator.dyntype == mujoco.mjtDyn.mjDYN_FILTER:  # This is the same filter, but stable at any step.
             actuator.dyntype = mujoco.mjtDyn.mjDYN_FILTEREXACT
+
+
+def _add_armature(spec: mujoco.MjSpec, model: mujoco.MjModel, armature: np.ndarray) -> None:
+    """Add `armature` [nv] to the joints of `spec`, which was compiled as `model`."""
+    for joint in spec.joints:
+        if added := armature[dof := model.jnt_dofadr[joint.id]]:
+            joint.armature += added
+            # MuJoCo would work these two out anew from the inertia, if the file gives them as `springdamper`.
+            joint.stiffness[0], joint.damping[0] = model.jnt_stiffness[joint.id], model.dof_damping[dof]
+            joint.springdamper = (0, 0)
 
 
 def _keep_only_soles(spec: mujoco.MjSpec, touching: set[int]) -> None:
@@ -105,6 +120,7 @@ class _JointDynamics:
         mujoco.mj_fullM(model, data, self._inertia)
 
         driven, gear = model.jnt_dofadr[model.actuator_trnid[:, 0]], model.actuator_gear[:, 0]
+        self._may_pad = np.isin(np.arange(model.nv), driven) & bool(config.model)
         joint_damping = model.dof_damping.copy()
         joint_damping[driven] += model.actuator_damping * gear**2
         self._joint_damping = np.diag(joint_damping * (not model.opt.disableflags & int(mjtDisableBit.mjDSBL_DAMPER)))
@@ -115,14 +131,26 @@ class _JointDynamics:
         self._stiffness[driven, driven] -= kp_factor * model.actuator_biasprm[:, 1] * gear**2
         self._damping[driven, driven] -= model.actuator_biasprm[:, 2] * gear**2
 
+    def padding(self, timestep: float) -> np.ndarray:
+        """Return the armature [nv] that lets heavily damped joints take steps of this length.
+
+        Implicit damping makes a joint respond as if its inertia were larger by timestep * damping, but MuJoCo solves
+        contact forces for the inertia alone. Where that is the smaller part, the forces are far too weak to stop a
+        foot, which sinks and slides, and a policy learns to rely on that. Armature is seen by both. It hardly changes
+        how such a joint moves, as it adds a lag of less than half a step.
+        """
+        apparent = 1 / np.linalg.inv(self._inertia).diagonal()  # This is a joint's inertia while the others are free.
+        return self._may_pad * np.maximum(timestep * self._damping.diagonal() / PADDED_DAMPING_TIMES - apparent, 0)
+
     def is_stable(self, timestep: float) -> bool:
-        """Tell whether this time step suits the joints, if their damping is integrated implicitly.
+        """Tell whether this time step suits the joints, if their damping is integrated implicitly and they are padded.
 
         Springs and servos must be stable with a margin of two. Contact forces are solved as if there were no damping,
         so feet also chatter once the step is several times as long as the damping takes to stop a joint.
         """
-        stable = _positive(self._inertia + timestep / 2 * self._damping - timestep**2 / 2 * self._stiffness)
-        return stable and _positive(MAX_DAMPING_TIMES * self._inertia - timestep * self._damping)
+        inertia = self._inertia + np.diag(self.padding(timestep))
+        stable = _positive(inertia + timestep / 2 * self._damping - timestep**2 / 2 * self._stiffness)
+        return stable and _positive(MAX_DAMPING_TIMES * inertia - timestep * self._damping)
 
     def has_stable_damping(self, option: mujoco.MjOption) -> bool:
         """Tell whether the integrator is stable with the damping that it takes explicitly, with a margin of two."""
