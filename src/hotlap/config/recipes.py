@@ -14,6 +14,23 @@ ENTRY_POINT_GROUP = "hotlap.recipes"
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClosingScores:
+    """Ends each run of a recipe by scoring it both in the simulation that it trained in, and in that of evaluation.
+
+    Attributes:
+        setting: The `env.*` key that tells the two apart, such as `physics`, which the recipe's `evaluation` changes.
+            All other settings are those of evaluation both times.
+        tolerances: For each of the task's metrics that is to be shown, the largest gap that gets no warning.
+        steps_per_episode: Each score has one episode for this many steps of training, and at most 100. A run that is
+            too short for ten is not scored.
+    """
+
+    setting: str
+    tolerances: Mapping[str, float]
+    steps_per_episode: int = 25_000
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """An environment with the settings that train it, which a package registers under a name.
 
@@ -25,6 +42,7 @@ class Recipe:
         env_config: The class that checks the `env.*` settings.
         settings: Defaults for any key of a run, as a YAML file would give them. They may list `stages`.
         evaluation: The `env.*` settings that evaluation and playback change.
+        closing_scores: How to check, at the end of a run, that the policy doesn't rely on what evaluation changes.
         alternatives: Settings by an algorithm's name, for when the user chooses that in place of the recipe's own. The
             `algo` section of `settings` is then left out.
         teachers: Functions that `algo.teacher` may name. The first is the default.
@@ -36,6 +54,7 @@ class Recipe:
     env_config: type[BaseModel]
     settings: Mapping[str, Any] = field(default_factory=dict)
     evaluation: Mapping[str, Any] = field(default_factory=dict)
+    closing_scores: ClosingScores | None = None
     alternatives: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     teachers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     envs_per_worker: int | None = None

@@ -16,12 +16,13 @@ from hotlap.config.imports import import_named, importable_name, search_working_
 from hotlap.config.inputs import Inputs
 from hotlap.config.modules import Modules, algorithm_in, shares_tuning
 from hotlap.config.overrides import as_tree, merge
-from hotlap.config.recipes import GymRecipe, Recipe, load_recipe
+from hotlap.config.recipes import ClosingScores, GymRecipe, Recipe, load_recipe
 from hotlap.config.run_config import NO_TARGET, RunConfig
 from hotlap.config.signatures import check_keywords, digest, signature_of, unwrapped
 from hotlap.envs.adapters.adapt import ONLY_GYMNASIUM, adapt
 from hotlap.envs.adapters.envpool import EnvPool, require_lockstep
 from hotlap.envs.protocol import Env
+from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError, require_extra, suggest
 from hotlap.settings import validate
 
@@ -41,6 +42,7 @@ class Target(ABC):
     name: str | None
     settings: Mapping[str, Any] = {}
     evaluation: Mapping[str, Any] = {}
+    closing_scores: ClosingScores | None = None
     alternatives: Mapping[str, Mapping[str, Any]] = {}
     teachers: Mapping[str, Callable[..., Any]] = {}
     envs_per_worker: int | None = None
@@ -108,6 +110,10 @@ class Target(ABC):
         """Return the `env.*` settings with their defaults filled in, where those are known."""
         return dict(env)
 
+    def resolved(self, env: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
+        """Return the `env.*` settings that a run saves, with any values that the environment chose when it was made."""
+        return self.complete(env)
+
     def for_evaluation(self, env: Mapping[str, Any]) -> dict[str, Any]:
         """Return the `env.*` settings with which a policy that was trained on `env` is scored."""
         return merge(env, self.evaluation)
@@ -139,6 +145,7 @@ class RecipeTarget(Target):
         self.settings, self.evaluation = as_tree(self._recipe.settings), as_tree(self._recipe.evaluation)
         self.alternatives, self.teachers = self._recipe.alternatives, self._recipe.teachers
         self.envs_per_worker, self.env_config = self._recipe.envs_per_worker, self._recipe.env_config
+        self.closing_scores = self._recipe.closing_scores
 
     def make(self, env: Mapping[str, Any], num_envs: int, subprocesses: bool, scoring: bool) -> Env:
         if subprocesses:
@@ -147,6 +154,11 @@ class RecipeTarget(Target):
 
     def complete(self, env: Mapping[str, Any]) -> dict[str, Any]:
         return validate(self.env_config, env, "env.").model_dump(mode="json")
+
+    def resolved(self, env: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
+        """The task's config reads those values from the spec. A run then keeps them if the task's rule changes."""
+        chosen = getattr(validate(self.env_config, env, "env."), "chosen", None)
+        return self.complete(merge(env, as_tree(chosen(spec))) if chosen else env)
 
     def for_evaluation(self, env: Mapping[str, Any]) -> dict[str, Any]:
         """The task's config may keep some trained settings, so that the recipe doesn't test another task."""

@@ -19,7 +19,8 @@ from hotlap.store.migration import FORMAT
 
 MARKER, CONFIG, METRICS, IMITATION, LOCK = "run.json", "config.yaml", "metrics.jsonl", "imitation", ".lock"
 CHECKPOINTS, INPUTS, INPUT_COPIES, STAGES, START = "checkpoints", "inputs.json", "inputs", "stages", "start"
-OWN_NAMES = (MARKER, CONFIG, METRICS, IMITATION, CHECKPOINTS, INPUTS, INPUT_COPIES, STAGES, START)
+SCORES = "scores.json"
+OWN_NAMES = (MARKER, CONFIG, METRICS, SCORES, IMITATION, CHECKPOINTS, INPUTS, INPUT_COPIES, STAGES, START)
 
 PathLike = str | os.PathLike[str]
 

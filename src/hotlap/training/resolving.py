@@ -124,7 +124,7 @@ def resolve(config: RunConfig, placement: Placement, target: Target, policy: Pol
         "workers": placement.workers,
         "algo": config.algo,
         "model": policy.config,
-        "env": target.complete(config.env),
+        "env": target.resolved(config.env, policy.spec),
         "device": placement.device,
         "precision": hardware.choose_precision(config.precision, placement.device, work),
         "compile": hardware.choose_compile_mode(config.compile, placement.device, work),

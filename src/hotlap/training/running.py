@@ -24,10 +24,11 @@ from hotlap.distributed.group import SINGLE_LEARNER
 from hotlap.nn.policy import Policy
 from hotlap.store.checkpoints import Checkpoint
 from hotlap.store.creating import create_numbered_run, create_run, require_unused
-from hotlap.store.folder import INPUT_COPIES, METRICS, Marker, PathLike, RunFolder, writing_to
+from hotlap.store.folder import INPUT_COPIES, METRICS, SCORES, Marker, PathLike, RunFolder, writing_to
 from hotlap.store.metrics import mend_log
 from hotlap.training.branching import Branch
 from hotlap.training.callbacks import Callback, Callbacks
+from hotlap.training.closing import score_finished_run
 from hotlap.training.display import Display
 from hotlap.training.launching import Learners, joined, launched
 from hotlap.training.loop import Loop
@@ -53,6 +54,8 @@ def start_run(
         else:
             branch = Branch(find_origin(config.branch, target)) if config.branch else None
             path = learners.dismiss(_start(learners, config, branch, out, marker, display, callbacks))
+    if not group.rank:  # The other learners have left by now, so none waits for this.
+        score_finished_run(RunFolder(path), config, source, modules.encoder, display)
     return partial(load, path, modules={"encoder": modules.encoder})
 
 
@@ -97,6 +100,8 @@ def continue_run(
                 else:
                     _continue(learners, plan, folder, checkpoint, display, callbacks)
                     learners.dismiss(folder.path)
+    if not (group.rank or isinstance(plan, Finished)):
+        score_finished_run(folder, plan.config, plan.target, plan.modules.encoder, display)
     return partial(load, folder.path, modules={"encoder": plan.modules.encoder})
 
 
@@ -211,4 +216,5 @@ def _reopen(folder: RunFolder, checkpoint: Checkpoint, config: RunConfig, plan: 
     marker = _recorded(folder, plan.vouched)
     with writing_to(folder.path):
         plan.target.inputs.write_list(folder)
+        (folder.path / SCORES).unlink(missing_ok=True)  # They are of the policy as it was.
     rewind(folder, checkpoint, config.model_copy(update={"target": plan.stored.target, "env": plan.stored.env}), marker)
