@@ -124,6 +124,10 @@ class TerrainConfig(Settings):
             **idle_unless(self.file, "cell", "it needs env.terrain.file"),
         }
 
+    def naming_code(self) -> dict[str, list[str]]:
+        """Return `kind` if it names a function. Anyone may have written the settings of a stored run."""
+        return {"kind": list(self.kind)} if any(":" in name for name in self.kind) else {}
+
     def input_files(self) -> dict[str, list[Path]]:
         """Map each key that names a file to all the files that are read through it, with the named one first."""
         if self.scene:
