@@ -9,7 +9,18 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import TINY, TINY_ARGUMENTS, assert_same_state, engine, iterate, read_metrics, slow, tiny, weights
+from helpers import (
+    TINY,
+    TINY_ARGUMENTS,
+    assert_same_state,
+    engine,
+    iterate,
+    off_policy,
+    read_metrics,
+    slow,
+    tiny,
+    weights,
+)
 from toys import box
 
 import hotlap
@@ -106,7 +117,7 @@ def test_the_gradient_by_hand(symmetry, gradient):
     batch.extras["log_prob"].fill_(-(0.25**2 + math.log(2 * math.pi)) / 2)
     metrics = ppo.run_iteration(batch, 0.5)
     # The other metrics are those of the real row, so that the adaptive rate isn't misled by the image's ratio.
-    expected = {"grad_norm": np.linalg.norm(gradient), "mirror_loss": 1, "policy_loss": -1.5, "kl": 0}
+    expected = {"grad_norm": np.linalg.norm(gradient), "symmetry/loss": 1, "policy_loss": -1.5, "kl": 0}
     assert {name: float(metrics[name]) for name in expected} == pytest.approx(expected, rel=1e-5, abs=1e-6)
 
 
@@ -115,7 +126,7 @@ def test_the_mirror_loss_of_a_choice_by_hand():
     ppo.policy.head.output.weight.data.zero_()
     ppo.policy.head.output.bias.data.copy_(torch.tensor([0.8, 0.2]).log())
     divergence = 0.2 * math.log(0.2 / 0.8) + 0.8 * math.log(0.8 / 0.2)
-    assert iterate(collector, ppo)["mirror_loss"] == pytest.approx(divergence, rel=1e-5)
+    assert iterate(collector, ppo)["symmetry/loss"] == pytest.approx(divergence, rel=1e-5)
 
 
 def test_the_normaliser_counts_valid_rows_and_their_images():
@@ -198,6 +209,7 @@ def test_a_mirror_that_does_not_fit_is_refused(observation, action, reflection, 
         ("algo.symmetry.observations.obs.signs=-1", "algo.symmetry.observations has no effect"),
         ("algo.symmetry.action.signs=0", "a sign is 1 or -1"),
         ("algo.symmetry.loss_coef.start=-1 algo.symmetry.loss_coef.end=0", "'algo.symmetry.loss_coef.start'"),
+        ("algo=pqn algo.symmetry.augment=true", "algo.symmetry needs algo=ppo, bc, or an algorithm that learns from"),
         ("algo.symmetry=true", "expected a group of settings"),
     ],
 )
@@ -211,7 +223,7 @@ def test_a_mirror_is_typed_on_the_command_line(command):
     arguments = [*TINY_ARGUMENTS, *mirror, "algo.symmetry.loss_coef=1", "steps=32", "out=run"]
     assert command("train", "gym:CartPole-v1", *arguments).returncode == 0
     assert command("resume", "run", "steps=64").returncode == 0
-    assert [line["mirror_loss"] > 0 for line in read_metrics("run")] == [True, True]
+    assert [line["symmetry/loss"] > 0 for line in read_metrics("run")] == [True, True]
 
 
 @pytest.mark.parametrize("symmetry", [slow({"augment": True}), slow({"loss_coef": 1.0})])
@@ -225,8 +237,9 @@ def test_it_learns_the_side_that_it_never_sees(symmetry):
     assert errors(**symmetry).max() < 0.1 and errors()[1] > 0.2
 
 
-def test_resuming_is_exact():
-    settings = tiny("ppo", symmetry={"augment": True, "loss_coef": 0.5})
+@pytest.mark.parametrize("name", ["ppo", slow("sac")])
+def test_resuming_is_exact(name):
+    settings = tiny(name, symmetry={"augment": True} | ({"loss_coef": 0.5} if name == "ppo" else {}))
     whole = hotlap.train(OneSided, **settings, steps=112)
     hotlap.train(OneSided, **settings, steps=56, out="run")
     assert_same_state(whole, hotlap.resume("run", OneSided, steps=112, quiet=True))
@@ -257,3 +270,67 @@ def test_generated_kernels_give_the_eager_weights(target):
         results.append(weights(ppo.policy))
     # A row and its image cancel in some gradients, and Adam magnifies the rounding that is left.
     torch.testing.assert_close(*results, atol=2e-4, rtol=0)
+
+
+class Lanes(gym.Env):
+    """Sees 1 and then 2, with the first two of three actions legal at first, and then only the first."""
+
+    observation_space, action_space = box(1), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32), {"action_mask": np.array([1, 1, 0])}
+
+    def step(self, action):
+        return np.full(1, 2, np.float32), 1.0 + action, False, True, {"action_mask": np.array([1, 0, 0])}
+
+
+LANES = {"augment": True, "observations": {"obs": {"signs": -1}}, "action": {"order": [2, 1, 0]}}
+
+
+def test_replay_gives_whole_transitions_or_their_whole_images():
+    collector, dqn = off_policy(Lanes, "dqn", symmetry=LANES, n_step=1, normalize_reward=False)
+    seen = []
+
+    def learn(rows):
+        columns = (rows.obs["obs"], rows.mask, rows.action, rows.reward, rows.next_obs["obs"], rows.next_mask)
+        seen.extend(map(tuple, torch.column_stack(columns).tolist()))
+
+    dqn.learn = learn
+    dqn.run_iteration(collector.next(), 0.0)
+    originals = {(1, 1, 1, 0, 0, 1, 2, 1, 0, 0), (1, 1, 1, 0, 1, 2, 2, 1, 0, 0)}
+    mirrored = {(-1, 0, 1, 1, 2, 1, -2, 0, 0, 1), (-1, 0, 1, 1, 1, 2, -2, 0, 0, 1)}
+    assert set(seen) == originals | mirrored
+    assert np.mean([row in mirrored for row in seen]) == pytest.approx(0.5, abs=0.12)
+    assert dqn.policy.inputs[0].normalizer.center == 0
+
+
+def test_ppo_mirrors_masks_with_the_actions():
+    collector, ppo = engine(Lanes, symmetry=LANES, epochs=1, minibatches=1)
+    ppo.policy.head.output.weight.data.zero_()
+    seen, loss = [], ppo.loss
+    ppo.loss = lambda rows: seen.append(rows) or loss(rows)
+    assert iterate(collector, ppo)["symmetry/loss"] == 0
+    assert seen[1].action_mask[0].tolist() == [False, True, True] and seen[1].ratio.allclose(torch.ones(32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sac", "td3"])
+def test_replay_teaches_the_side_that_it_never_sees(name):
+    algo = {"name": name, "warmup_steps": 200, "batch_size": 64, "lr": 0.005, "symmetry": {"augment": True}}
+    agent = hotlap.train(OneSided, algo=algo, model={"hidden": [32]}, steps=2000, quiet=True)
+    assert agent.act(np.array([[0.6], [-0.6]], np.float32)).ravel() == pytest.approx([0.6, -0.6], abs=0.15)
+
+
+def test_a_users_setting_of_the_same_name_stays_theirs():
+    class Own(hotlap.PPO):
+        class Config(hotlap.PPOConfig):
+            symmetry: float = 0.0
+            rnd: bool = False
+
+        def loss(self, rows):
+            return super().loss(rows)[0], {"own": torch.full_like(rows.value, self.config.symmetry + self.config.rnd)}
+
+    hotlap.train(
+        OneSided, **tiny("ppo") | {"algo": TINY["algo"] | {"name": Own, "symmetry": 2, "rnd": True}}, steps=8, out="run"
+    )
+    assert read_metrics("run")[0]["own"] == 3

@@ -59,9 +59,12 @@ DQN = REPLAY | {"name": "dqn", "target_every": 2, "epsilon_steps": 40, "max_grad
 SWITCHED_ON = {"schedule": "adaptive", "granularity": "trajectory", "priority": 0.5, "vtrace": True}
 ENCODERS = {"memory": "gru", "memory_size": 4, "cnn": {"groups": ["camera"], "features": 4}}
 ENCODERS |= {"sets": {"groups": ["near", "far"]}, "resnet": {"groups": ["tiles"], "blocks": 1, "channels": 4}}
+MIRROR = {"augment": True, "observations": {"speed": {"signs": -1}, "near": {"signs": 1}}, "action": {"signs": 1}}
 SMALL_PAY = {"discrete": True, "pay": 0.01}  # Huber's loss has the same gradient for all errors above 1
 RUNS = {
     "ppo": {"algo": PPO},
+    "ppo with extensions": {"algo": PPO | {"symmetry": MIRROR, "rnd": {"weight": 1.0}}},
+    "sac with symmetry": {"algo": REPLAY | {"name": "sac", "symmetry": MIRROR}},
     "discrete ppo": {"algo": PPO, "env": {"discrete": True}},
     "ppo with everything": {
         "algo": PPO | SWITCHED_ON | {"optimizer": "adamw", "lr": 0.005, "clip": 0.01, "target_kl": 1e-4},
@@ -98,6 +101,11 @@ VALUES = {
     "algo.value_clip": 0.001,
     "algo.value_range": 1000.0,
     "algo.advantage_filter": 0.5,
+    "algo.symmetry.observations": {"near": {"order": [1, 0]}},
+    "algo.symmetry.action.order": [1, 0],
+    "algo.symmetry.action.signs": -1,
+    "algo.symmetry.action.flip": 1,
+    "algo.rnd.groups": ["speed"],
     "model.encoder": torch.nn.Flatten,
     "model.actor_groups": ["speed"],
     "model.critic_groups": ["speed"],
@@ -124,7 +132,8 @@ TESTED_ELSEWHERE = {
 
 def keys_of(kind, prefix=""):
     for name, field in kind.model_fields.items():
-        sections = [each for each in (field.annotation, *typing.get_args(field.annotation)) if is_section(each)]
+        within = () if typing.get_origin(field.annotation) is dict else typing.get_args(field.annotation)
+        sections = [each for each in (field.annotation, *within) if is_section(each)]
         if sections:
             yield from keys_of(sections[0], f"{prefix}{name}.")
         else:
@@ -142,6 +151,8 @@ def cases():
             keys += [key for key in keys_of(RunConfig) if "." not in key]
         if run == "imitate":
             keys = [*keys_of(Imitation, "imitate."), "algo.anchor", "model.initial_std"]
+        if run in ("ppo with extensions", "sac with symmetry"):
+            keys = [key for key in keys if key.startswith(("algo.symmetry.", "algo.rnd."))]
         for key in keys:
             if key.removeprefix("imitate.") not in TESTED_ELSEWHERE:
                 marks = [] if key.startswith(QUICK.get(run, ())) else [pytest.mark.slow]
@@ -202,4 +213,5 @@ def test_a_changed_setting_changes_the_run_or_is_refused(run, key):
     try:
         assert outcome(settings) != unchanged(run), f"{key} changed nothing, and was not refused."
     except hotlap.ConfigError as error:
-        assert key.rpartition(".")[2] in str(error) or key in ("init", "branch")
+        of_mirror = ".symmetry." in key and "mirror" in str(error)
+        assert key.rpartition(".")[2] in str(error) or of_mirror or key in ("init", "branch")

@@ -19,6 +19,7 @@ from hotlap.algos.schedule import schedules_in, with_values
 from hotlap.data.batch import Batch
 from hotlap.data.replay import Replay
 from hotlap.distributed.group import SINGLE_LEARNER
+from hotlap.envs.protocol import Observations
 from hotlap.errors import ConfigError
 from hotlap.nn.normalizer import pooled
 from hotlap.nn.policy import Policy
@@ -235,7 +236,13 @@ class Algorithm(metaclass=_FinishedAfterInit):
     @torch.no_grad()
     def _count_observations(self, batch: Batch) -> None:
         with pooled(self.policy, self.accel.group if self.config.needs.divides_envs else SINGLE_LEARNER):
-            self.policy.observe({name: values[:-1] for name, values in batch.obs.items()}, batch.valid)
+            self._count_groups({name: values[:-1] for name, values in batch.obs.items()}, batch.valid)
+
+    def _count_groups(self, obs: Observations, valid: Tensor) -> None:
+        """Count observations [T, slots, ...] in the normalisers of those of their groups that the policy reads."""
+        for name, values in obs.items():
+            if name in self.policy.input_of:
+                self.policy.input_of[name].observe(values, valid)
 
     def _refresh_normalizers(self) -> None:
         """This comes after the update, which so sees observations exactly as the acting policy did."""

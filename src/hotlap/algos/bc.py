@@ -5,7 +5,7 @@ With recorded games there is no teacher, and the labels are the moves that were 
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar, Protocol, Self
 
 from pydantic import Field, field_validator
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.base import Named
 from hotlap.algos.config import Needs
+from hotlap.algos.extensions import RND_KEYS, RNDConfig
 from hotlap.algos.ppo import PPO, Minibatch
 from hotlap.algos.ppo_config import PPOConfig
 from hotlap.data.batch import Batch
@@ -58,9 +59,14 @@ class BCConfig(PPOConfig):
     def needs(self) -> Needs:
         return replace(super().needs, own_actions=False, teacher=True)
 
+    def resolved_for(self, policy: Policy, steps: int) -> Self:
+        """Turn RND off, as a bonus would change no label. A user's own change is refused by `idle`."""
+        return super().resolved_for(policy, steps).model_copy(update={"rnd": RNDConfig()})
+
     def idle(self, policy: Policy, start: Policy | None) -> Idle:
         of_ppos_loss = "clip value_clip entropy_coef normalize_advantage priority_beta"
-        return super().idle(policy, start) | idle_unless(False, of_ppos_loss, "imitation doesn't use PPO's loss")
+        idle = super().idle(policy, start) | idle_unless(False, of_ppos_loss, "imitation doesn't use PPO's loss")
+        return idle | idle_unless(False, f"rnd.weight {RND_KEYS}", "imitation follows the teacher, whatever the reward")
 
 
 class BC(PPO):

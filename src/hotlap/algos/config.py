@@ -12,6 +12,12 @@ from hotlap.nn.networks import Networks
 from hotlap.nn.policy import Policy
 from hotlap.settings import Count, Fraction, Idle, Settings, idle_unless
 
+OF_SOME_ALGORITHMS = {
+    "her": "relabels goals in a replay buffer, so it needs algo=sac, fastsac, td3 or dqn",
+    "rnd": "adds a bonus to PPO's rollouts, so it needs algo=ppo",
+    "symmetry": "needs algo=ppo, bc, or an algorithm that learns from replay",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
@@ -85,9 +91,10 @@ class AlgorithmConfig(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _hindsight_needs_replay(cls, values: Any) -> Any:
-        if isinstance(values, Mapping) and "her" in values and "her" not in cls.model_fields:
-            raise ValueError("algo.her relabels goals in a replay buffer, so it needs algo=sac, fastsac, td3 or dqn")
+    def _refuse_keys_of_others(cls, values: Any) -> Any:
+        for key, reason in OF_SOME_ALGORITHMS.items() if isinstance(values, Mapping) else ():
+            if key in values and key not in cls.model_fields:
+                raise ValueError(f"algo.{key} {reason}")
         return values
 
     @property

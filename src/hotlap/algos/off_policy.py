@@ -11,9 +11,11 @@ from torch import Tensor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.base import Algorithm
 from hotlap.algos.config import AlgorithmConfig
+from hotlap.algos.extensions import AugmentationConfig, extension
 from hotlap.algos.off_policy_config import OffPolicyConfig
 from hotlap.algos.parts.replay_sampler import ReplaySampler
 from hotlap.algos.parts.reward_scale import RewardScale
+from hotlap.algos.parts.symmetry import Symmetry
 from hotlap.data.batch import Batch
 from hotlap.data.hindsight import HindsightReplay, Reached
 from hotlap.data.replay import Replay, Transitions
@@ -42,7 +44,9 @@ class OffPolicy(Algorithm):
         self.replay = _replay_for(policy, config, accel)
         has_atoms = policy.networks.atoms > 1
         self._rewards = RewardScale(policy, config, has_atoms, accel.device)
-        self._draws = ReplaySampler(policy, config.batch_size, accel, seed)
+        augments = extension(AugmentationConfig, config.symmetry).augment
+        self._symmetry = Symmetry(config.symmetry, policy, accel.device) if augments else None
+        self._draws = ReplaySampler(policy, config.batch_size, accel, seed, self._symmetry)
         self._has_normalizers = any(each.normalizer is not None for each in policy.input_of.values())
         # Only generated kernels are built quickly enough to repay so small a step.
         compiles = accel.compile.mode == "kernels"
@@ -122,18 +126,22 @@ class OffPolicy(Algorithm):
         if self._has_normalizers:
             self._counting_step(batch.obs, batch.valid)
 
+    def _count_groups(self, obs: Observations, valid: Tensor) -> None:
+        if self._symmetry is None:
+            super()._count_groups(obs, valid)
+        else:
+            self._symmetry.observe(obs, valid)
+
     @torch.no_grad()
     def _count_and_refresh(self, obs: Observations, valid: Tensor) -> tuple[()]:
-        self.policy.observe({name: values[:-1] for name, values in obs.items()}, valid)
+        self._count_groups({name: values[:-1] for name, values in obs.items()}, valid)
         self.policy.refresh_normalizers()
         return ()
 
     @torch.no_grad()
     def _count_goals(self, goals: Observations, valid: Tensor) -> tuple[()]:
         """Achieved goals will be read as desired ones, whose normalisers would mute or clip what they had not met."""
-        for name, values in goals.items():
-            if name in self.policy.input_of:
-                self.policy.input_of[name].observe(values, valid)
+        self._count_groups(goals, valid)
         self.policy.refresh_normalizers()
         return ()
 

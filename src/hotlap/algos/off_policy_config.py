@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, PrivateAttr
 
 from hotlap.algos.config import AlgorithmConfig, Needs
+from hotlap.algos.extensions import AugmentationConfig, extension
 from hotlap.data.replay import row_bytes
 from hotlap.envs.goals.groups import DESIRED, goal_groups
 from hotlap.envs.goals.task import GoalTask
@@ -42,6 +43,7 @@ class OffPolicyConfig(AlgorithmConfig):
     """Hindsight experience replay, for a goal environment: learn as if steps had aimed at what came later."""
     her_fraction: Annotated[Positive, Field(le=1)] = 0.8
     """The share of each minibatch whose goals `her` replaces."""
+    symmetry: AugmentationConfig = Field(default_factory=AugmentationConfig)
 
     default_num_envs: ClassVar[int] = 1
     search_space: ClassVar[Mapping[str, Any]] = {
@@ -75,7 +77,8 @@ class OffPolicyConfig(AlgorithmConfig):
         return self.model_copy(update={"horizon": horizon, "buffer_size": size})
 
     def idle(self, policy: Policy, start: Policy | None) -> Idle:
-        return super().idle(policy, start) | idle_unless(self.her, "her_fraction", "it needs algo.her=true")
+        idle = super().idle(policy, start) | extension(AugmentationConfig, self.symmetry).idle()
+        return idle | idle_unless(self.her, "her_fraction", "it needs algo.her=true")
 
     def updates(self, slots: int) -> tuple[float, int]:
         return self.updates_per_step, self.batch_size

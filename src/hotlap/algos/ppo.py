@@ -8,11 +8,13 @@ from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.base import Named
+from hotlap.algos.extensions import RNDConfig, SymmetryConfig, extension
 from hotlap.algos.on_policy import OnPolicy
 from hotlap.algos.parts.adam import Adam
 from hotlap.algos.parts.estimator import Outcomes
 from hotlap.algos.parts.frozen import FrozenPolicy
 from hotlap.algos.parts.muon import Muon
+from hotlap.algos.parts.rnd import RND
 from hotlap.algos.parts.samplers import FilteredSampler, RefreshingSampler
 from hotlap.algos.parts.symmetry import Symmetry
 from hotlap.algos.parts.update import Update
@@ -34,7 +36,6 @@ OWN_METRICS = [
     "kl",
     "clip_fraction",
     "anchor_kl",
-    "mirror_loss",
     "explained_variance",
     "filter_threshold",
     "kept_share",
@@ -78,7 +79,6 @@ class PPO(OnPolicy):
     Config: ClassVar[type[PPOConfig]] = PPOConfig
     config: PPOConfig
     _action_columns: ClassVar[tuple[str, ...]] = ("anchor",)  # A mirror changes these, as it does the head's outputs.
-    _symmetry: Symmetry | None = None
 
     def __init__(self, policy: Policy, config: PPOConfig, accel: Accelerator, seed: int) -> None:
         super().__init__(policy, config, accel, seed)
@@ -87,12 +87,17 @@ class PPO(OnPolicy):
         elif config.priority or config.vtrace:
             self._sampler = RefreshingSampler(config, self._layout, accel, seed)
         self._anchor = FrozenPolicy.copy_of(policy, accel) if config.anchor else None
-        if config.symmetry.is_on:
+        self._rnd = RND(policy, self.config, accel, seed) if extension(RNDConfig, config.rnd).is_on else None
+        self._symmetry = None
+        if extension(SymmetryConfig, config.symmetry).is_on:
             self._symmetry = Symmetry(config.symmetry, policy, accel.device, self._action_columns)
             self._estimator.observe = self._symmetry.observe
             self._layout = self._layout._replace(max_inputs=accel.max_inputs // 2)  # Each row is run twice.
         adapt_rate = self._adapt_rate if self.config.schedule == "adaptive" else None
         self._gradient_step = Update(self._row_losses, _optimizer(policy, self.config), accel, before=adapt_rate)
+
+    def observe(self, batch: Batch) -> None:
+        super().observe(batch if self._rnd is None else self._rnd.rewarded(batch))
 
     def estimate(self, outcomes: Outcomes) -> Named:
         """Estimate advantages by GAE: A[t] = sum of (gamma * lambda)^k * (r + gamma * V' - V)[t + k].
@@ -128,6 +133,9 @@ class PPO(OnPolicy):
             loss = loss - config.entropy_coef * rows.entropy
         return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": rows.entropy}
 
+    def update_metrics(self) -> Named:
+        return super().update_metrics() | ({} if self._rnd is None else self._rnd.metrics)
+
     def extra_columns(self, batch: Batch) -> Named:
         return {} if self._anchor is None else {"anchor": self._anchor.parameters(batch)}
 
@@ -139,8 +147,11 @@ class PPO(OnPolicy):
             mirrored, _ = self._evaluate(self._symmetry.mirrored(rows))
             if self.config.symmetry.augment:
                 loss = (loss + self._objective(mirrored)[0]) / 2
-            metrics["mirror_loss"] = self._symmetry.mirror_loss(minibatch.parameters, mirrored.parameters)
-            loss = loss + self.config.symmetry.loss_coef * metrics["mirror_loss"]
+            mirror_loss = self._symmetry.mirror_loss(minibatch.parameters, mirrored.parameters)
+            loss, metrics = (
+                loss + self.config.symmetry.loss_coef * mirror_loss,
+                metrics | {"symmetry/loss": mirror_loss},
+            )
         with torch.no_grad():
             self._sampler.record(rows.index, rows.used, minibatch.value.detach(), minibatch.ratio.detach())
             clipped = ((minibatch.ratio - 1).abs() > self.config.clip).float()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator
 
 from hotlap.algos.config import Needs
-from hotlap.algos.extensions import SymmetryConfig
+from hotlap.algos.extensions import RNDConfig, SymmetryConfig, extension
 from hotlap.algos.on_policy import OnPolicyConfig
 from hotlap.algos.schedule import Schedule, ScheduledNonNegative, ScheduledPositive
 from hotlap.errors import ConfigError
@@ -63,7 +63,7 @@ class PPOConfig(OnPolicyConfig):
     """Standardise advantages over each rollout. Once a task is nearly solved, that scales noise up to the size of
     the rare failures that still need learning from."""
     symmetry: SymmetryConfig = Field(default_factory=SymmetryConfig)
-    """Learning from the environment's mirror symmetry."""
+    rnd: RNDConfig = Field(default_factory=RNDConfig)
 
     search_space: ClassVar[Mapping[str, Any]] = {
         **OnPolicyConfig.search_space,
@@ -89,13 +89,14 @@ class PPOConfig(OnPolicyConfig):
         off = [key for key, kind in ONLY_FOR.items() if getattr(self, key) and kind != chosen.granularity]
         off += ["weight_decay"] if self.weight_decay and self.optimizer == "adam" else []
         off += ["schedule"] if self.schedule == "adaptive" and isinstance(self.lr, Schedule) else []
-        return chosen.model_copy(update={key: PPOConfig.model_fields[key].default for key in off})
+        rnd = self.rnd.resolved_for(policy) if extension(RNDConfig, self.rnd).is_on else self.rnd
+        return chosen.model_copy(update={"rnd": rnd, **{key: PPOConfig.model_fields[key].default for key in off}})
 
     def idle(self, policy: Policy, start: Policy | None) -> Idle:
         idle = super().idle(policy, start) | idle_unless(
             self.optimizer != "adam" or self.weight_decay == 0, "weight_decay", "it needs algo.optimizer=adamw or muon"
         )
-        idle |= self.symmetry.idle()
+        idle |= extension(SymmetryConfig, self.symmetry).idle() | extension(RNDConfig, self.rnd).idle()
         for key, kind in ONLY_FOR.items():
             idle |= idle_unless(self.granularity == kind, key, f"it needs algo.granularity={kind}")
         if self.name not in ("ppo", "bc"):  # a user's own algorithm may read the others for purposes of its own

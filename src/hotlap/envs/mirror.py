@@ -75,6 +75,6 @@ class Mirror(Settings):
     """Says that the mirrored action in the mirrored state earns the same reward, and leads to the mirrored state."""
 
     observations: dict[str, Reflection] = Field(default_factory=dict)
-    """The reflection of each observation group. That of a single `Discrete` observation permutes its classes."""
+    """The `order`, `signs` and `flip` that reflect each observation group, by its name."""
     action: Reflection | None = None
-    """The reflection of the raw action. It has an entry for each real number, and for each class of a choice."""
+    """The `order` and `signs` that reflect the raw action. It has an entry for each real number and each class."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
+from hotlap.algos.parts.symmetry import Symmetry
 from hotlap.data.replay import Replay, Transitions, map_rows
 from hotlap.data.small_arrays import Array, cheap_view
 from hotlap.nn.policy import Policy
@@ -24,7 +25,7 @@ class _Room(NamedTuple):
     chosen: Tensor  # The transitions' numbers [minibatches, batch size], for all learners.
     own: Array  # This learner's part of those, [minibatches, n].
     arrays: Transitions  # Its rows [minibatches * n, ...], for `Replay.read`.
-    reward: Tensor  # Their rewards, as a tensor.
+    tensors: Transitions  # The same rows, as tensors.
 
 
 class ReplaySampler:
@@ -37,7 +38,11 @@ class ReplaySampler:
     _chosen: Tensor  # The first draw makes these two, with room for the most minibatches that are drawn at once.
     _storage: Transitions
 
-    def __init__(self, policy: Policy, batch_size: int, accel: Accelerator, seed: int) -> None:
+    def __init__(
+        self, policy: Policy, batch_size: int, accel: Accelerator, seed: int, symmetry: Symmetry | None
+    ) -> None:
+        """With `symmetry`, a random half of the rows are mirrored."""
+        self._symmetry = symmetry
         self._policy, self._size, self._device = policy, batch_size, accel.device
         self._stream, self._own = RandomStream(seed, "replay", accel.device), accel.group.shard_slice(batch_size)
         self._rows = len(range(batch_size)[self._own])
@@ -57,10 +62,13 @@ class ReplaySampler:
         """Yield `count` minibatches, each valid until the next. `scale` changes rewards in place."""
         for start in range(0, count, self._together):
             drawn = min(self._together, count - start)
-            chosen, own, arrays, reward = self._rooms.get(drawn) or self._make_room(replay, drawn)
+            chosen, own, arrays, tensors = self._rooms.get(drawn) or self._make_room(replay, drawn)
             replay.choose(chosen, self._generator)
             replay.read(own.reshape(-1), arrays)
-            scale(reward)
+            scale(tensors.reward)
+            if self._symmetry is not None:
+                coins = torch.rand(chosen.shape, generator=self._generator, device=self._device)
+                self._symmetry.mirror_in_place(tensors, coins[:, self._own].flatten() < 0.5)
             for obs, action, reward, discount, next_obs in self._minibatches[:drawn]:
                 self._noise_used = 0
                 # The dicts are new, so that an algorithm may put other tensors into them, such as augmented images.
@@ -84,9 +92,7 @@ class ReplaySampler:
         for index in range(len(self._minibatches), count):
             self._minibatches.append(map_rows(itemgetter(slice(index * rows, (index + 1) * rows)), self._storage))
         chosen, storage = self._chosen[:count], map_rows(itemgetter(slice(count * rows)), self._storage)
-        self._rooms[count] = _Room(
-            chosen, cheap_view(chosen[:, self._own]), map_rows(cheap_view, storage), storage.reward
-        )
+        self._rooms[count] = _Room(chosen, cheap_view(chosen[:, self._own]), map_rows(cheap_view, storage), storage)
         return self._rooms[count]
 
     def state_dict(self) -> int:

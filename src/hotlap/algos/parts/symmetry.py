@@ -1,4 +1,4 @@
-"""What a mirror adds to learning from a rollout (Mittal et al., 2024; Yu et al., 2018)."""
+"""What a mirror adds to learning from rollouts or replay (Mittal et al., 2024; Yu et al., 2018)."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hotlap.algos.parts.mirror_images import MirrorImages
 from hotlap.data.flat_rollout import Rows
+from hotlap.data.replay import Transitions
 from hotlap.envs.mirror import Mirror
 from hotlap.envs.protocol import Observations
 from hotlap.errors import ConfigError
@@ -18,7 +19,9 @@ from hotlap.nn.policy import Policy
 class Symmetry:
     """Mirrors minibatches, and measures how far a policy is from acting alike on both sides."""
 
-    def __init__(self, mirror: Mirror, policy: Policy, device: torch.device, action_columns: Collection[str]) -> None:
+    def __init__(
+        self, mirror: Mirror, policy: Policy, device: torch.device, action_columns: Collection[str] = ()
+    ) -> None:
         """`action_columns` names the columns of a rollout that lie as the head's parameters do."""
         if policy.memories:
             raise ConfigError("algo.symmetry can't go with model.memory, as a recurrent state has no mirror image.")
@@ -37,6 +40,16 @@ class Symmetry:
             columns=rows.columns | actions,
         )
 
+    def mirror_in_place(self, rows: Transitions, chosen: Tensor) -> None:
+        """Replace the transitions that `chosen` [n] marks by their mirror images, which earn the same reward."""
+        images = self._images
+        pairs = [(rows.action, images.action(rows.action))]
+        for obs, mask in ((rows.obs, rows.mask), (rows.next_obs, rows.next_mask)):
+            pairs += [(obs[name], image) for name, image in images.observations(obs).items()]
+            pairs += [] if mask is None else [(mask, images.mask(mask))]
+        for values, image in pairs:
+            values.copy_(torch.where(chosen.view(-1, *[1] * (values.ndim - 1)), image, values))
+
     def mirror_loss(self, parameters: Tensor, at_mirrored_obs: Tensor) -> Tensor:
         """Return how far [n] the policy at the mirrored observations is from the mirror image of the policy.
 
@@ -49,6 +62,7 @@ class Symmetry:
 
         An element that is constant on one side only would otherwise be muted or clipped in every mirrored row.
         """
-        images = self._images.observations(obs)
-        both = {name: torch.stack([obs[name], images[name]], 1) for name in self._policy.groups}
-        self._policy.observe(both, torch.stack([valid, valid], 1))
+        twice = torch.stack([valid, valid], 1)
+        for name, image in self._images.observations(obs).items():
+            if name in self._policy.input_of:
+                self._policy.input_of[name].observe(torch.stack([obs[name], image], 1), twice)

@@ -55,6 +55,10 @@ class StateTransfer:
             return self._merged_items(others, saved) | self._merged_parts(own, saved)
         if replay_transfer.is_replay(own) and replay_transfer.is_replay(saved):
             return self._merged_replay(own, saved)
+        if "novelty_networks" in own:
+            if _novelty_layout(own) != _novelty_layout(saved):
+                return self._lose(own, "the RND networks", "their groups or sizes differ")
+            self.kept.append("the RND networks")
         if "beta_powers" in own or "param_groups" in own:
             return self._merged_optimizer(own, saved)
         if "last_epoch" in own:  # One of PyTorch's schedules starts anew, as hotlap's own do.
@@ -122,3 +126,8 @@ def _parameters(optimizer: Tree) -> object:
     if "param_groups" in optimizer:
         return [group["params"] for group in optimizer["param_groups"]]
     return {name: moment.numel() for name, moment in optimizer.get("mean", {}).items()}
+
+
+def _novelty_layout(state: Tree) -> object:
+    """Return what tells whether RND's saved networks fit: the groups that they read, and their shapes."""
+    return state.get("groups"), {name: each.shape for name, each in state.get("novelty_networks", {}).items()}
