@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from hotlap.analysis.profile_report import Profile
     from hotlap.analysis.profiling import profile
     from hotlap.analysis.reports.reporting import report
-    from hotlap.config.recipes import Recipe
+    from hotlap.config.recipes import ClosingScores, Recipe
     from hotlap.data.batch import Batch
     from hotlap.data.flat_rollout import Rows
     from hotlap.data.replay import Replay, Transitions
@@ -90,7 +90,7 @@ _LAZY = {
     "analysis.profile_report": ("Profile",),
     "analysis.profiling": ("profile",),
     "analysis.reports.reporting": ("report",),
-    "config.recipes": ("Recipe",),
+    "config.recipes": ("ClosingScores", "Recipe"),
     "data.batch": ("Batch",),
     "data.flat_rollout": ("Rows",),
     "data.replay": ("Replay", "Transitions"),
@@ -134,6 +134,7 @@ __all__ = [
     "Batch",
     "CategoricalHead",
     "CheckReport",
+    "ClosingScores",
     "ConfigError",
     "ContinuousAction",
     "DQNConfig",

@@ -17,6 +17,8 @@ from hotlap.tasks.locomotion.state import State, WalkState
 from hotlap.tasks.locomotion.terms import observations, randomization, rewards, terminations
 from hotlap.tasks.locomotion.terms.settings import Observation, Randomizer, Reward, Termination
 from hotlap.tasks.locomotion.terrain.config import ScanConfig, TerrainConfig
+from hotlap.tasks.locomotion.terrain.scan import RoughState
+from hotlap.tasks.locomotion.terrain.tiles import Tile
 
 if TYPE_CHECKING:
     from hotlap.tasks.locomotion.simulation.parameters import Parameters
@@ -33,10 +35,12 @@ __all__ = [
     "Parameters",
     "Randomizer",
     "Reward",
+    "RoughState",
     "ScanConfig",
     "State",
     "Termination",
     "TerrainConfig",
+    "Tile",
     "WalkConfig",
     "WalkEnv",
     "WalkState",

@@ -246,6 +246,12 @@ def test_a_package_derives_a_recipe_whose_terms_need_no_trust():
     assert list(target.needing_trust(env)) == ["rewards"]
 
 
+def test_a_derived_recipe_addresses_its_stages_as_overrides_do():
+    changes = {"steps": 5, "earlier.teacher.steps": 7, "env.noise": 2}
+    settings = locomotion.derived_recipe("go1-rough", "Brief", changes).settings
+    assert [stage["steps"] for stage in settings["stages"]] == [7, 5] and settings["env"]["noise"] == 2
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.settings import File, Fraction, Listed, NonNegative, OneOrTwo, Ordered, Positive, Real, Settings
 from hotlap.tasks.locomotion.robots.robot import USUAL_FRICTIONS
@@ -258,6 +259,13 @@ class WalkConfig(LeggedConfig):
 
     def input_files(self) -> dict[str, list[Path]]:
         return super().input_files() | {f"terrain.{key}": files for key, files in self.terrain.input_files().items()}
+
+    def naming_code(self) -> dict[str, Any]:
+        return super().naming_code() | ({"terrain": own} if (own := self.terrain.naming_code()) else {})
+
+    def chosen(self, spec: Spec) -> dict[str, Any]:
+        """Return the settings that the robot decides unless they are given, for the run to save."""
+        return {key: spec.deployment[key] for key in ("gait_hz", "step_height") if key in spec.deployment}
 
     def kept_in_evaluation(self) -> dict[str, Any]:
         """Any change to how commands are drawn is kept too."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from hotlap.config.imports import with_functions_named
 from hotlap.config.overrides import as_tree, merge
-from hotlap.config.recipes import Recipe, load_recipe
+from hotlap.config.recipes import ClosingScores, Recipe, load_recipe
+from hotlap.config.stages import LEARNING_KEYS, require_earlier_stage, take_addressed
 from hotlap.envs.protocol import Env
 from hotlap.errors import ConfigError, require_extra
 from hotlap.tasks.locomotion.config import WalkConfig
@@ -152,7 +153,14 @@ def derived_recipe(base: str, description: str, settings: Mapping[str, Any]) -> 
         raise ConfigError(f"'{base}' has no simulator of its own to derive a recipe from.")
     changes = as_tree(settings)
     changes |= {"env": with_functions_named(changes.get("env", {}))}
-    return replace(recipe, description=description, settings=merge(as_tree(recipe.settings), changes))
+    merged = as_tree(recipe.settings)
+    if "stages" in merged and "stages" not in changes:  # These go to the stages as overrides would.
+        earlier, (*others, last) = take_addressed(changes), merged["stages"]
+        for name in earlier:
+            require_earlier_stage(name, [stage["name"] for stage in others])
+        learning = {key: changes.pop(key) for key in LEARNING_KEYS if key in changes and key != "env"}
+        merged["stages"] = [*(merge(stage, earlier.get(stage["name"], {})) for stage in others), merge(last, learning)]
+    return replace(recipe, description=description, settings=merge(merged, changes))
 
 
 def _recipe(description: str, robot: Robot, settings: Mapping[str, Any], alternatives: Mapping[str, Any]) -> Recipe:
@@ -162,6 +170,7 @@ def _recipe(description: str, robot: Robot, settings: Mapping[str, Any], alterna
         env_config=WalkConfig,
         settings=merge({}, settings),
         alternatives=merge({}, alternatives),
+        closing_scores=ClosingScores(setting="physics", tolerances={"velocity_error": 0.05, "fall_rate": 0.05}),
         # The published robot follows one of the trained commands for each whole episode. See also
         # `WalkConfig.kept_in_evaluation`.
         evaluation={

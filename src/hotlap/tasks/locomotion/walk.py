@@ -58,6 +58,7 @@ class WalkEnv(LeggedEnv):
     def _deployment(self) -> dict[str, Any]:
         return super()._deployment() | {
             "gait_hz": self.robot.gait_hz,
+            "step_height": self.robot.step_height,
             "clock_stops": self.config.clock_stops,
             "commands": {axis: list(getattr(self.config.commands, axis)) for axis in AXES},
         }

@@ -18,7 +18,7 @@ TEACHER = {
     "algo": FASTSAC["algo"],
     "model": {key: value for key, value in FASTSAC["model"].items() if not key.endswith("_groups")},
 }
-STUDENT = {"steps": 1_500_000, "num_envs": 256, "model": {"hidden": (256, 128)}}
+STUDENT = {"steps": 1_500_000, "num_envs": 256, "model": {"hidden": (256, 128), "initial_std": 0.1}}
 
 G1_ROUGH = rough_recipe(
     "A Unitree G1 learns slopes and uneven ground, and then to cross them blind (FastSAC, bc; needs the robots extra)",
