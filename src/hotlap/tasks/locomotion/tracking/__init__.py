@@ -1,0 +1,1 @@
+"""Motion tracking: a robot follows a recorded clip."""

@@ -1,0 +1,75 @@
+"""The recipe for motion tracking."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hotlap.config.recipes import ClosingScores, Recipe
+from hotlap.errors import require_extra
+from hotlap.settings import validate
+from hotlap.tasks.locomotion.robots.g1 import G1
+from hotlap.tasks.locomotion.tracking.config import TrackConfig
+
+if TYPE_CHECKING:
+    from hotlap.tasks.locomotion.tracking.track import TrackEnv
+
+
+def make_track_env(config: TrackConfig, slots: int) -> "TrackEnv":
+    require_extra("robots", "mujoco", "mjbatch")
+    from hotlap.tasks.locomotion.tracking.track import TrackEnv
+
+    return TrackEnv(G1, config, slots)
+
+
+def reference_table(**env: Any) -> dict[str, np.ndarray]:
+    """Return what a controller needs of a clip to run an exported `g1-track` policy, as arrays [control steps, size].
+
+    Args:
+        **env: The `env.*` settings that describe the clip and the robot: `motion`, and any `fps` or `model`.
+    """
+    return make_track_env(validate(TrackConfig, {"physics": "reference"} | env, "env."), 1).reference_table()
+
+
+G1_TRACK = Recipe(
+    description="A Unitree G1 follows the motion clip that env.motion names (PPO; needs the robots extra)",
+    make_env=make_track_env,
+    env_config=TrackConfig,
+    settings={
+        "steps": 4_000_000,
+        "num_envs": 512,
+        "env": {
+            "episode_seconds": 5.0,
+            "action_scale": 0.5,
+            "history": 1,
+            "randomize": {"base_mass": (0.8, 1.4), "kp": (0.9, 1.1), "kd": (0.8, 1.2), "push_speed": 0.3},
+        },
+        "algo": {
+            "horizon": 16,
+            "epochs": 4,
+            "minibatches": 8,
+            "gamma": 0.97,
+            "gae_lambda": 0.9,
+            "lr": 1.5e-3,
+            "schedule": "linear",
+            "normalize_advantage": True,
+        },
+        "model": {
+            "hidden": (128, 128),
+            "critic_hidden": None,
+            "activation": "elu",
+            "layer_norm": False,
+            "actor_groups": ("actor",),
+            "critic_groups": ("state", "privileged"),
+            "initial_std": 0.35,
+        },
+    },
+    # The published robot follows the whole clip, however long.
+    evaluation={
+        "physics": "reference",
+        "starts": "beginning",
+        "episode_seconds": 1e6,
+        "stagger": False,
+        "randomize": {"enabled": False},
+    },
+    closing_scores=ClosingScores(setting="physics", tolerances={"completion_rate": 0.1, "body_error": 0.02}),
+)
