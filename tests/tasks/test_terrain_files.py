@@ -1,4 +1,4 @@
-"""A user's own ground: height fields and scenes."""
+"""A user's own ground: height fields, scenes and kinds of tile."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from helpers import slow
 from numpy.testing import assert_allclose
 from PIL import Image
@@ -20,6 +21,7 @@ from hotlap.tasks.locomotion.simulation.model import describe
 from hotlap.tasks.locomotion.terrain.config import TerrainConfig
 from hotlap.tasks.locomotion.terrain.ground import Ground
 from hotlap.tasks.locomotion.terrain.heightmap import read_heights
+from hotlap.tasks.locomotion.terrain.tiles import Tile
 
 GRID = [[0, 0.1, 0.2], [0.3, 0.4, 0.5]]
 SCAN = {"enabled": True, "forward": (0, 1), "width": 2, "spacing": 1}
@@ -178,3 +180,34 @@ def test_a_run_keeps_its_ground(key, command):
     flat = json.loads(command(*arguments, f"env.terrain.{key}=null").stdout)
     assert flat["return_mean"] != before["return_mean"]
     assert f"{path}" in command(*arguments, f"env.terrain.{key}={path}.gone").stderr
+
+
+def curbs(rng):
+    return Tile(heights=[[0], [0], [0], [1]], cell=0.3, stepped=True, start=(1.05, 0))
+
+
+def gaps(rng):
+    return Tile(heights=np.full((2, 2), np.nan), cell=1)
+
+
+def test_a_users_function_is_a_kind_with_levels_and_metrics():
+    terrain = {"kind": f"flat,{__name__}:curbs", "height": (0.05, 0.1), "levels": 2, "curriculum": False}
+    env = standing(slots=16, steps=0, terrain=terrain)
+    tops = env.simulator.ground_heights(torch.tensor([[1.0, 7.0]]).expand(16, 2))
+    assert_allclose(tops, env.memory["kind"] * 0.05 * (1 + env.memory["level"]), atol=1e-6)
+    assert "fall_rate_curbs" in env.step(env.robot.home.expand(16, -1)).metrics
+    with pytest.raises(ConfigError, match="gaps must give finite heights"):
+        standing(terrain={"kind": f"{__name__}:gaps"})
+
+
+@pytest.mark.slow
+def test_a_stored_run_does_not_import_a_kind_unasked(command):
+    hotlap.train(
+        "go1-walk", num_envs=8, steps=1, env={"terrain": {"kind": "noise"}}, compile="off", out="run", quiet=True
+    )
+    saved("planted.py", "open('imported', 'w').close()")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    config["env"]["terrain"]["kind"] = ["planted:tile"]
+    saved("run/config.yaml", yaml.safe_dump(config))
+    result = command("eval", "run")
+    assert result.returncode and "planted:tile" in result.stderr and not Path("imported").exists()

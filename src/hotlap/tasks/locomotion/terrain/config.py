@@ -28,7 +28,7 @@ FAMILIES = {
     "mix": ("slopes_up", "slopes_down", "noise", "stairs_up", "stairs_down", "stairs_up", "stairs_down", "blocks"),
 }
 NUMBER_SUFFIXES = (".npy", ".csv", ".tsv", ".txt")
-MAX_SCAN_POINTS = 4096
+MAX_KINDS, MAX_SCAN_POINTS = 32, 4096
 # A recipe's `evaluation` has these, so that robots stay on their levels, on ground that training has not seen.
 EVALUATION = {"curriculum": False, "seed": 1000}
 
@@ -44,11 +44,12 @@ def about_the_scene() -> Iterator[None]:
 
 
 def _known_kind(name: str) -> str:
-    if name not in SIZE_KEYS and name not in FAMILIES:
+    if name not in SIZE_KEYS and name not in FAMILIES and ":" not in name:
         raise ValueError(f"there is no such kind. {suggest(name, [*SIZE_KEYS, *FAMILIES])}".rstrip("."))
     return name
 
 
+Kind = Annotated[str, AfterValidator(_known_kind)]
 Size = Annotated[Real, Field(ge=0, le=100)]
 Sizes = Annotated[tuple[Size, Size], Listed, OneOrTwo, Ordered]
 Offset = Annotated[Real, Field(ge=-10, le=10)]
@@ -57,10 +58,10 @@ Offset = Annotated[Real, Field(ge=-10, le=10)]
 class TerrainConfig(Settings):
     """The ground. A size is one number, or a range from the easiest level to the hardest."""
 
-    kind: Annotated[tuple[Annotated[str, AfterValidator(_known_kind)], ...], Listed, Field(min_length=1)] = ("flat",)
-    """`flat`, `slopes`, `noise`, `stairs`, `blocks` or `mix`, or a list. Slopes and stairs take `_up` or `_down`."""
+    kind: Annotated[tuple[Kind, ...], Listed, Field(min_length=1, max_length=MAX_KINDS)] = ("flat",)
+    """`flat`, `slopes`, `noise`, `stairs`, `blocks`, `mix`, [another kind](terrain.md#kinds-of-ground), or a list."""
     height: Sizes = (0.02, 0.12)
-    """The height of a stair's riser, of the tallest block, and of white in an image, in metres."""
+    """The height of a stair's riser, of the tallest block, of an image's white or of your own tile's 1, in metres."""
     slope: Sizes = (0.05, 0.3)
     """The gradient of slopes, as rise over run."""
     noise: Sizes = (0.01, 0.06)
@@ -102,7 +103,7 @@ class TerrainConfig(Settings):
         """Name the setting that scales a kind's heights, if one does."""
         if kind == "file":
             return None if Path(self.file or "").suffix.lower() in NUMBER_SUFFIXES else "height"
-        return SIZE_KEYS.get(kind)
+        return "height" if ":" in kind else SIZE_KEYS.get(kind)
 
     def sizes(self, kind: str) -> tuple[float, float]:
         """Return the factors on a kind's heights at the easiest and the hardest level."""

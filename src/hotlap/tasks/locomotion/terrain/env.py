@@ -130,7 +130,9 @@ class RoughEnv(ScanningEnv):
 
     def _metrics(self, state: WalkState, fallen: Tensor, done: Tensor) -> Named:
         metrics, kind, level = super()._metrics(state, fallen, done), self.memory["kind"], self.memory["level"]
-        parts = {name: kind == index for index, name in enumerate(self.ground.kinds) if len(self.ground.kinds) > 1}
+        names = [name.rpartition(":")[2] for name in self.ground.kinds]  # A user's kind is known by its function.
+        names = names if len(set(names)) == len(names) else self.ground.kinds
+        parts = {name: kind == index for index, name in enumerate(names) if len(names) > 1}
         if self._has_curriculum:
             metrics["terrain_level"] = level.float()
         elif self.ground.levels > 1:

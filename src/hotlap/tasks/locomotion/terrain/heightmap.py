@@ -6,7 +6,6 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from hotlap.errors import ConfigError
 from hotlap.tasks.locomotion.terrain.config import NUMBER_SUFFIXES
@@ -50,6 +49,8 @@ def _array(path: Path) -> np.ndarray:
 
 
 def _image(path: Path) -> np.ndarray:
+    from PIL import Image
+
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(path, formats=("PNG", "JPEG", "TIFF", "BMP", "PPM"))

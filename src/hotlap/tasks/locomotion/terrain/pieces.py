@@ -33,7 +33,8 @@ class Boxes:
                 continue
             if (radius := math.ceil(reach / tile.cell)) > MAX_RADIUS:
                 raise ConfigError(
-                    f"This robot reaches {reach:.1f} m, over more than {MAX_RADIUS} steps. Raise env.terrain.tread."
+                    f"This robot reaches {reach:.1f} m, which is more than {MAX_RADIUS} steps of {tile.cell:g} m. "
+                    "Raise env.terrain.tread, or the cell of your own tile."
                 )
             for cell in np.ndindex(tile.heights.shape):
                 boxes = cover(window(tile.heights, np.array(cell), radius))

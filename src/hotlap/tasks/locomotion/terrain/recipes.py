@@ -2,33 +2,46 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hotlap.config.overrides import merge
 from hotlap.config.recipes import Recipe
-from hotlap.tasks.locomotion.recipes import GO1_WALK, GO2_WALK
+from hotlap.tasks.locomotion.recipes import GO1_WALK, GO2_WALK, make_walk_env
+from hotlap.tasks.locomotion.robots.go1 import GO1
+from hotlap.tasks.locomotion.robots.go2 import GO2
+from hotlap.tasks.locomotion.robots.robot import Link, Robot
 
 TASK = {
     "action_scale": 0.5,
-    "gait_hz": 2.0,
-    "step_height": 0.12,
     "history": 6,
+    "observe_errors": True,
     "terrain": {"kind": "mix"},
-    "scan": {"enabled": True, "forward": (-0.5, 0.5), "width": 0.6},
-    "rewards": {"track_velocity": 4.0, "track_yaw": 1.5, "gait": 2.5, "tilt": -1.0, "height": -20.0, "pose": -0.2},
+    "scan": {"enabled": True, "forward": (-0.45, 0.45), "width": 0.6, "spacing": 0.15},
+    "rewards": {
+        "track_velocity": 4.0,
+        "track_yaw": 1.5,
+        "gait": 2.0,
+        "stride": 2.0,
+        "tilt": -2.5,
+        "height": -20.0,
+        "pose": 0.0,
+        "action_rate": -0.005,
+    },
 }
 TEACHER = {
     "steps": 6_000_000,
-    "num_envs": 768,
+    "num_envs": 512,
     "algo": {
         "horizon": 16,
         "epochs": 3,
-        "minibatches": 8,
+        "minibatches": 4,
         "gamma": 0.97,
         "gae_lambda": 0.9,
-        "lr": 2e-3,
+        "lr": 1.5e-3,
         "schedule": "linear",
         "normalize_advantage": True,
+        "symmetry": {"augment": True},
     },
     "model": {"hidden": (128, 128), "initial_std": 0.5},
 }
@@ -52,16 +65,34 @@ def rough_recipe(
     return replace(flat, description=description, settings={"env": merge({}, task), "stages": stages}, alternatives={})
 
 
+def _for_stairs(flat: Recipe, robot: Robot) -> Recipe:
+    """Give a quadruped's recipe slow, high steps and another stance.
+
+    A tall stance keeps the knees off the stairs, and a wide one keeps the robot from tipping over. As the robot's own
+    and not as settings, these don't force themselves on another robot in `env.model`.
+    """
+
+    def posed(link: Link) -> Link:
+        if link.joint is None:
+            return link
+        leg, part = link.name.split("_")
+        home = {"hip": 0.1 if leg.endswith("L") else -0.1, "thigh": 0.8, "calf": -1.6}[part]
+        return replace(link, joint=replace(link.joint, home=home))
+
+    robot = replace(robot, links=tuple(map(posed, robot.links)), standing_height=0.305, gait_hz=2.0, step_height=0.13)
+    return replace(flat, make_env=partial(make_walk_env, robot))
+
+
 GO1_ROUGH = rough_recipe(
     "A Unitree Go1 learns stairs, slopes and blocks, and then to cross them blind (PPO, bc; needs the robots extra)",
-    GO1_WALK,
+    _for_stairs(GO1_WALK, GO1),
     TASK,
     TEACHER,
     STUDENT,
 )
 GO2_ROUGH = rough_recipe(
     "A Unitree Go2 learns stairs, slopes and blocks, and then to cross them blind (PPO, bc; needs the robots extra)",
-    GO2_WALK,
+    _for_stairs(GO2_WALK, GO2),
     TASK,
     TEACHER,
     STUDENT,

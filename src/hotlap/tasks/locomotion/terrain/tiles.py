@@ -1,17 +1,20 @@
 """The kinds of ground, each as one tile that repeats without end in both directions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from hotlap.config.imports import import_named
+from hotlap.errors import ConfigError
 from hotlap.tasks.locomotion.terrain.config import TerrainConfig
-from hotlap.tasks.locomotion.terrain.heightmap import read_heights
+from hotlap.tasks.locomotion.terrain.heightmap import MAX_SIDE, read_heights
 
 STAIRS_IN_A_FLIGHT = 10
 SLOPE_CELL, SLOPE_CELLS = 0.25, 24
 NOISE_CELL, NOISE_CELLS = 0.2, 60
 BLOCKS = 20
+MAX_STEPPED_SIDE = 100  # The boxes around each cell of a stepped tile are worked out in advance.
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,25 @@ def make_tile(kind: str, config: TerrainConfig) -> Tile:
             return Tile(rng.random((NOISE_CELLS, NOISE_CELLS)), NOISE_CELL)
         case "blocks":
             return Tile(rng.random((BLOCKS, BLOCKS)), 2 * config.tread, stepped=True)
-        case _:
+        case "file":
             return _mirrored(read_heights(Path(config.file or "")), config.cell)
+        case _:
+            return _own_tile(kind, rng)
+
+
+def _own_tile(name: str, rng: np.random.Generator) -> Tile:
+    """Call a user's function, and check its tile."""
+    if not isinstance(tile := import_named(name, "function")(rng), Tile):
+        raise ConfigError(f"env.terrain.kind: {name} must return a hotlap.locomotion.Tile, not {type(tile).__name__}.")
+    heights, most = np.array(tile.heights, float), MAX_STEPPED_SIDE if tile.stepped else MAX_SIDE
+    if heights.ndim != 2 or not heights.size or max(heights.shape) > most or not np.isfinite(heights).all():
+        raise ConfigError(
+            f"env.terrain.kind: {name} must give finite heights in from 1 to {most:,} rows and columns. "
+            f"Their shape is {heights.shape}."
+        )
+    if not 0.02 <= tile.cell <= 100:
+        raise ConfigError(f"env.terrain.kind: {name} must give a cell of 0.02 to 100 m, not {tile.cell}.")
+    return replace(tile, heights=heights)
 
 
 def _mirrored(picture: np.ndarray, cell: float) -> Tile:
