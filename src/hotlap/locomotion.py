@@ -19,6 +19,9 @@ from hotlap.tasks.locomotion.terms.settings import Observation, Randomizer, Rewa
 from hotlap.tasks.locomotion.terrain.config import ScanConfig, TerrainConfig
 from hotlap.tasks.locomotion.terrain.scan import RoughState
 from hotlap.tasks.locomotion.terrain.tiles import Tile
+from hotlap.tasks.locomotion.tracking.config import TrackConfig
+from hotlap.tasks.locomotion.tracking.recipes import reference_table
+from hotlap.tasks.locomotion.tracking.state import TrackState
 
 if TYPE_CHECKING:
     from hotlap.tasks.locomotion.simulation.parameters import Parameters
@@ -41,12 +44,15 @@ __all__ = [
     "Termination",
     "TerrainConfig",
     "Tile",
+    "TrackConfig",
+    "TrackState",
     "WalkConfig",
     "WalkEnv",
     "WalkState",
     "derived_recipe",
     "observations",
     "randomization",
+    "reference_table",
     "rewards",
     "terminations",
 ]

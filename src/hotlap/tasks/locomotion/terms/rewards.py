@@ -8,7 +8,7 @@ from hotlap.tasks.locomotion.state import State, WalkState, squared_norm
 SOFT_LIMIT = 0.9  # A joint is near its limit outside this share of its range, about the middle.
 
 
-def _closeness(squared_error: Tensor, width: float) -> Tensor:
+def closeness(squared_error: Tensor, width: float) -> Tensor:
     """Return (exp(-e² / width) + exp(-8 e² / width)) / 2, which is 1 at no error.
 
     The wide bell guides an untrained policy, and the narrow one still pays for the last few per cent.
@@ -17,11 +17,11 @@ def _closeness(squared_error: Tensor, width: float) -> Tensor:
 
 
 def track_velocity(state: WalkState) -> Tensor:
-    return _closeness(state.squared_velocity_error, 0.4)
+    return closeness(state.squared_velocity_error, 0.4)
 
 
 def track_yaw(state: WalkState) -> Tensor:
-    return _closeness(state.yaw_error.square(), 0.4)
+    return closeness(state.yaw_error.square(), 0.4)
 
 
 def gait(state: WalkState) -> Tensor:
@@ -78,7 +78,7 @@ def joint_limits(state: State) -> Tensor:
 
 def stride(state: WalkState) -> Tensor:
     """The legs' joints follow steps that would make the commanded velocity. It gets a humanoid stepping early."""
-    return _closeness(squared_norm(stride_errors(state)), 0.8)
+    return closeness(squared_norm(stride_errors(state)), 0.8)
 
 
 def stride_errors(state: WalkState) -> Tensor:

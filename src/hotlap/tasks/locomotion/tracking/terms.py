@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hotlap.tasks.locomotion.state import squared_norm
 from hotlap.tasks.locomotion.terms import observations, rewards
-from hotlap.tasks.locomotion.terms.rewards import _closeness as closeness
+from hotlap.tasks.locomotion.terms.rewards import closeness as closeness
 from hotlap.tasks.locomotion.terms.settings import Observation, Termination
 from hotlap.tasks.locomotion.tracking.state import LEAD_STEPS, TrackState
 
