@@ -1,13 +1,15 @@
 """What random network distillation solves, with plain PPO as the control.
 
-MountainCar-v0 costs 1 in each of its 200 steps, and random actions never reach the flag. The corridor pays only at the
-far end of 30 cells, in episodes of 40 steps. An episode is solved if it ends before its time limit.
+The corridor pays only at the far end of 30 cells, in episodes of 40 steps, and which action leads forward is drawn for
+each cell. Plain PPO already solves MountainCar-v0, which shows what the bonus costs where it isn't needed. An episode
+is solved if it ends before its time limit.
 """
 
 import argparse
 import time
 
 import gymnasium as gym
+import numpy as np
 from common import describe_machine, print_header, print_row
 
 import hotlap
@@ -17,19 +19,20 @@ FRESH_SEEDS = 1_000_000  # Evaluation's episodes have the seeds from here on.
 
 class Corridor(gym.Env):
     observation_space, action_space = gym.spaces.Discrete(31), gym.spaces.Discrete(2)
+    forward = np.random.default_rng(0).integers(2, size=30)
 
     def reset(self, *, seed=None, options=None):
         self.cell = self.steps = 0
         return 0, {}
 
     def step(self, action):
-        self.cell, self.steps = max(0, self.cell + 2 * int(action) - 1), self.steps + 1
+        self.cell, self.steps = max(0, self.cell + (1 if action == self.forward[self.cell] else -1)), self.steps + 1
         return self.cell, float(self.cell == 30), self.cell == 30, self.steps == 40, {}
 
 
 # Each has its target, its time limit, its steps and the weight of the bonus.
 CASES = {
-    "corridor": (Corridor, 40, 30_000, 0.1),
+    "corridor": (Corridor, 40, 60_000, 0.1),
     "mountain-car": ("gym:MountainCar-v0", 200, 300_000, 10.0),
 }
 

@@ -29,16 +29,17 @@ RND = {"weight": 0.5, "hidden": [8], "features": 4}
 
 
 class Corridor(gym.Env):
-    """Pays 1 at the far end of 30 cells, which a random walk of 40 steps reaches about once in a million."""
+    """Pays 1 at the far end of 30 cells, within 40 steps. Which action leads forward is drawn for each cell."""
 
     observation_space, action_space = spaces.Discrete(31), spaces.Discrete(2)
+    forward = np.random.default_rng(0).integers(2, size=30)
 
     def reset(self, *, seed=None, options=None):
         self.cell = self.steps = 0
         return 0, {}
 
     def step(self, action):
-        self.cell, self.steps = max(0, self.cell + 2 * int(action) - 1), self.steps + 1
+        self.cell, self.steps = max(0, self.cell + (1 if action == self.forward[self.cell] else -1)), self.steps + 1
         return self.cell, float(self.cell == 30), self.cell == 30, self.steps == 40, {}
 
 
@@ -194,5 +195,5 @@ def test_generated_kernels_give_the_eager_weights(make_env):
 @pytest.mark.slow
 @pytest.mark.parametrize(("weight", "solved"), [(0, 0), (0.1, 1)])
 def test_it_finds_a_reward_that_plain_ppo_never_does(weight, solved):
-    agent = hotlap.train(Corridor, algo={"rnd": {"weight": weight}}, steps=30_000, quiet=True)
+    agent = hotlap.train(Corridor, algo={"rnd": {"weight": weight}}, steps=60_000, quiet=True)
     assert hotlap.evaluate(agent, episodes=2)["return_mean"] == solved

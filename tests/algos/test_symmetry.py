@@ -15,13 +15,14 @@ from helpers import (
     assert_same_state,
     engine,
     iterate,
+    needed_by,
     off_policy,
     read_metrics,
     slow,
     tiny,
     weights,
 )
-from toys import box
+from toys import Aim, box
 
 import hotlap
 from hotlap.accel.accelerator import Accelerator
@@ -334,3 +335,20 @@ def test_a_users_setting_of_the_same_name_stays_theirs():
         OneSided, **tiny("ppo") | {"algo": TINY["algo"] | {"name": Own, "symmetry": 2, "rnd": True}}, steps=8, out="run"
     )
     assert read_metrics("run")[0]["own"] == 3
+
+
+def test_offloading_changes_nothing():
+    results = []
+    for offload in (False, True):
+        collector, ppo = engine(OneSided, accel=Accelerator(offload=offload), symmetry={"augment": True})
+        for _ in range(2):
+            iterate(collector, ppo)
+        results.append(ppo.policy.state_dict())
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.slow
+def test_recorded_data_is_counted_with_its_images():
+    symmetry = {"augment": True, **NEGATED}
+    agent = hotlap.train(Aim, **tiny("iql", symmetry=symmetry, warmup_steps=1000), **needed_by("iql"), steps=64)
+    assert agent.state_dict()["inputs.0.normalizer.center"].abs().max() < 1e-6
