@@ -76,6 +76,7 @@ bench: .venv-bench/installed peers
 	.venv-bench/bin/python benchmarks/goals.py
 	.venv-bench/bin/python benchmarks/atari.py speed
 	.venv-bench/bin/python benchmarks/atari.py learn
+	.venv-bench/bin/python benchmarks/exploration.py
 	.venv-bench/bin/python benchmarks/walking.py
 	.venv-bench/bin/python benchmarks/defaults.py
 	.venv-bench/bin/python benchmarks/networks.py

@@ -66,6 +66,8 @@ nav:
           - imitation.md
           - logs.md
           - goals.md
+          - symmetry.md
+          - exploration.md
           - networks.md
       - Results:
           - runs.md

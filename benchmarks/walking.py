@@ -1,4 +1,4 @@
-"""Walking recipes with their defaults: scores on reference physics, time and memory."""
+"""The robots' recipes with their defaults: scores on reference physics, time and memory."""
 
 import argparse
 import itertools
@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics
 
@@ -14,65 +15,80 @@ import hotlap
 from hotlap.tasks.locomotion.simulation.simulator import Simulator
 
 SAMPLE_EVERY = 25
+HEAVY = Path(__file__).parents[1] / "examples/heavy_quadruped.xml"
+FLAT = {"As trained": {}, "Randomised and pushed": {"randomize.enabled": True}}
+STAIRS = {kind: {"terrain": {"kind": kind, "height": 0.1}} for kind in ("stairs_up", "stairs_down")}
+UNEVEN = {
+    "slopes": {"terrain": {"kind": "slopes", "slope": 0.2}},
+    "noise": {"terrain": {"kind": "noise", "noise": 0.04}},
+}
+# Each run has a recipe, its `env.*` settings, and by name those of each test.
 RUNS = {
-    "go1": ("go1-walk", {}),
-    "go2": ("go2-walk", {}),
-    "go1-hardware": (
-        "go1-walk",
-        {"env": {"noise": 1, "latency": (0, 0.02), "observe_velocity": False}},
-    ),
-    "g1": ("g1-walk", {}),
+    "go1": ("go1-walk", {}, FLAT),
+    "go2": ("go2-walk", {}, FLAT),
+    "g1": ("g1-walk", {}, FLAT),
+    "heavy": ("go1-walk", {"model": str(HEAVY)}, {"As trained": {}, "Fast physics": {"physics": "fast"}}),
+    "go1-rough": ("go1-rough", {}, STAIRS),
+    "go2-rough": ("go2-rough", {}, STAIRS),
+    "g1-rough": ("g1-rough", {}, UNEVEN),
 }
 
 
 def train(name: str, seed: int, out: str) -> dict:
     """For Go1, bare physics takes turns with training: every SAMPLE_EVERY steps, that step first runs on its own."""
-    step, calls, alone, pauses = Simulator.step, itertools.count(1), [], []
+    step, calls, alone, pauses = Simulator.step_late, itertools.count(1), [], []
 
-    def sampling_step(simulator, targets):
-        if next(calls) % SAMPLE_EVERY == 0:
+    def sampling_step(simulator, targets, delays):
+        if simulator.slots > 100 and next(calls) % SAMPLE_EVERY == 0:  # Fewer robots are those of the closing scores.
             paused, state = time.perf_counter(), simulator.state.copy()
-            for _ in range(3):  # the first two warm the caches, and outlast PyTorch's spinning threads
+            for _ in range(3):  # The first two warm the caches, and outlast PyTorch's spinning threads.
                 started = time.perf_counter()
-                step(simulator, targets)
+                step(simulator, targets, delays)
                 seconds = time.perf_counter() - started
                 simulator.state[:] = state
             alone.append(seconds / len(targets))
             pauses.append(time.perf_counter() - paused)
-        step(simulator, targets)
+        step(simulator, targets, delays)
 
     if name == "go1":
-        Simulator.step = sampling_step
-    recipe, settings = RUNS[name]
-    last = read_metrics(hotlap.train(recipe, **settings, seed=seed, out=out, quiet=True).folder)[-1]
+        Simulator.step_late = sampling_step
+    recipe, env, _ = RUNS[name]
+    last = read_metrics(hotlap.train(recipe, env=env, seed=seed, out=out, quiet=True).folder)[-1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return last | {"paused": sum(pauses), "physics": alone and 1 / statistics.mean(alone), "peak": peak}
 
 
-def errors(run: str, **env) -> str:
-    results = hotlap.evaluate(run, episodes=100, env={"physics": "reference", **env})
-    return f"{results['velocity_error']:.3f}, {results['yaw_error']:.3f}, {results['fall_rate']:.2f}"
+def scores(run: Path, tests: dict, episodes: int) -> str:
+    """Return the velocity error, yaw error and fall rate in each test, for each stage."""
+    lines = []
+    for stage, (test, env) in itertools.product([*run.glob("stages/*"), run], tests.items()):
+        results = hotlap.evaluate(stage, episodes=episodes, env=env)
+        label = test if stage == run else f"{stage.name}, {test}"
+        lines.append(
+            f"{label}: {results['velocity_error']:.3f}, {results['yaw_error']:.3f}, {results['fall_rate']:.3f}"
+        )
+    return "; ".join(lines)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
+    parser.add_argument("--episodes", type=int, default=200)
+    parser.add_argument("--out", type=Path, help="Keep the runs in this folder.")
     arguments = parser.parse_args()
     describe_machine()
-    print_header("Run", "Seed", "Scores", "Randomised, pushed", "Whole process", "Compiling", "Steps/s", "Memory")
-    for name, seed in itertools.product(arguments.runs, range(1, arguments.seeds + 1)):
-        with tempfile.TemporaryDirectory() as out:
-            started = time.perf_counter()
-            run = in_fresh_process(train, name, seed, out)
+    print_header("Run", "Seed", "Scores", "Whole process", "Steps/s of the last stage", "Memory")
+    for name, seed in itertools.product(arguments.runs, arguments.seeds):
+        with tempfile.TemporaryDirectory() as scratch:
+            out, started = (arguments.out or Path(scratch)) / f"{name}-{seed}", time.perf_counter()
+            run = in_fresh_process(train, name, seed, str(out))
             whole, rate = time.perf_counter() - started - run["paused"], run["step"] / (run["seconds"] - run["paused"])
             print_row(
                 name,
                 seed,
-                errors(out),
-                errors(out, randomize={"enabled": True}),
+                scores(out, RUNS[name][2], arguments.episodes),
                 f"{whole:.0f} s",
-                f"{run['compile_seconds']:.0f} s",
                 f"{rate / 1000:.1f}k" + (f" ({rate / run['physics']:.0%} of physics alone)" if run["physics"] else ""),
                 f"{run['peak'] / 1e9:.2f} GB",
             )

@@ -14,6 +14,7 @@ from hotlap.config.recipes import load_recipe
 from hotlap.config.run_config import Imitation, RunConfig
 from hotlap.experiments.seeds import SeedsSettings
 from hotlap.experiments.sweeping import SweepSettings
+from hotlap.tasks.locomotion.config import LeggedConfig
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """\
@@ -50,6 +51,10 @@ def allowed(schema):
     """Say in a few words what a JSON schema allows."""
     if schema.get("$ref", "").endswith("/Schedule"):
         return "a [schedule](#schedules)"
+    if schema.get("$ref", "").endswith("/Reflection"):
+        return "a [reflection](symmetry.md)"
+    if "patternProperties" in schema:
+        return "groups of settings, by name"
     if choices := schema.get("enum", [schema["const"]] if "const" in schema else None):
         return ", ".join(f"`{choice}`" for choice in choices)
     if "anyOf" in schema:
@@ -154,7 +159,11 @@ def reference():
             ),
             section("IQL", "[logs](logs.md)", "algo.", algorithms("iql"), lambda name: name not in shared),
             section("Schedules", SCHEDULES, "algo.KEY.", {"Default": hotlap.Schedule(start=1, end=1)}),
-            section("Walking", "[walking robots](locomotion.md)", "env.", task("go1-walk", "g1-walk")),
+            section("Walking", "[walking robots](locomotion.md)", "env.", task("go1-walk", "g1-walk", "go1-rough")),
+            section(
+                "Motion tracking", "[motion tracking](tracking.md). The other keys are those of walking", "env.",
+                task("g1-track"), lambda name: name not in LeggedConfig.model_fields or name == "rewards",
+            ),
             section("Driving", "[driving](driving.md)", "env.", task("drive", "drive-gpu")),
             section("Mahjong", "[mahjong](mahjong.md)", "env.", task("mahjong")),
         ]

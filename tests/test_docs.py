@@ -25,6 +25,9 @@ SHORTER_TASKS = {
     "train atari": "num_envs=2 algo.horizon=8 env.max_frames=40",
     "train go1-walk": "num_envs=8",
     "train go2-walk": "num_envs=8",
+    "train go1-rough": "num_envs=8 earlier.teacher.steps=1 earlier.teacher.num_envs=8",
+    "train g1-track": "num_envs=8",
+    "play runs/rough": "env.episode_seconds=0.1",
     "train my_task": "num_envs=8",
     "train drive": "num_envs=2 env.towns=2",
     "train mahjong": "workers=0 num_envs=4 algo.horizon=16",
@@ -125,7 +128,7 @@ def follow(page, command, shorten=shortened):
             exec(re.sub(r"steps=500_000", "steps=1", text), names)
         for words in commands(text):
             # MuJoCo picks its way to draw when it is imported, so a robot's film needs a process of its own.
-            fresh = words[0] == "play" and page in ("locomotion.md", "own-robot.md")
+            fresh = words[0] == "play" and page in ("locomotion.md", "own-robot.md", "terrain.md", "tracking.md")
             result = finish(start(*shorten(words))) if fresh else command(*shorten(words))
             if result.returncode and re.search("OpenGL|EGL", result.stderr):
                 pytest.skip("needs OpenGL")
@@ -136,7 +139,7 @@ def follow(page, command, shorten=shortened):
 
 QUICK = ("README.md", "usage.md", "environments.md", "migrating.md", "networks.md", "ppo.md", "off-policy.md")
 QUICK += ("concepts.md", "classic.md", "imitation.md", "reports.md", "compilation.md", "algorithms.md")
-QUICK += ("runs.md", "callbacks.md", "metrics.md")
+QUICK += ("runs.md", "callbacks.md", "metrics.md", "symmetry.md", "exploration.md")
 SLOW = ("adapters.md", "driving.md", "games.md", "locomotion.md", "mahjong.md", "own-robot.md", "profiling.md")
 SLOW += ("logs.md", "workers.md", "index.md", "evaluation.md", "experiments.md", "goals.md")
 SLOW += ("atari.md", "terms.md", "hardware.md", "terrain.md", "tracking.md")

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from hotlap.data.replay import Replay, Transitions
     from hotlap.deploy.agent import Agent, load
     from hotlap.deploy.exporting import export
+    from hotlap.envs.mirror import Mirror, Reflection
     from hotlap.envs.protocol import Env, Step
     from hotlap.envs.spec import ContinuousAction, DiscreteAction, Group, MultiDiscreteAction, Spec
     from hotlap.envs.tensor.env import TensorEnv
@@ -96,6 +97,7 @@ _LAZY = {
     "data.replay": ("Replay", "Transitions"),
     "deploy.agent": ("Agent", "load"),
     "deploy.exporting": ("export",),
+    "envs.mirror": ("Mirror", "Reflection"),
     "envs.protocol": ("Env", "Step"),
     "envs.spec": ("ContinuousAction", "DiscreteAction", "Group", "MultiDiscreteAction", "Spec"),
     "envs.tensor.env": ("TensorEnv",),
@@ -149,6 +151,7 @@ __all__ = [
     "IQLConfig",
     "LiveRun",
     "Minibatch",
+    "Mirror",
     "ModelConfig",
     "MultiDiscreteAction",
     "Needs",
@@ -165,6 +168,7 @@ __all__ = [
     "Profile",
     "RandomStream",
     "Recipe",
+    "Reflection",
     "Replay",
     "Rows",
     "RunError",

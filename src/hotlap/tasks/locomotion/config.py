@@ -222,9 +222,9 @@ class WalkConfig(LeggedConfig):
     """The `env.*` settings of the walking recipes."""
 
     gait_hz: Positive | None = None
-    """The steps a second that the `gait` and `stride` rewards ask for: 2.5, 2 for the G1, or by a file's size."""
+    """The gait cycles a second that the `gait` and `stride` rewards ask for: 2.5, 2 for the G1, or by a file's size."""
     step_height: Positive | None = None
-    """The height of those steps, in metres: 0.06, or in proportion to the robot of a file."""
+    """The height of their steps, in metres: 0.06, or in proportion to the robot of a file."""
     commands: Commands = Commands()
     rewards: RewardWeights = RewardWeights()
     terrain: TerrainConfig = TerrainConfig()
