@@ -100,6 +100,8 @@ def test_mujoco_has_the_same_ground_as_the_terms_however_far_a_robot_goes(robot,
     stand(env)
     points = simulator.qpos[:, None, :2] + rng.uniform(-0.57, 0.57, (64, 50, 2))
     origins, distances = np.dstack([points, np.full((64, 50), 3)]), np.zeros((64, 50))
+    names = [simulator.model.geom(geom).name for geom in range(simulator.model.ngeom)]
+    simulator._batch.expand("geom_group")[:] = [not name.startswith(("hotlap box", "hotlap field")) for name in names]
     simulator._batch.rays(origins, np.tile(DOWN, (64, 50, 1)), distances, geomgroup=GROUND_GROUP)
     assert_allclose(3 - distances, simulator.ground_heights(torch.tensor(points).float()), atol=1e-5)
 
@@ -120,6 +122,14 @@ def test_the_trunk_collides_in_fast_physics(terrain):
     put(env, [0, 0, 0.1, 0, 1, 0, 0])  # It is on its back.
     stand(env, 25)
     assert env.simulator.qpos[0, 2] == pytest.approx(0.06, abs=0.01)
+
+
+@pytest.mark.parametrize("physics", ["fast", slow("reference")])
+def test_feet_that_land_hard_are_not_wedged_in_a_height_field(physics):
+    env = rough(32, physics=physics, terrain={"kind": "slopes_down,noise"}, terminations={"too_low": None})
+    env.simulator.qvel[:, 2] = -3
+    stand(env, 20)
+    assert env.state().foot_heights.min() > -0.025
 
 
 def test_a_riser_stops_a_shin_in_fast_physics():

@@ -5,19 +5,24 @@ each control step, which is exact, and costs the same however large the terrain 
 """
 
 import math
+from collections.abc import Mapping
 
 import mjbatch
 import mujoco
 import numpy as np
+import torch
+from torch import Tensor
 
 from hotlap.errors import ConfigError
 from hotlap.tasks.locomotion.robots.robot import FLOOR
+from hotlap.tasks.locomotion.simulation.feet import Feet
 from hotlap.tasks.locomotion.terrain.boxes import cover, window
 from hotlap.tasks.locomotion.terrain.contacts import copy_surface
 from hotlap.tasks.locomotion.terrain.ground import Ground
 
 THICKNESS = 0.5  # The ground is solid for this many metres below its lowest point nearby.
 MAX_RADIUS = 12  # Boxes cover at most this many cells on each side of a robot.
+SHALLOWEST_BACKSTOP = 0.015
 PARKED = -1e4  # A piece that a robot has no use for waits at this height.
 
 
@@ -116,6 +121,46 @@ class Field:
         periods = self._periods[kind]
         self._positions[slots, :2] = (np.floor(bases / periods) + 0.5) * periods
         self._positions[slots, 2], self._chosen[slots, 0] = self._bottoms[kind, level], self._assets[kind, level]
+
+
+class Backstops:
+    """A level plane just beneath the field under each foot, which only that foot touches.
+
+    To MuJoCo, a height field is a prism for each triangle. A small foot that lands hard and sinks deeper than its
+    radius is pushed sideways by the prisms' inner walls, and is wedged between them. These planes keep it higher.
+    """
+
+    def __init__(self, ground: Ground, feet: Feet) -> None:
+        self._ground, self._feet = ground, feet
+        self._names = [f"hotlap backstop {index}" for index in range(len(feet.bodies))]
+        self._depth = max(0.8 * feet.radii.max(), SHALLOWEST_BACKSTOP)
+        self._stepped = np.array([tile.stepped for tile in ground.tiles])
+
+    def add_to(self, spec: mujoco.MjSpec, whole: mujoco.MjSpec) -> None:
+        """Add the planes to `spec`, which is a copy of the robot's description `whole`."""
+        model, defaults = whole.compile(), mujoco.MjSpec().default
+        geoms = {original.id: geom for original, geom in zip(whole.geoms, spec.geoms, strict=False)}
+        hard = {"solimp": (0.99, 0.99, 0.001, 0.5, 2), "solref": (2 * spec.option.timestep, 1)}
+        for name, foot in zip(self._names, self._feet.bodies, strict=True):
+            body = spec.worldbody.add_body(name=name, mocap=True, pos=(0, 0, PARKED))
+            body.add_geom(
+                defaults, name=name, type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 1), contype=0, conaffinity=0
+            )
+            for sole in self._feet.geoms:
+                if model.body_weldid[model.geom_bodyid[sole]] == model.body_weldid[foot]:
+                    geoms[sole].name = geoms[sole].name or f"hotlap sole {sole}"
+                    spec.add_pair(defaults, geomname1=geoms[sole].name, geomname2=name, condim=1, **hard)
+
+    def bind(self, batch: mjbatch.Batch) -> None:
+        self._heights = batch.bind("mocap_pos")[:, _ids(batch.model, self._names)[1], 2]
+
+    def move(self, slots: np.ndarray | slice, readings: Mapping[str, Tensor], kind: Tensor, level: Tensor) -> None:
+        """Put the planes of these slots beneath their feet. They are part of MuJoCo's state, and so of checkpoints."""
+        positions, axes = (readings[name].numpy()[:, self._feet.bodies][slots] for name in ("xpos", "xmat"))
+        offsets = self._feet.centers @ axes.reshape(*axes.shape[:2], 3, 3).swapaxes(2, 3)
+        points = torch.from_numpy((positions[:, :, None] + offsets)[..., :2]).float()
+        heights = self._ground.heights(points, kind[slots], level[slots]).amin(-1).numpy()
+        self._heights[slots] = np.where(self._stepped[kind.numpy()[slots], None], PARKED, heights - self._depth)
 
 
 def add_field(spec: mujoco.MjSpec, name: str, size: np.ndarray | list[float], shape: tuple[int, ...]) -> None:

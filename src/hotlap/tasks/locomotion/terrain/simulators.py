@@ -23,7 +23,7 @@ from hotlap.tasks.locomotion.simulation.walker import Walker
 from hotlap.tasks.locomotion.terrain.config import about_the_scene
 from hotlap.tasks.locomotion.terrain.contacts import collide_with
 from hotlap.tasks.locomotion.terrain.ground import Ground
-from hotlap.tasks.locomotion.terrain.pieces import Boxes, Field
+from hotlap.tasks.locomotion.terrain.pieces import Backstops, Boxes, Field
 from hotlap.tasks.locomotion.terrain.scan import scan_points
 from hotlap.tasks.locomotion.terrain.scene import add_scene
 
@@ -52,25 +52,32 @@ class TileSimulator(Simulator):
         self.kind, self.level = torch.zeros(slots, dtype=torch.int64), torch.zeros(slots, dtype=torch.int64)
         needed = dict.fromkeys(Boxes if tile.stepped else Field for tile in ground.tiles)
         self._pieces: list[Boxes | Field] = [pieces(ground, reach(walker)) for pieces in needed]
+        self._backstops = Backstops(ground, walker.feet) if Field in needed else None
         super().__init__(walker, physics, slots)
-        for pieces in self._pieces:
+        for pieces in filter(None, [*self._pieces, self._backstops]):
             pieces.bind(self._batch)
 
     def _compile(self, walker: Walker, physics: str) -> mujoco.MjModel:
         spec = walker.physics_spec(physics)
         collide_with([geom for pieces in self._pieces for geom in pieces.add_to(spec)], spec, walker.spec)
+        if self._backstops:
+            self._backstops.add_to(spec, walker.spec)
         # Fast physics would discard the floor, which other code looks up, and the fields that no geom has at first.
         spec.compiler.discardvisual = False
         model = spec.compile()
         for pieces in self._pieces:
             if isinstance(pieces, Field):
                 pieces.fill(model)
-        expose_ground(model)
         return model
 
     def _before_physics(self, slots: np.ndarray | slice) -> None:
         for pieces in self._pieces:
             pieces.move(slots, self.qpos[slots, :2], self.kind.numpy()[slots], self.level.numpy()[slots])
+
+    def read(self, slots: np.ndarray | slice = EVERY_SLOT) -> None:
+        super().read(slots)
+        if self._backstops:
+            self._backstops.move(slots, self.readings, self.kind, self.level)
 
     def ground_heights(self, points: Tensor) -> Tensor:
         return self.ground.heights(points, self.kind, self.level)
