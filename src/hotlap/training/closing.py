@@ -51,8 +51,8 @@ def score_finished_run(
             tallies[name] = _play(policy, target, env, EvalSettings(episodes=episodes))
             display.say(_line(name, tallies[name].results(), plan))
         scores = {name: tally.results() for name, tally in tallies.items()}
-        if len(tallies) == 2 and (gaps := list(wide_gaps(*tallies.values(), tolerances=plan.tolerances))):
-            trained, evaluated = scores
+        trained, evaluated = next(iter(tallies)), next(reversed(tallies))
+        if gaps := list(_wide_gaps(tallies[trained], tallies[evaluated], plan.tolerances)):
             logger.warning(
                 f"The policy in {folder.path} scores differently with {evaluated} than with {trained}, on which it "
                 f"trained: {'; '.join(gaps)}. It may rely on the difference. Train it with {evaluated}."
@@ -63,7 +63,7 @@ def score_finished_run(
         logger.warning(f"{folder.path} is trained and saved, but its closing scores failed: {error}")
 
 
-def wide_gaps(trained: Tally, evaluated: Tally, tolerances: Mapping[str, float]) -> Iterator[str]:
+def _wide_gaps(trained: Tally, evaluated: Tally, tolerances: Mapping[str, float]) -> Iterator[str]:
     """Describe each metric that differs by more than its tolerance, unless luck could explain that.
 
     Both have played the same episodes, so the luck is judged from the differences between pairs of them.

@@ -64,7 +64,8 @@ class Walker:
         self.reach = np.array([joint.reach for joint in tuned]) if tuned else np.where(self.in_leg, 1.0, 0.3)
         self.pose_weights = np.array([joint.pose_weight for joint in tuned]) if tuned else np.where(self.in_leg, 0.3, 1)
         self.friction = _sole_friction(model, self.feet.geoms[0])
-        usual = tuple(factor * self.friction for factor in USUAL_FRICTIONS) if config.model else robot.frictions
+        low, high = USUAL_FRICTIONS
+        usual = (low * self.friction, high * self.friction) if config.model else robot.frictions
         self.frictions = config.randomize.friction or usual
         self.start[2] = self.standing_height
         self.has_scenery = len(surroundings(model)) > 1
