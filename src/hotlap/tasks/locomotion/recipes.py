@@ -53,11 +53,11 @@ PPO = {
         "initial_std": 0.7,
     },
 }
-# Short rollouts and a near horizon get the most out of each step, and physics is most of the time.
+# Short rollouts and a near horizon get the most out of each step. Two epochs leave most of the time to the physics.
 BRIEF = {
-    "steps": 1_100_000,
-    "num_envs": 384,
-    "algo": {"horizon": 12, "epochs": 4, "gamma": 0.95, "gae_lambda": 0.85},
+    "steps": 3_000_000,
+    "num_envs": 512,
+    "algo": {"horizon": 12, "epochs": 2, "minibatches": 6, "gamma": 0.95, "gae_lambda": 0.85},
     "model": {"initial_std": 0.5},
 }
 FASTSAC = {
