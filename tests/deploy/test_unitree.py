@@ -12,6 +12,8 @@ import torch
 import yaml
 from helpers import TINY, tiny
 from numpy.testing import assert_allclose
+from test_tracking import saved
+from test_tracking_clips import standing
 from toys import Aim
 
 import hotlap
@@ -181,6 +183,10 @@ REFUSALS = {
         {"model": {"actor_groups": ["actor", "privileged"]}},
         r"group 'privileged' \(height, .*model.actor_groups=actor",
     ),
+    "scan": (
+        {"env": {"scan": {"enabled": True}}, "model": {"actor_groups": ["actor", "scan"]}},
+        r"group 'scan'.*model.actor_groups=actor",
+    ),
     "own terms": (
         {"env": {"observations": {name: {"function": "test_unitree:height"} for name in ("gravity", "sonar")}}},
         r"(?s)'gravity', a term of your own.*'sonar', a term of your own.*env.observations.sonar=null",
@@ -207,6 +213,12 @@ def test_unknown_and_missing_motors_are_refused(shuffled, monkeypatch):
         monkeypatch.setitem(policy.spec.deployment, "joints", names)
         with pytest.raises(hotlap.ConfigError, match=message):
             require_deployable(policy)
+
+
+def test_a_policy_that_tracks_a_motion_is_refused():
+    run = trained("g1-track", env={"motion": saved(standing(7))}).folder
+    with pytest.raises(hotlap.ConfigError, match=r"follows velocity commands.*lacks: .*reference_angles"):
+        hotlap.export(run, "unitree")
 
 
 def test_a_run_without_a_robot_is_refused(command):
