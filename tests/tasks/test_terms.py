@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +15,11 @@ from test_go1 import EXACT, home, walker
 import hotlap
 from hotlap import ConfigError, locomotion
 from hotlap.accel.compiler import Compiler
+from hotlap.config.configuring import configure
+from hotlap.config.saved import read_config
 from hotlap.config.targets import RecipeTarget
 from hotlap.locomotion import GO1, WalkConfig, WalkEnv
+from hotlap.store.folder import RunFolder
 
 SMALL = TINY | {"steps": 32, "compile": "off"}
 
@@ -116,6 +120,33 @@ def test_built_in_terms_can_be_changed_and_removed():
     env.simulator.qpos[:, 2], env.simulator.qpos[:, 3], env.simulator.qpos[:, 4] = 1, np.cos(angles), np.sin(angles)
     env.simulator.qpos[3, 2] = 0.1
     assert env.step(home(env)).terminated.tolist() == [False, False, True, False]
+
+
+def test_a_function_that_replaces_a_built_in_observation_keeps_its_group_and_its_sensor():
+    terms = {name: {"function": counter} for name in ("height", "gravity", "command")}
+    env = walker(slots=200, history=2, sensor_delay=0.01, noise=1, observations=terms)
+    step = [env.step(home(env)) for _ in range(2)][-1]
+    assert "height" not in env.layout["actor"] and (seen(env, step, "height", "privileged") == 2).all()
+    assert seen(env, step, "command").tolist() == [[2]] * 200
+    errors = seen(env, step, "gravity") - torch.tensor([0.5, 1.5])
+    assert 0.045 < errors.abs().max() < 0.0501
+
+
+def test_a_term_that_is_not_enabled_is_left_out_and_not_imported():
+    off = {"x": {"function": "no_such_module:term", "enabled": False}}
+    env = walker(observations=off, terminations=off, randomize=off, rewards={"x": off["x"] | {"weight": 1}})
+    plain = walker()
+    ours, theirs = env.step(home(env)), plain.step(home(plain))
+    assert torch.equal(ours.obs["actor"], theirs.obs["actor"]) and torch.equal(ours.reward, theirs.reward)
+
+
+def test_the_flat_environment_refuses_ground_that_a_recipe_makes():
+    config = WalkConfig(scan={"enabled": True})
+    with pytest.raises(ConfigError, match="flat floor"):
+        WalkEnv(GO1, config, 1)
+    with pytest.raises(ConfigError, match="flat floor"):
+        walker(terrain={"kind": "stairs"})
+    assert "scan" in locomotion.derived_recipe("go1-walk", "", {}).make_env(config, 1).spec.observations
 
 
 def test_history_is_term_by_term_and_oldest_first_and_starts_again_with_each_episode():
@@ -236,11 +267,28 @@ def test_someone_elses_run_imports_no_term_until_it_is_named(monkeypatch, tmp_pa
     hotlap.resume("theirs", steps=64, env={"terminations": OWN["terminations"]}, quiet=True)
 
 
+def test_a_run_resumes_with_a_function_that_has_moved_but_not_with_another():
+    hotlap.train("go1-walk", **SMALL, env={"terminations": OWN["terminations"]}, out="run")
+    Path("moved_terms.py").write_text("def old(state, steps):\n    return state.age >= steps\n\nyoung = old\n")
+    with pytest.raises(ConfigError, match=r"can't change 'env\.terminations'"):
+        hotlap.resume("run", steps=64, env={"terminations.old.function": "moved_terms:young"})
+    hotlap.resume("run", steps=64, env={"terminations.old.function": "moved_terms:old"}, quiet=True)
+    assert read_config(RunFolder.open("run")).env["terminations"]["old"]["function"] == "moved_terms:old"
+    assert hotlap.evaluate("run", episodes=1)["length_mean"] == 6
+
+
+def test_functions_in_a_list_are_kept_by_name():
+    assert configure("go1-walk", {"env.terrain.kind": ["stairs", counter]})[0].env["terrain"]["kind"] == [
+        "stairs",
+        "test_terms:counter",
+    ]
+
+
 def test_a_package_derives_a_recipe_whose_terms_need_no_trust():
     recipe = locomotion.derived_recipe("go2-walk", "Knees up", {"env": OWN, "algo.lr": 1e-3})
     target = RecipeTarget("knees", recipe)
     env = target.complete(target.settings["env"])
-    assert env["rewards"]["knees"] == {"function": "test_terms:knee_height", "weight": 2, "wanted": 0.1}
+    assert env["rewards"]["knees"].items() >= {"function": "test_terms:knee_height", "weight": 2, "wanted": 0.1}.items()
     assert not target.needing_trust(env) and target.settings["algo"]["lr"] == 1e-3
     env["rewards"]["knees"]["function"] = "os:system"
     assert list(target.needing_trust(env)) == ["rewards"]
@@ -268,7 +316,9 @@ def test_a_derived_recipe_addresses_its_stages_as_overrides_do():
         ({"observations.x.function": no_such_body}, "No body of the robot matches 'FR_calv'. Did you mean 'FR_calf'"),
         ({"observations.x": {"function": counter, "group": "critic"}}, "must be actor or privileged"),
         ({"observations.gravty.noise": 1}, "env.observations.gravty needs a function"),
-        ({"observations.gravty": None}, "removes no term. Did you mean 'gravity'"),
+        ({"observations.gravty": None}, "removes no built-in term. Did you mean 'gravity'"),
+        ({"rewards.x": None}, "give env.rewards.x.enabled=false"),
+        ({"rewards.slip.weight": 1}, "env.rewards.slip is built in, and has no keys below it"),
         ({"observations.height.noise": 0.1}, "env.observations.height.noise has no effect"),
         ({"terminations.x.function": counter}, "must return a boolean"),
         ({"randomize.x.function": no_such_field}, "no real-valued field 'body_mas'. Did you mean 'body_mass'"),

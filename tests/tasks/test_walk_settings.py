@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from test_mjcf_fidelity import config_for, dog
 
 import hotlap
+from hotlap.config.configuring import configure
+from hotlap.config.inputs import value_at
 from hotlap.config.overrides import as_tree
 from hotlap.config.targets import RecipeTarget
 from hotlap.tasks.locomotion.config import RewardWeights, WalkConfig
@@ -120,6 +122,18 @@ def test_a_value_that_asks_for_nothing_is_not_idle():
     settings |= {"randomize.enabled": False, "randomize.push_speed": 0, "randomize.kp": (1, 1)}
     assert configured(settings).idle().keys().isdisjoint(settings)
     assert "latency" in configured({"latency": 1e-4}).idle()
+
+
+@pytest.mark.parametrize(
+    ("key", "reading"),
+    [("env.scan.enabled", {"model.actor_groups": "actor,scan"}), ("env.observe_errors", {"model.critic_groups": None})],
+)
+def test_observations_that_no_network_reads_are_refused(key, reading):
+    unread = {key: True, "model.critic_groups": "state"}
+    with pytest.raises(hotlap.ConfigError, match=f"{key} has no effect, as no network reads the group"):
+        configure("go1-walk", unread)
+    for others in (reading, {"algo": "bc", "algo.teacher": rollout}):
+        assert value_at(configure("go1-walk", unread | others)[0].env, key.removeprefix("env.")) is True
 
 
 def test_evaluation_uses_the_trained_commands():

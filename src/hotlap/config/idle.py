@@ -48,7 +48,16 @@ def require_task_settings_used(
         return
     task: Any = validate(kind, config.env, "env.")
     if changes := {key: f"env.{key}" for key in changed_keys(task, given, beneath)}:
-        _refuse(config.with_changes(changes), task.idle())
+        _refuse(config.with_changes(changes), task.idle() | _unread(task, config))
+
+
+def _unread(task: Any, config: RunConfig) -> Idle:
+    """Return the task's settings that only add to groups which no network reads. Its `idle_given` method knows them."""
+    actor, critic = config.model.actor_groups, config.model.critic_groups
+    others_read = config.stage or config.imitate or config.algo.needs.teacher  # A teacher or another stage may.
+    if others_read or not (actor and critic and hasattr(task, "idle_given")):
+        return {}
+    return task.idle_given({*actor, *critic})
 
 
 def require_learning_settings_used(config: RunConfig, policy: Policy, start: Policy | None) -> None:

@@ -56,6 +56,8 @@ def with_functions_named(values: Any) -> Any:
     """Return a tree of settings with the name of each function in its place."""
     if isinstance(values, dict):
         return {key: with_functions_named(value) for key, value in values.items()}
+    if isinstance(values, list):
+        return [with_functions_named(value) for value in values]
     return function_name(values) if callable(values) else values
 
 

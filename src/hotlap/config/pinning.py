@@ -1,7 +1,7 @@
 """Finding the inputs of a run that starts, and following those of a resumed run to a new place."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from hotlap.config.inputs import Inputs, value_at
 from hotlap.config.overrides import as_tree, merge
 from hotlap.config.run_config import RunConfig
 from hotlap.config.stages import where_alike
-from hotlap.config.targets import Target
+from hotlap.config.targets import RecipeTarget, Target
 from hotlap.data.recorded.reading import naming_data, readable_files
 from hotlap.errors import ConfigError
 from hotlap.store.folder import CONFIG, IMITATION, MARKER, RunFolder
@@ -62,7 +62,8 @@ def follow_moves(
 ) -> RunConfig:
     """Take the `env.*`, `imitate.env.*` and `earlier.NAME.env.*` that `resume` was given.
 
-    Only the place of the run's files may differ. A file that the last stage shares with others moves for them all.
+    Only the place of the run's files, or the module of a term's function, may differ. What the last stage shares with
+    others moves for them all.
     """
     moved = _moves(target, config.env, env, "env.")
     for name, stage in config.earlier_stages().items():
@@ -98,11 +99,23 @@ def _moves(target: Target, saved: Mapping[str, Any], given: Mapping[str, Any], p
         value = value_at(after, key)
         if entry.key.startswith("env.") and value_at(before, key) == entry.value and value not in (None, entry.value):
             target.inputs, moves[key] = target.inputs.moved(entry, value), value
+    if isinstance(target, RecipeTarget):
+        moves |= dict(_moved_functions(target.needing_trust(before), after))
     expected = merge(before, as_tree(moves))
     for key in after:
         if key not in expected or after[key] != expected[key]:
             raise ConfigError(f"A resumed run can't change '{prefix}{key}'.")
     return as_tree(moves)
+
+
+def _moved_functions(before: Mapping[str, Any], after: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the key and the new name of each function that is now in another module, as when it has left a script."""
+    for key, old in before.items():
+        new = after.get(key) if isinstance(after, Mapping) else None
+        if isinstance(old, Mapping):
+            yield from _moved_functions(old, new, f"{prefix}{key}.")
+        elif key == "function" and new and new != old and new.partition(":")[2] == old.partition(":")[2]:
+            yield prefix + key, new
 
 
 def _with_stage_env(config: RunConfig, env: dict[str, Any]) -> RunConfig:

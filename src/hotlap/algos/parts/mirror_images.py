@@ -114,7 +114,9 @@ def _completed(given: Mirror, spec: Spec, groups: Iterable[str]) -> tuple[dict[s
         cause = f" {spec.no_mirror}" if spec.no_mirror else ""
         raise ConfigError(
             f"algo.symmetry needs a mirror, and the environment declares none for: {', '.join(missing)}.{cause} "
-            f"Give the order and signs of each, as in {missing[0]}.order=[1,0,2] {missing[0]}.signs=[1,1,-1]."
+            f"Give the order and signs of each, as in {missing[0]}.order=[1,0,2] {missing[0]}.signs=[1,1,-1]. "
+            "To turn a recipe's symmetry off, give algo.symmetry.augment=false or, for an earlier stage, "
+            "earlier.NAME.algo.symmetry.augment=false."
         )
     return reflections, action
 

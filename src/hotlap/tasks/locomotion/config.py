@@ -1,5 +1,6 @@
 """The `env.*` settings of the tasks of legged robots."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -256,6 +257,16 @@ class WalkConfig(LeggedConfig):
         for name in ("terrain", "scan"):
             own |= {f"{name}.{key}": reason for key, reason in getattr(self, name).idle().items()}
         return own | super().idle()
+
+    def idle_given(self, groups: Collection[str]) -> dict[str, str]:
+        """Return the keys that have no effect if nothing but these observation groups is read, as `idle` does."""
+        unread = "no network reads the group '{}'. Add it to model.actor_groups or model.critic_groups"
+        # A term of the user's may read the scan itself.
+        scans = self.scan.enabled and not super().naming_code()
+        return _reasons(
+            (scans and "scan" not in groups, ["scan.enabled"], unread.format("scan")),
+            (self.observe_errors and "privileged" not in groups, ["observe_errors"], unread.format("privileged")),
+        )
 
     def input_files(self) -> dict[str, list[Path]]:
         return super().input_files() | {f"terrain.{key}": files for key, files in self.terrain.input_files().items()}

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from hotlap.envs.tensor.noise import Noise
+from hotlap.errors import ConfigError
 from hotlap.tasks.locomotion.config import CONTROL_SECONDS, WalkConfig
 from hotlap.tasks.locomotion.legged import LeggedEnv, Named, where
 from hotlap.tasks.locomotion.migration import migrate_state
+from hotlap.tasks.locomotion.robots.robot import Robot
 from hotlap.tasks.locomotion.state import WalkState
 from hotlap.tasks.locomotion.terms import observations
 from hotlap.tasks.locomotion.terms.settings import Observation
@@ -22,6 +24,14 @@ class WalkEnv(LeggedEnv):
 
     config: WalkConfig
     state_class = WalkState
+
+    def __init__(self, robot: Robot, config: WalkConfig, slots: int) -> None:
+        if type(self) is WalkEnv and (config.scan.enabled or not config.terrain.is_flat):
+            raise ConfigError(
+                "WalkEnv is the flat floor, with no scan. A walking recipe makes the environment for other settings: "
+                'derived_recipe("go1-walk", "", {}).make_env(config, slots).'
+            )
+        super().__init__(robot, config, slots)
 
     def _task_memory(self) -> Named:
         return {"clock": torch.zeros(self.slots), "command": torch.zeros(self.slots, 3)}

@@ -37,10 +37,8 @@ class Terms:
         weights = {name: each for name, each in config.rewards if name not in config.rewards.own}
         self._rewards: dict[str, tuple[float, Any]] = {name: (each, rewards[name]) for name, each in weights.items()}
         for name, term in config.rewards.own.items():
-            self._rewards[name] = (
-                term.weight,
-                self._checked(f"env.rewards.{name}", term, ())[0] if term.weight else None,
-            )
+            weight = term.weight * term.enabled
+            self._rewards[name] = weight, self._checked(f"env.rewards.{name}", term, ())[0] if weight else None
 
         self._terminations = [
             self._checked(f"env.terminations.{name}", term, (), boolean=True)[0]
@@ -56,7 +54,8 @@ class Terms:
         self._disturbances: list[tuple[float, Callable[..., Tensor]]] = []
         ranges = config.randomize
         in_proportion = bool(config.model) and ranges.friction is None
-        varying = randomization.built_in(ranges, env.walker.frictions, in_proportion) | ranges.own
+        built_in = randomization.built_in(ranges, env.walker.frictions, in_proportion)
+        varying = with_changes(built_in, ranges.own, "env.randomize")
         for name, term in varying.items() if ranges.enabled else ():
             key = f"env.randomize.{name}"
             if term.seconds is None:

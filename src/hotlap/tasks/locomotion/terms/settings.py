@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -27,14 +27,21 @@ class Term(Settings):
 
     function: Function = None
     """The function, or its name as `package.module:function`. A change to a built-in term may leave it out."""
+    enabled: bool = True
+    """False leaves out a term that a file, a recipe or a run has, and imports nothing for it."""
+
+    # A function that replaces a built-in one keeps these of the term's settings, as they don't depend on what it is.
+    kept_on_replacing: ClassVar[tuple[str, ...]] = ()
 
     def over(self, built_in: Self | None, key: str) -> Self:
         """Return the whole term, of which these settings may give only the changes to a built-in one."""
+        given = {name: value for name, value in self if value is not None}
         if self.function is not None:
-            return self
+            kept = [name for name in self.kept_on_replacing if built_in and name not in given]
+            return self.model_copy(update={name: getattr(built_in, name) for name in kept})
         if built_in is None:
             raise ConfigError(f"{key} needs a function, as no built-in term has that name. Give {key}.function.")
-        return built_in.model_copy(update={name: value for name, value in self if value is not None})
+        return built_in.model_copy(update=given)
 
     def bound(self, key: str, *arguments: str) -> Callable[..., Any]:
         """Import the function, and give it its keyword arguments. It must take the `arguments` before those."""
@@ -78,6 +85,8 @@ class Observation(Term):
     mirror: Literal["joints", "legs", "feet", "clock"] | Annotated[tuple[Literal[-1, 1], ...], Listed] | None = None
     """How it looks in a mirror, for `algo.symmetry`: a sign for each of its numbers, `joints` or `feet`."""
 
+    kept_on_replacing: ClassVar[tuple[str, ...]] = ("group", "noise", "sensor", "history")
+
 
 class Termination(Term):
     """A termination term, whose function takes the state and returns booleans [slots]. Any of them counts as a fall."""
@@ -105,6 +114,13 @@ class WithOwnTerms(Settings):
     def _others_are_terms(cls, values: Any) -> Any:
         for name, value in values.items() if isinstance(values, Mapping) else ():
             given = dict(value) if isinstance(value, Mapping | Term) else {}
+            if name in cls.model_fields and given:
+                raise ConfigError(
+                    f"{cls.key}.{name} is built in, and has no keys below it. Give it a value, as in "
+                    f"{cls.key}.{name}=VALUE, or give a term of your own another name."
+                )
+            if name not in cls.model_fields and value is None:
+                raise ConfigError(_no_removal(f"{cls.key}.{name}", cls.model_fields))
             if name not in cls.model_fields and given.get("function") is None:
                 raise ConfigError(
                     f"Unknown key '{cls.key}.{name}'. {suggest(str(name), cls.model_fields)} "
@@ -125,5 +141,11 @@ def with_changes(built_in: Mapping[str, Any], given: Mapping[str, Any], key: str
         if term is not None:
             terms[name] = term.over(built_in.get(name), f"{key}.{name}")
         elif terms.pop(name, None) is None:
-            raise ConfigError(f"{key}.{name}=null removes no term. {suggest(name, built_in)}")
-    return terms
+            raise ConfigError(_no_removal(f"{key}.{name}", built_in))
+    return {name: term for name, term in terms.items() if term.enabled}
+
+
+def _no_removal(key: str, built_in: Iterable[str]) -> str:
+    """Once settings are merged, a null that replaced a term of the user's can't be told from a misspelt name."""
+    hint = suggest(key.rpartition(".")[2], built_in)
+    return f"{key}=null removes no built-in term. {hint} To leave out a term of your own, give {key}.enabled=false."
