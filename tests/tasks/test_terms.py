@@ -267,6 +267,21 @@ def test_someone_elses_run_imports_no_term_until_it_is_named(monkeypatch, tmp_pa
     hotlap.resume("theirs", steps=64, env={"terminations": OWN["terminations"]}, quiet=True)
 
 
+def test_naming_a_finished_runs_terms_to_resume_records_them(monkeypatch, tmp_path):
+    hotlap.train("go1-walk", **SMALL, env={"terminations": OWN["terminations"]}, out="run")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "someone else"))
+    hotlap.resume("run", env={"terminations.old": {"function": "test_terms:old", "steps": 6}}, quiet=True)
+    assert hotlap.evaluate("run", episodes=1)["length_mean"] == 6
+
+
+def test_an_evaluation_refuses_what_has_no_effect_but_lets_a_term_be_named():
+    hotlap.train("go1-walk", **SMALL, env=OWN, out="run")
+    for key in ("terrain.height", "randomize.push_speed"):
+        with pytest.raises(ConfigError, match=f"env.{key} has no effect"):
+            hotlap.evaluate("run", episodes=1, env={key: 0.1})
+    assert hotlap.evaluate("run", episodes=1, env=OWN)["length_mean"] == 6
+
+
 def test_a_run_resumes_with_a_function_that_has_moved_but_not_with_another():
     hotlap.train("go1-walk", **SMALL, env={"terminations": OWN["terminations"]}, out="run")
     Path("moved_terms.py").write_text("def old(state, steps):\n    return state.age >= steps\n\nyoung = old\n")

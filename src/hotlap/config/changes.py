@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from hotlap.algos.registry import CONFIGS
 from hotlap.algos.schedule import Schedule
+from hotlap.config.overrides import merge
 
 
 def changed_keys(config: BaseModel, given: Mapping[str, Any], beneath: Mapping[str, Any]) -> Iterator[str]:
@@ -24,7 +25,9 @@ def changed_keys(config: BaseModel, given: Mapping[str, Any], beneath: Mapping[s
             yield from (f"{name}.{key}" for key in changed_keys(value, given[name], below))
         elif value != _default(type(config), name) and not (name in beneath and _means(beneath[name], value, field)):
             yield name
-    yield from (name for name in config.model_extra or () if name in given and given[name] != beneath.get(name))
+    for name in config.model_extra or ():
+        if name in given and merge(beneath, given)[name] != beneath.get(name):
+            yield name
 
 
 def _default(kind: type[BaseModel], name: str) -> Any:

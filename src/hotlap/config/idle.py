@@ -7,7 +7,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from hotlap.config.changes import changed_keys
+from hotlap.config.imports import with_functions_named
+from hotlap.config.overrides import merge
 from hotlap.config.run_config import RunConfig
+from hotlap.config.targets import RecipeTarget, Target
 from hotlap.distributed.learners import torchrun_world_size
 from hotlap.envs.spec import ContinuousAction
 from hotlap.errors import ConfigError
@@ -51,6 +54,14 @@ def require_task_settings_used(
         _refuse(config.with_changes(changes), task.idle() | _unread(task, config))
 
 
+def require_evaluation_settings_used(target: Target, given: Mapping[str, Any], beneath: Mapping[str, Any]) -> None:
+    """Refuse the idle `env.*` settings that an evaluation is `given`, or it would score another task than asked."""
+    if isinstance(target, RecipeTarget) and hasattr(target.env_config, "idle"):
+        given = with_functions_named(dict(given))
+        task: Any = validate(target.env_config, merge(beneath, given), "env.")
+        _refuse_changes({key: f"env.{key}" for key in changed_keys(task, given, beneath)}, task.idle())
+
+
 def _unread(task: Any, config: RunConfig) -> Idle:
     """Return the task's settings that only add to groups which no network reads. Its `idle_given` method knows them."""
     actor, critic = config.model.actor_groups, config.model.critic_groups
@@ -74,7 +85,11 @@ def require_learning_settings_used(config: RunConfig, policy: Policy, start: Pol
 
 
 def _refuse(config: RunConfig, idle: Idle) -> None:
-    if problems := [f"{typed} has no effect, as {idle[key]}." for key, typed in config.changes.items() if key in idle]:
+    _refuse_changes(config.changes, idle)
+
+
+def _refuse_changes(changes: Mapping[str, str], idle: Idle) -> None:
+    if problems := [f"{typed} has no effect, as {idle[key]}." for key, typed in changes.items() if key in idle]:
         raise ConfigError("\n".join(problems))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hotlap.accel.hardware import using_threads
+from hotlap.config.idle import require_evaluation_settings_used
 from hotlap.config.overrides import merge
 from hotlap.config.targets import resolve_target
 from hotlap.config.trust.reopening import Reopening
@@ -68,9 +69,8 @@ def evaluation_env(
             "Python, or such as target=gym:CartPole-v1 on the command line."
         )
     target.inputs = target.inputs.without({"env": settings.env, "opponent": settings.opponent})
-    env_settings = merge(
-        target.for_evaluation(inherited), target.rendering(render_mode) if render_mode else {}, settings.env
-    )
+    require_evaluation_settings_used(target, settings.env, usual := target.for_evaluation(inherited))
+    env_settings = merge(usual, target.rendering(render_mode) if render_mode else {}, settings.env)
     if settings.opponent == "self" and entrant.player.policy is None:
         raise ConfigError("opponent=self needs a run. Give a baseline or an exported file a bot or a run to play.")
     opponent = Opponent(settings.opponent, entrant.encoder, entrant.player.policy)

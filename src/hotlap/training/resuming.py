@@ -10,7 +10,7 @@ from hotlap.config.overrides import merge
 from hotlap.config.pinning import follow_data, follow_moves
 from hotlap.config.run_config import PREVIOUS, WHOLE_RUN_KEYS, RunConfig
 from hotlap.config.stages import LEARNING_KEYS, require_earlier_stage, take_addressed, where_alike
-from hotlap.config.targets import Target
+from hotlap.config.targets import Target, names_no_code
 from hotlap.config.trust import record
 from hotlap.config.trust.reopening import Reopening, entries_of
 from hotlap.distributed.group import LearnerGroup
@@ -136,7 +136,9 @@ def _finished(
 ) -> Finished:
     """Naming a finished run's target and code is the way to record them without training any further."""
     saved, roles = reopening.saved, ["encoder"] * importing
-    if naming := saved.target is not None and saved.target == target:
+    # A recipe's terms are named by `env` alone.
+    by_env = target is None and bool(env) and names_no_code(str(saved.target))
+    if naming := saved.target is not None and (saved.target == target or by_env):
         reopening.ask_target(saved.target, env)
     reopening.ask_modules(modules, roles)
     reopening.require_trust()
