@@ -1,4 +1,4 @@
-"""MkDocs hooks that fill the API page from `hotlap.__all__`, and keep the site from loading anything from elsewhere."""
+"""MkDocs hooks that fill the API page with the public names, and keep the site from loading anything from elsewhere."""
 
 import logging
 import re
@@ -33,6 +33,10 @@ def api_sections():
         home = defined.path.split(".")[1]
         title = next((title for title, homes in SECTIONS.items() if home in homes), list(SECTIONS)[-1])
         sections[title].append((not defined.is_function, name.lower(), name))  # Functions come before classes.
+    legged = package["locomotion"]
+    sections["Legged robots"] = [
+        (not legged[name].is_function, name.lower(), f"locomotion.{name}") for name in legged.exports
+    ]
     return "".join(
         f"\n## {title}\n" + "".join(f"\n::: hotlap.{name}\n" for *_, name in sorted(names))
         for title, names in sections.items()

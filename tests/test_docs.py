@@ -12,6 +12,7 @@ import pytest
 from helpers import TINY, finish, slow, start
 
 import hotlap
+import hotlap.locomotion
 from hotlap.algos.registry import CONFIGS
 from hotlap.config.configuring import configure
 from hotlap.config.overrides import parse_overrides
@@ -27,6 +28,7 @@ SHORTER_TASKS = {
     "train go2-walk": "num_envs=8",
     "train go1-rough": "num_envs=8 earlier.teacher.steps=1 earlier.teacher.num_envs=8",
     "train g1-track": "num_envs=8",
+    "play runs/track": "env.episode_seconds=0.1",
     "play runs/rough": "env.episode_seconds=0.1",
     "train my_task": "num_envs=8",
     "train drive": "num_envs=2 env.towns=2",
@@ -205,7 +207,8 @@ def test_the_readmes_links_lead_somewhere():
 
 def test_the_api_page_has_every_public_name_once():
     written = runpy.run_path(str(ROOT / "docs/hooks.py"))["api_sections"]()
-    assert sorted(re.findall(r"^::: hotlap\.(\w+)$", written, re.MULTILINE)) == sorted(hotlap.__all__)
+    public = [*hotlap.__all__, *(f"locomotion.{name}" for name in hotlap.locomotion.__all__)]
+    assert sorted(re.findall(r"^::: hotlap\.(\S+)$", written, re.MULTILINE)) == sorted(public)
 
 
 def test_the_manuals_build_fails_on_broken_links_and_on_other_hosts():

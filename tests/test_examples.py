@@ -104,9 +104,3 @@ def test_connect_four(example):
 def test_connect_four_learns(example):
     pytest.importorskip("pygame")
     assert ast.literal_eval(example("connect_four", 30_000)[0])["win_rate"] > 0.75  # random play wins half
-
-
-def test_make_clip(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["make_clip", "steps.csv"])
-    runpy.run_path(str(EXAMPLES / "make_clip.py"), run_name="__main__")
-    assert [line.count(",") for line in Path("steps.csv").read_text().splitlines()] == [35] * 301

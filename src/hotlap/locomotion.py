@@ -25,9 +25,10 @@ from hotlap.tasks.locomotion.tracking.state import TrackState
 
 if TYPE_CHECKING:
     from hotlap.tasks.locomotion.simulation.parameters import Parameters
+    from hotlap.tasks.locomotion.tracking.example import write_example_clip
     from hotlap.tasks.locomotion.walk import WalkEnv
 
-_NEEDING_MUJOCO = {"Parameters": "simulation.parameters", "WalkEnv": "walk"}
+_NEEDING_MUJOCO = {"Parameters": "simulation.parameters", "WalkEnv": "walk", "write_example_clip": "tracking.example"}
 
 __all__ = [
     "G1",
@@ -55,6 +56,7 @@ __all__ = [
     "reference_table",
     "rewards",
     "terminations",
+    "write_example_clip",
 ]
 
 

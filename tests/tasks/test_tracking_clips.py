@@ -1,7 +1,6 @@
 """Reading motion clips, as people save them and as they get them wrong."""
 
 import functools
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +9,13 @@ from numpy.testing import assert_allclose
 from scipy.spatial.transform import Rotation
 
 from hotlap.errors import ConfigError
+from hotlap.locomotion import write_example_clip
 from hotlap.tasks.locomotion.robots.g1 import G1
 from hotlap.tasks.locomotion.simulation.walker import Walker
 from hotlap.tasks.locomotion.tracking import table
 from hotlap.tasks.locomotion.tracking.clip import load_clip
 from hotlap.tasks.locomotion.tracking.config import TrackConfig
+from hotlap.tasks.locomotion.tracking.example import example_frames
 
 JOINTS = [f"{link.name}_joint" for link in G1.links[1:]]
 NAMES = ["x", "y", "z", "qx", "qy", "qz", "qw", *JOINTS]
@@ -22,7 +23,7 @@ NAMES = ["x", "y", "z", "qx", "qy", "qz", "qw", *JOINTS]
 
 @functools.cache
 def _example():
-    return runpy.run_path(str(Path(__file__).parents[2] / "examples/make_clip.py"))["make_clip"]().round(6)
+    return example_frames().round(6)
 
 
 def example(start=0, stop=None):
@@ -77,6 +78,13 @@ def test_the_example_steps_squats_and_swings_with_planted_feet():
     assert slides[np.maximum(heights[1:], heights[:-1]) < 5e-4].max() < 2e-3
     assert clip.qpos[-1, 0] > 1.6 and np.ptp(clip.qpos[:, 2]) > 0.22 and np.ptp(clip.qpos[:, 22]) > 2
     assert_allclose(clip.qpos[::5, 7:], example()[::3, 7:], atol=1e-9)  # No joint had to be clipped to its limits.
+
+
+def test_the_example_is_written_but_not_over_a_file():
+    write_example_clip("steps.csv")
+    with pytest.raises(FileExistsError):
+        write_example_clip("steps.csv")
+    assert_allclose(np.loadtxt("steps.csv", delimiter=","), example(), atol=1e-9)
 
 
 def test_frames_are_resampled_and_differenced():

@@ -33,6 +33,8 @@ class Clip:
     """MuJoCo's velocities: the base's in the world, its rotation's in its own frame, and the joints'."""
     positions: np.ndarray
     """Where the model's bodies are, [steps, bodies, 3]."""
+    center: np.ndarray
+    """The robot's centre of mass, [steps, 3]."""
     soles: np.ndarray
     """Each sole's middle, at the height of its lowest point: [steps, feet, 3]."""
 
@@ -61,9 +63,9 @@ def load_clip(path: Path, fps: float, walker: Walker) -> Clip:
         return qpos
 
     qpos = posed(rotations)
-    positions, soles = _kinematics(model, walker, qpos)
+    positions, center, soles = _kinematics(model, walker, qpos)
     if not table.has_header:
-        other = _kinematics(model, walker, posed(Rotation.from_quat(np.roll(table.frames[:, 3:7], -1, axis=1))))[1]
+        other = _kinematics(model, walker, posed(Rotation.from_quat(np.roll(table.frames[:, 3:7], -1, axis=1))))[2]
         if _footing_error(soles) > 0.01 + 2 * _footing_error(other):
             raise table.error(
                 0,
@@ -73,9 +75,9 @@ def load_clip(path: Path, fps: float, walker: Walker) -> Clip:
     lowest = np.minimum(soles[..., 2].min(1), positions[:, _limbs(model, walker), 2].min(1) - BODY_RADIUS)
     floor = _floor(table, lowest, nearest)
     _check_continuous(table, fps)
-    for each in (qpos, positions, soles):
+    for each in (qpos, positions, center, soles):
         each[..., 2] -= floor
-    return Clip(qpos, _velocities(model, qpos), positions, soles)
+    return Clip(qpos, _velocities(model, qpos), positions, center, soles)
 
 
 def lowest_limb(clip: Clip, model: mujoco.MjModel, walker: Walker) -> tuple[str, float, float]:
@@ -136,16 +138,17 @@ def _check_continuous(table: Table, fps: float) -> None:
         )
 
 
-def _kinematics(model: mujoco.MjModel, walker: Walker, qpos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the bodies' positions [steps, bodies, 3] and the soles [steps, feet, 3] in the poses [steps, nq]."""
-    data, feet = mujoco.MjData(model), walker.feet
+def _kinematics(model: mujoco.MjModel, walker: Walker, qpos: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return a clip's `positions`, `center` and `soles` in the poses [steps, nq]."""
+    data, feet, center = mujoco.MjData(model), walker.feet, np.empty((len(qpos), 3))
     positions, axes = np.empty((len(qpos), model.nbody, 3)), np.empty((len(qpos), len(feet.bodies), 9))
     for step, pose in enumerate(qpos):
         data.qpos = pose
         mujoco.mj_kinematics(model, data)
-        positions[step], axes[step] = data.xpos, data.xmat[feet.bodies]
+        mujoco.mj_comPos(model, data)
+        positions[step], axes[step], center[step] = data.xpos, data.xmat[feet.bodies], data.subtree_com[walker.base]
     offsets = np.einsum("sfij,fbj->sfbi", axes.reshape(len(qpos), -1, 3, 3), feet.centers)
-    return positions, sole_points(positions[:, feet.bodies, None] + offsets, feet.radii)
+    return positions, center, sole_points(positions[:, feet.bodies, None] + offsets, feet.radii)
 
 
 def _footing_error(soles: np.ndarray) -> float:

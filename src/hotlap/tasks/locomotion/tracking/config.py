@@ -20,10 +20,12 @@ class TrackRewards(Rewards):
     """The soles are at the clip's heights."""
     track_orientation: Real = 1.0
     """The base leans and faces as in the clip."""
-    track_velocity: Real = 1.0
+    track_velocity: Real = 0.5
     """The base moves as fast as in the clip, and in its direction."""
-    track_position: Real = 1.0
+    track_position: Real = 0.5
     """The base keeps up with the clip's, but for a slow drift."""
+    track_balance: Real = 4.0
+    """The capture point lies as in the clip, seen from each foot."""
     spin: Real = -0.05
     """The squared error in the base's angular velocity."""
     slip: Real = -0.2

@@ -1,5 +1,6 @@
 """The recipe for motion tracking."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,17 +9,31 @@ from hotlap.config.recipes import ClosingScores, Recipe
 from hotlap.errors import require_extra
 from hotlap.settings import validate
 from hotlap.tasks.locomotion.robots.g1 import G1
+from hotlap.tasks.locomotion.recipes import FASTSAC
+from hotlap.tasks.locomotion.robots.robot import Link
 from hotlap.tasks.locomotion.tracking.config import TrackConfig
 
 if TYPE_CHECKING:
     from hotlap.tasks.locomotion.tracking.track import TrackEnv
+
+# The clip already swings the legs, so the actions mostly keep the balance. That takes as much torque from the soft
+# ankles as from the stiff hips and knees, and so a wider reach.
+REACH = {"hip_pitch": 0.7, "hip_roll": 0.5, "knee": 0.6, "ankle_pitch": 1.6, "ankle_roll": 0.6}
+
+
+def _with_reach(link: Link) -> Link:
+    reach = REACH.get(link.name.removeprefix("left_").removeprefix("right_"))
+    return replace(link, joint=replace(link.joint, reach=reach)) if link.joint and reach else link
+
+
+ROBOT = replace(G1, links=tuple(map(_with_reach, G1.links)))
 
 
 def make_track_env(config: TrackConfig, slots: int) -> "TrackEnv":
     require_extra("robots", "mujoco", "mjbatch")
     from hotlap.tasks.locomotion.tracking.track import TrackEnv
 
-    return TrackEnv(G1, config, slots)
+    return TrackEnv(ROBOT, config, slots)
 
 
 def reference_table(**env: Any) -> dict[str, np.ndarray]:
@@ -63,6 +78,7 @@ G1_TRACK = Recipe(
             "initial_std": 0.35,
         },
     },
+    alternatives={"fastsac": FASTSAC},
     # The published robot follows the whole clip, however long.
     evaluation={
         "physics": "reference",

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from hotlap.tasks.locomotion.state import State, squared_norm
 
-# Actions are offsets from the clip's angles this many steps ahead. A damped servo lags its target by about as much.
-LEAD_STEPS = 3
+GRAVITY = 9.81
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,12 @@ class Reference:
     gravity: Tensor
     joint_angles: Tensor
     joint_speeds: Tensor
+    joint_targets: Tensor
+    """The servos' targets [..., joints] that lead to the next step, and that the action is added to."""
     body_offsets: Tensor
     """The bodies' origins [..., bodies, 3] in the world's axes, from the point on the floor below the base."""
+    center_of_mass: Tensor
+    foot_positions: Tensor
     foot_heights: Tensor
     foot_lifts: Tensor
     """Each sole's least height [..., feet] from 60 ms before this step to 60 ms after it."""
@@ -41,17 +44,28 @@ class Reference:
         return Reference(**{field.name: getattr(self, field.name)[frames] for field in fields(self)})
 
 
+@dataclass(frozen=True)
+class Bodies:
+    """The robot's own bodies, among those of MuJoCo's model."""
+
+    ids: Tensor
+    shares: Tensor
+    """Each one's share [bodies] of the robot's mass, before randomisation."""
+    centers: Tensor
+    """Each one's centre of mass [bodies, 3], in its own frame."""
+
+
 class TrackState(State):
     """The robots' state, with the clip's.
 
     Attributes:
         clip: The whole clip, with a row for each control step.
-        tracked: The numbers of the bodies that `body_offsets` and `body_errors` cover, which are all the robot's.
+        bodies: The bodies that `body_offsets` and `body_errors` cover.
     """
 
-    def __init__(self, clip: Reference, tracked: Tensor, *state: Any) -> None:
+    def __init__(self, clip: Reference, bodies: Bodies, *state: Any) -> None:
         super().__init__(*state)
-        self.clip, self.tracked = clip, tracked
+        self.clip, self.bodies = clip, bodies
 
     @property
     def frame(self) -> Tensor:
@@ -102,6 +116,24 @@ class TrackState(State):
         return self._readings["qvel"][:, :3] - self.reference.world_velocity
 
     @cached_property
+    def center_error(self) -> Tensor:
+        """The centre of mass minus the clip's [slots, 2], along the floor."""
+        ids, shares, centers = self.bodies.ids, self.bodies.shares, self.bodies.centers
+        places = self.body_positions[:, ids] + (self.body_axes[:, ids] * centers[:, None]).sum(-1)
+        return ((places * shares[:, None]).sum(1) - self.reference.center_of_mass)[:, :2]
+
+    @cached_property
+    def balance_errors(self) -> Tensor:
+        """Where the capture point lies from each sole, minus where it does in the clip: [slots, feet, 2].
+
+        The capture point is the place on the floor over which the centre of mass would come to rest (Pratt et al.,
+        2006). A robot keeps its balance by holding that near a planted foot, and by swinging the other after it.
+        """
+        seconds = (self.robot.standing_height / GRAVITY) ** 0.5
+        capture = self.center_error + seconds * self._memory["center_error_rate"]
+        return capture[:, None] - (self.foot_positions - self.reference.foot_positions)[..., :2]
+
+    @cached_property
     def body_errors(self) -> Tensor:
         """The bodies' positions minus the clip's [slots, bodies, 3], once that has the robot's place and heading."""
         w, z = self.turn[:, :1], self.turn[:, 3:]
@@ -110,7 +142,7 @@ class TrackState(State):
         x, y, height = self.reference.body_offsets.unbind(-1)
         base = self.body_positions[:, self.robot.base]
         wanted = torch.stack([base[:, :1] + cos * x - sin * y, base[:, 1:2] + sin * x + cos * y, height], -1)
-        return self.body_positions[:, self.tracked] - wanted
+        return self.body_positions[:, self.bodies.ids] - wanted
 
     @cached_property
     def squared_body_errors(self) -> Tensor:

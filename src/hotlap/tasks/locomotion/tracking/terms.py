@@ -9,7 +9,7 @@ from hotlap.tasks.locomotion.state import squared_norm
 from hotlap.tasks.locomotion.terms import observations, rewards
 from hotlap.tasks.locomotion.terms.rewards import closeness as closeness
 from hotlap.tasks.locomotion.terms.settings import Observation, Termination
-from hotlap.tasks.locomotion.tracking.state import LEAD_STEPS, TrackState
+from hotlap.tasks.locomotion.tracking.state import TrackState
 
 FORESIGHT = (0, 5, 10, 20)  # The actor sees the soles' heights this many steps ahead, to shift its weight in time.
 
@@ -38,13 +38,18 @@ def track_position(state: TrackState) -> Tensor:
     return closeness(squared_norm(state.position_error), 0.06)
 
 
+def track_balance(state: TrackState) -> Tensor:
+    """Pay at once for steps and shifts of weight whose use would otherwise show only half a second later."""
+    return closeness(squared_norm(state.balance_errors), 0.03).mean(1)
+
+
 def spin(state: TrackState) -> Tensor:
     return squared_norm(state.angular_velocity - state.reference.angular_velocity)
 
 
 REWARDS = rewards.TERMS | {
     term.__name__: term
-    for term in (track_joints, track_bodies, track_feet, track_orientation, track_velocity, track_position, spin)
+    for term in (track_joints, track_bodies, track_feet, track_orientation, track_velocity, track_position, track_balance, spin)
 }
 
 
@@ -57,19 +62,18 @@ def orientation_error(state: TrackState) -> Tensor:
     return state.orientation_error
 
 
-def reference_angles(state: TrackState) -> Tensor:
-    """Return the angles that the action is added to."""
-    return state.ahead(LEAD_STEPS).joint_angles
+def reference_targets(state: TrackState) -> Tensor:
+    return state.reference.joint_targets
 
 
 def reference_speeds(state: TrackState) -> Tensor:
-    return state.ahead(LEAD_STEPS).joint_speeds
+    return state.reference.joint_speeds
 
 
 def reference_base(state: TrackState) -> Tensor:
     """Return the height of the clip's base, and its velocity, angular velocity and gravity in its own frame."""
-    soon = state.ahead(LEAD_STEPS)
-    return torch.cat([soon.position[:, 2:], soon.velocity, soon.angular_velocity, soon.gravity], 1)
+    clip = state.reference
+    return torch.cat([clip.position[:, 2:], clip.velocity, clip.angular_velocity, clip.gravity], 1)
 
 
 def reference_feet(state: TrackState) -> Tensor:
@@ -84,6 +88,11 @@ def velocity_error(state: TrackState) -> Tensor:
     return state.in_base_frame(state.velocity_error)
 
 
+def balance_errors(state: TrackState) -> Tensor:
+    """Return the state's `balance_errors` [slots, feet, 2] along the base's x and y."""
+    return (state.axes[:, None, :2, :2] * state.balance_errors[..., None]).sum(2)
+
+
 def foot_errors(state: TrackState) -> Tensor:
     return state.foot_heights - state.reference.foot_heights
 
@@ -91,7 +100,7 @@ def foot_errors(state: TrackState) -> Tensor:
 # These depend on the frame alone, so a controller looks them up in a table.
 FROM_THE_CLIP = {
     term.__name__: Observation(function=term, history=1)
-    for term in (reference_angles, reference_speeds, reference_base, reference_feet)
+    for term in (reference_targets, reference_speeds, reference_base, reference_feet)
 }
 OBSERVATIONS = {
     **{name: observations.ONBOARD[name] for name in ("angular_velocity", "gravity")},
@@ -102,7 +111,7 @@ OBSERVATIONS = {
     **FROM_THE_CLIP,
     **{
         term.__name__: Observation(function=term, group="privileged")
-        for term in (position_error, velocity_error, foot_errors, observations.contacts, observations.variation)
+        for term in (position_error, velocity_error, balance_errors, foot_errors, observations.contacts, observations.variation)
     },
 }
 

@@ -23,18 +23,20 @@ from hotlap.tasks.locomotion.tracking import starts, terms
 from hotlap.tasks.locomotion.tracking.camera import GhostCamera
 from hotlap.tasks.locomotion.tracking.clip import Clip, load_clip, lowest_limb
 from hotlap.tasks.locomotion.tracking.config import TrackConfig
-from hotlap.tasks.locomotion.tracking.state import Reference, TrackState
+from hotlap.tasks.locomotion.tracking.feedforward import feedforward_targets
+from hotlap.tasks.locomotion.tracking.state import Bodies, Reference, TrackState
 
 # A robot that can't sense its position must drift in a long clip, so drift is forgiven with this time constant.
 FORGIVING_SECONDS = 2.0
-# An episode starts up to this far from the clip: in each joint's angle, times its reach, and in each velocity.
-START_RADIANS, START_SPEED = 0.05, 0.2
+# An episode starts up to this far from the clip: in each joint's angle, and in each velocity.
+START_RADIANS, START_SPEED = 0.03, 0.2
 START_LIFT = 0.01  # The robot is raised by this many metres, or the changed angles would push a foot into the floor.
+ALONG_THE_FLOOR = ("forgiven", "center_error", "center_error_rate")  # These entries of the memory are [slots, 2].
 TOUCHING = 0.03  # A limb that comes this near to the floor, in metres, may need to rest on it.
 
 
 class TrackEnv(LeggedEnv):
-    """Each slot's robot is rewarded for following a clip. Actions are offsets from the clip's angles, in radians."""
+    """Each slot's robot is rewarded for following a clip. Actions are offsets in radians from the clip's targets."""
 
     config: TrackConfig
     reward_terms = terms.REWARDS
@@ -47,32 +49,33 @@ class TrackEnv(LeggedEnv):
             raise ConfigError(
                 "This task needs a clip to follow. Give env.motion=FILE, a CSV file with a row for each frame: the "
                 f"base's x, y and z, its quaternion as xyzw, and {len(walker.joints)} joint angles. "
-                "`python examples/make_clip.py` writes one to try."
+                "In Python, hotlap.locomotion.write_example_clip(FILE) writes one to try."
             )
         if walker.has_scenery:
             raise ConfigError("A clip is followed on a flat floor, but env.model has scenery. Give the robot alone.")
         clip, simulator = load_clip(Path(config.motion), config.fps, walker), super()._make_simulator()
-        limb, clearance, seconds = lowest_limb(clip, simulator.model, walker)
+        limb, clearance, seconds = lowest_limb(clip, model := simulator.model, walker)
         if clearance < TOUCHING and config.physics == "fast" and not config.model:
             raise ConfigError(
                 f"env.motion has {limb} on the floor at {seconds:.3g} s, and in the fast physics only soles touch it. "
                 "Give env.physics=reference."
             )
-        self._tracked = torch.from_numpy(np.flatnonzero(simulator.model.body_rootid == walker.base))
+        ids = np.flatnonzero(model.body_rootid == walker.base)
+        shares = model.body_mass[ids] / model.body_mass[ids].sum()
+        self._bodies = Bodies(torch.from_numpy(ids), _floats(shares), _floats(model.body_ipos[ids]))
         self._qpos, self._qvel = _floats(clip.qpos), _floats(clip.qvel)
-        self.clip, self._steps = _as_reference(clip, walker, self._tracked), len(clip.qpos)
-        self._start_radians = _floats(START_RADIANS * walker.reach)
+        self.clip, self._steps = _as_reference(clip, walker, self._bodies.ids), len(clip.qpos)
         return simulator
 
     def state(self, memory: Named | None = None) -> TrackState:
         simulator = self.simulator
         shared = self.robot, self.config, simulator.readings, memory or self.memory, self.parameters.shown
-        return TrackState(self.clip, self._tracked, *shared, simulator.ground_heights)
+        return TrackState(self.clip, self._bodies, *shared, simulator.ground_heights)
 
     def _task_memory(self) -> Named:
         return {
             "frame": torch.zeros(self.slots, dtype=torch.int64),
-            "forgiven": torch.zeros(self.slots, 2),
+            **{name: torch.zeros(self.slots, 2) for name in ALONG_THE_FLOOR},
             "failures": starts.no_failures(self._steps),
         }
 
@@ -88,30 +91,32 @@ class TrackEnv(LeggedEnv):
             frame = torch.zeros_like(frame)
         qpos, qvel, amount = self._qpos[frame], self._qvel[frame], config.start_noise
         angles = self.clip.joint_angles[frame]
-        moved = angles + self._start_radians * noise.uniform(len(robot.joints), low=-amount, high=amount)
+        moved = angles + START_RADIANS * noise.uniform(len(robot.joints), low=-amount, high=amount)
         moved = torch.minimum(torch.maximum(moved, robot.joint_ranges[:, 0]), robot.joint_ranges[:, 1])
         qpos = torch.cat([qpos[:, :2], qpos[:, 2:3] + START_LIFT * amount, qpos[:, 3:]], 1)
         return {
             "qpos": qpos.scatter_add(1, robot.qpos_columns.expand_as(moved), moved - angles),
             "qvel": qvel + START_SPEED * noise.uniform(qvel.shape[1], low=-amount, high=amount),
-            "targets": angles[:, None].expand_as(self.memory["targets"]),
+            "targets": self.clip.joint_targets[frame][:, None].expand_as(self.memory["targets"]),
             "frame": frame,
-            "forgiven": torch.zeros_like(self.memory["forgiven"]),
+            **{name: torch.zeros_like(self.memory[name]) for name in ALONG_THE_FLOOR},
         }
 
     def step(self, action: Tensor) -> Step:
         return super().step(action.cpu() + self.robot.home)
 
     def _actions_center(self) -> Tensor:
-        return self._centers[self.memory["frame"]]
-
-    @cached_property
-    def _centers(self) -> Tensor:
-        return torch.from_numpy(self.reference_table()["reference_angles"])
+        return self.clip.joint_targets[self.memory["frame"]]
 
     def _advance(self, state: TrackState) -> Named:
-        forgiven = self.memory["forgiven"] + state.position_error[:, :2] * (CONTROL_SECONDS / FORGIVING_SECONDS)
-        return {"frame": state.frame + 1, "forgiven": forgiven}
+        memory = self.memory
+        state = self.state(memory | {"frame": state.frame + 1})
+        return {
+            "frame": state.frame,
+            "forgiven": memory["forgiven"] + state.position_error[:, :2] * (CONTROL_SECONDS / FORGIVING_SECONDS),
+            "center_error": state.center_error,
+            "center_error_rate": (state.center_error - memory["center_error"]) / CONTROL_SECONDS,
+        }
 
     def _truncated(self, state: TrackState) -> Tensor:
         return super()._truncated(state) | (state.frame >= self._steps - 1)
@@ -157,7 +162,7 @@ class TrackEnv(LeggedEnv):
 
     def _deployment(self) -> dict[str, Any]:
         return super()._deployment() | {
-            "action_added_to": "reference_angles",
+            "action_added_to": "reference_targets",
             "clip_steps": self._steps,
             "clip_terms": list(terms.FROM_THE_CLIP),
         }
@@ -175,6 +180,7 @@ class TrackEnv(LeggedEnv):
 def _as_reference(clip: Clip, walker: Walker, tracked: Tensor) -> Reference:
     qpos, qvel, heights = _floats(clip.qpos), _floats(clip.qvel), _floats(clip.soles[..., 2])
     axes, below_base = rotation_matrices(qpos[:, 3:7]), qpos[:, :3] * torch.tensor([1, 1, 0])
+    targets = _floats(feedforward_targets(clip, walker))
     reference = {
         "position": qpos[:, :3],
         "quaternion": qpos[:, 3:7],
@@ -184,7 +190,11 @@ def _as_reference(clip: Clip, walker: Walker, tracked: Tensor) -> Reference:
         "gravity": _floats(walker.down) @ axes,
         "joint_angles": qpos[:, walker.angles],
         "joint_speeds": qvel[:, walker.speeds],
+        # A target is held for a whole step, and arrives a little late, so it is that of the step's end.
+        "joint_targets": torch.cat([targets[1:], targets[-1:]]),
         "body_offsets": _floats(clip.positions)[:, tracked] - below_base[:, None],
+        "center_of_mass": _floats(clip.center),
+        "foot_positions": _floats(clip.soles),
         "foot_heights": heights,
         "foot_lifts": -functional.max_pool1d(-heights.T, kernel_size=7, stride=1, padding=3).T,
     }

@@ -1,11 +1,9 @@
-"""Write a 10 s motion clip for `hotlap train g1-track env.motion=FILE`. It needs the `robots` extra.
+"""A 10 s motion clip to try tracking with, planned from footsteps.
 
 The G1 walks six steps, squats with its arms forward, turns left in four steps, and squats with its arms spread.
-
-Usage: python examples/make_clip.py [FILE]
 """
 
-import sys
+from os import PathLike
 
 import mujoco
 import numpy as np
@@ -35,22 +33,22 @@ STEPS = (
 )
 
 
-def ramp(start, end):
+def ramp(start: float, end: float) -> np.ndarray:
     """Rise smoothly from 0 to 1 between two times."""
     return (1 - np.cos(np.pi * np.clip((TIMES - start) / (end - start), 0, 1))) / 2
 
 
-def bump(start, end):
+def bump(start: float, end: float) -> np.ndarray:
     """Rise smoothly from 0 to 1 and return to 0 between two times."""
     return ramp(start, (start + end) / 2) - ramp((start + end) / 2, end)
 
 
-def quaternion(heading, pitch):
+def quaternion(heading: np.ndarray, pitch: np.ndarray) -> np.ndarray:
     """Return the rotation as wxyz, which is MuJoCo's order."""
     return np.roll(Rotation.from_euler("ZY", np.stack([heading, pitch], -1)).as_quat(), 1, axis=-1)
 
 
-def plan_feet():
+def plan_feet() -> dict[str, np.ndarray]:
     """Return each ankle's x, y, z and heading, [frames, 4]. A foot is still except while it swings."""
     feet = {side: np.tile([0, sign * HALF_STANCE, ANKLE_HEIGHT, 0], (len(TIMES), 1)) for side, sign in SIDES.items()}
     for start, side, x, y, heading in STEPS:
@@ -61,7 +59,7 @@ def plan_feet():
     return feet
 
 
-def plan_center_of_mass(feet):
+def plan_center_of_mass(feet: dict[str, np.ndarray]) -> np.ndarray:
     """Return the path [frames, 2] of a centre of mass whose weight rests on the standing foot.
 
     For a linear inverted pendulum, the centre of pressure is the path minus height / g times its acceleration.
@@ -76,9 +74,9 @@ def plan_center_of_mass(feet):
     return np.linalg.solve(np.eye(len(TIMES)) + 0.68 / 9.81 * velocity.T @ velocity, pressure)
 
 
-def plan_poses(model, feet):
+def plan_poses(model: mujoco.MjModel, feet: dict[str, np.ndarray]) -> np.ndarray:
     """Return MuJoCo's qpos [frames, 36], complete but for the legs and the base's x and y."""
-    poses = np.tile([0.0] * 7 + [link.joint.home for link in G1.links[1:]], (len(TIMES), 1))
+    poses = np.tile([0.0] * 7 + [link.joint.home for link in G1.links if link.joint], (len(TIMES), 1))
     first_squat, second_squat = bump(4.2, 6.0), bump(8.5, 10.0)
     poses[:, 2] = HEIGHT + 0.01 * (bump(0, 4.6) + bump(5.8, 8.8)) - 0.22 * first_squat - 0.16 * second_squat
     heading, lean = (feet["left"][:, 3] + feet["right"][:, 3]) / 2, 0.55 * first_squat + 0.4 * second_squat
@@ -97,7 +95,7 @@ def plan_poses(model, feet):
     return poses
 
 
-def solve_legs(model, data, feet, center):
+def solve_legs(model: mujoco.MjModel, data: mujoco.MjData, feet: dict[str, np.ndarray], center: np.ndarray) -> None:
     """Move the legs, and the base's x and y, until the feet and the centre of mass are in place (Newton's method)."""
     free = np.r_[0:2, 6:18]
     for _ in range(20):
@@ -120,7 +118,7 @@ def solve_legs(model, data, feet, center):
     raise ValueError("The legs can't reach that far. Take shorter steps.")
 
 
-def make_clip():
+def example_frames() -> np.ndarray:
     """Return the frames [frames, 36]: the base's position, its quaternion as xyzw, and the 29 joints' angles."""
     model, feet = describe(G1).compile(), plan_feet()
     data, poses, centers = mujoco.MjData(model), plan_poses(model, feet), plan_center_of_mass(feet)
@@ -133,7 +131,11 @@ def make_clip():
     return poses[:, np.r_[0:3, 4:7, 3, 7:36]]
 
 
-if __name__ == "__main__":
-    path = sys.argv[1] if len(sys.argv) > 1 else "clip.csv"
-    np.savetxt(path, make_clip(), fmt="%.6f", delimiter=",")
-    print(path)
+def write_example_clip(path: str | PathLike[str]) -> None:
+    """Write a 10 s clip for `g1-track`, with ten steps, a turn, two squats and arm swings.
+
+    Raises:
+        FileExistsError: There is a file at `path` already.
+    """
+    with open(path, "x", encoding="utf-8") as file:
+        np.savetxt(file, example_frames(), fmt="%.6f", delimiter=",")
