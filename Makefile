@@ -9,8 +9,11 @@ SCORES := runs/scores-$(shell date +%Y%m%d-%H%M%S)
 unexport PYTHONDONTWRITEBYTECODE
 
 EXTRAS_demo = robots,export
-EXTRAS_test = classic,robots,driving,mahjong,export,pettingzoo,envpool,ray,sweep,wandb,atari,minari,dev
-EXTRAS_bench = classic,robots,driving,mahjong,ray,sweep,atari,bench
+EXTRAS_test = classic,robots,warp,driving,mahjong,export,pettingzoo,envpool,ray,sweep,wandb,atari,minari,dev
+EXTRAS_bench = classic,robots,warp,driving,mahjong,ray,sweep,atari,bench
+EXTRAS_gpu = $(EXTRAS_test),bench
+# mjlab needs another MuJoCo than the robots do.
+EXTRAS_mjlab = export
 
 # The peers of benchmarks/races.py. Each has its own environment, as RLtools' MKL clashes with PyTorch's.
 PEERS ?= .venv-peers
@@ -19,7 +22,7 @@ PACKAGES_rltools = "rltools[mkl]==2.2.1" mkl==2026.2.2 mkl-include==2026.2.2 pyb
 PACKAGES_sbx = sbx-rl==0.28.0 stable-baselines3==2.9.2 $(TORCH) $(JAX)
 PACKAGES_rejax = rejax==0.1.3 gymnax==0.0.9 distrax==0.1.9 $(JAX)
 
-.PHONY: demo test types pytest bench peers races test-gpu bench-gpu test-release docs manual
+.PHONY: demo test types pytest bench peers races test-gpu bench-gpu test-mjlab test-release docs manual
 
 demo: .venv-demo/installed
 	.venv-demo/bin/hotlap train go1-walk "out=$(RUN)"
@@ -53,8 +56,12 @@ test-gpu: .venv-test/installed
 	.venv-test/bin/python -c 'import torch; torch.zeros(1, device="cuda")'
 	.venv-test/bin/pytest --all -m gpu
 
-bench-gpu: .venv-bench/installed
-	.venv-bench/bin/python benchmarks/gpu.py
+bench-gpu: .venv-gpu/installed
+	.venv-gpu/bin/python benchmarks/gpu.py
+
+test-mjlab: .venv-mjlab/installed
+	.venv-mjlab/bin/python -m pip install --no-compile mjlab==1.6.1
+	.venv-mjlab/bin/python examples/mjlab_task.py
 
 peers: $(PEERS)/rltools/installed $(PEERS)/sbx/installed $(PEERS)/rejax/installed
 

@@ -83,6 +83,7 @@ nav:
       - Speed and scale:
           - profiling.md
           - compilation.md
+          - gpu.md
           - workers.md
           - scaling.md
   - Tasks:

@@ -92,16 +92,50 @@ def free_tensor_env(shape: Shape, device: str):
     return Batched()
 
 
-def rsl_rl(shape: Shape, iterations: int, compile: bool = False, bf16: bool = False, device: str = "cpu") -> float:
+def as_vec_env(env, device: str, compile_mode: str):
+    """One of hotlap's simulators as an rsl_rl environment. Its parts are compiled as they are for hotlap."""
+    from rsl_rl.env import VecEnv
+    from tensordict import TensorDict
+
+    from hotlap.accel.compiler import Compiler
+
+    spec = env.spec
+    scale, offset, low, high = (
+        torch.tensor(getattr(spec.action, name), device=device) for name in ("scale", "offset", "low", "high")
+    )
+
+    class Batched(VecEnv):
+        def __init__(self):
+            self.num_envs, self.num_actions, self.max_episode_length = spec.slots, len(scale), EPISODE_STEPS
+            self.device, self.cfg = device, {}
+            seen = [name for name, group in spec.observations.items() if not group.privileged]
+            self.groups = {"actor": seen, "critic": list(spec.observations)}
+            env.compile_steps(Compiler(compile_mode))
+            self.latest = env.reset(0)
+
+        def get_observations(self):
+            return TensorDict(self.latest.obs, batch_size=[spec.slots])
+
+        def step(self, actions):
+            self.latest = step = env.step((offset + scale * actions).clamp(low, high))
+            return self.get_observations(), step.reward, step.terminated | step.truncated, {"time_outs": step.truncated}
+
+    return Batched()
+
+
+def rsl_rl(
+    shape: Shape, iterations: int, compile: bool = False, bf16: bool = False, device: str = "cpu", env=None
+) -> float:
     from rsl_rl.runners import OnPolicyRunner
 
+    env = env or free_tensor_env(shape, device)
     network = {"class_name": "MLPModel", "hidden_dims": list(shape.hidden), "activation": "elu"}
     config = {
         "num_steps_per_env": shape.horizon,
         "save_interval": 10**9,
         "check_for_nan": False,
         "torch_compile_mode": "default" if compile else None,
-        "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
+        "obs_groups": getattr(env, "groups", {"actor": ["policy"], "critic": ["policy"]}),
         "actor": {**network, "distribution_cfg": {"class_name": "GaussianDistribution"}},
         "critic": network,
         "algorithm": {
@@ -114,7 +148,7 @@ def rsl_rl(shape: Shape, iterations: int, compile: bool = False, bf16: bool = Fa
     }
     times = []
     with contextlib.redirect_stdout(io.StringIO()):
-        runner = OnPolicyRunner(free_tensor_env(shape, device), config, device=device)  # it has no log
+        runner = OnPolicyRunner(env, config, device=device)  # it has no log
         runner.iteration_callbacks.append(lambda *_: times.append(time.perf_counter()))
         runner.learn(iterations)
     return median_rate(shape, times)

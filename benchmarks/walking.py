@@ -12,6 +12,7 @@ from pathlib import Path
 from common import describe_machine, in_fresh_process, print_header, print_row, read_metrics
 
 import hotlap
+from hotlap.locomotion import write_example_clip
 from hotlap.tasks.locomotion.simulation.simulator import Simulator
 
 SAMPLE_EVERY = 25
@@ -31,42 +32,49 @@ RUNS = {
     "go1-rough": ("go1-rough", {}, STAIRS),
     "go2-rough": ("go2-rough", {}, STAIRS),
     "g1-rough": ("g1-rough", {}, UNEVEN),
+    "g1-track": ("g1-track", {}, FLAT),
 }
 
 
 def train(name: str, seed: int, out: str) -> dict:
     """For Go1, bare physics takes turns with training: every SAMPLE_EVERY steps, that step first runs on its own."""
-    step, calls, alone, pauses = Simulator.step_late, itertools.count(1), [], []
+    step, calls, alone, pauses = Simulator.step, itertools.count(1), [], []
 
     def sampling_step(simulator, targets, delays):
         if simulator.slots > 100 and next(calls) % SAMPLE_EVERY == 0:  # Fewer robots are those of the closing scores.
-            paused, state = time.perf_counter(), simulator.state.copy()
+            paused, state = time.perf_counter(), simulator.engine.save()
             for _ in range(3):  # The first two warm the caches, and outlast PyTorch's spinning threads.
                 started = time.perf_counter()
                 step(simulator, targets, delays)
                 seconds = time.perf_counter() - started
-                simulator.state[:] = state
+                simulator.engine.load(state)
             alone.append(seconds / len(targets))
             pauses.append(time.perf_counter() - paused)
         step(simulator, targets, delays)
 
     if name == "go1":
-        Simulator.step_late = sampling_step
+        Simulator.step = sampling_step
     recipe, env, _ = RUNS[name]
+    if name == "g1-track":
+        write_example_clip(clip := f"{out}.csv")
+        env = {"motion": clip}
     last = read_metrics(hotlap.train(recipe, env=env, seed=seed, out=out, quiet=True).folder)[-1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return last | {"paused": sum(pauses), "physics": alone and 1 / statistics.mean(alone), "peak": peak}
 
 
 def scores(run: Path, tests: dict, episodes: int) -> str:
-    """Return the velocity error, yaw error and fall rate in each test, for each stage."""
+    """Return each stage's velocity error, yaw error and fall rate in each test, or completion rate and body error."""
     lines = []
     for stage, (test, env) in itertools.product([*run.glob("stages/*"), run], tests.items()):
         results = hotlap.evaluate(stage, episodes=episodes, env=env)
         label = test if stage == run else f"{stage.name}, {test}"
-        lines.append(
-            f"{label}: {results['velocity_error']:.3f}, {results['yaw_error']:.3f}, {results['fall_rate']:.3f}"
+        keys = (
+            ("completion_rate", "body_error")
+            if "body_error" in results
+            else ("velocity_error", "yaw_error", "fall_rate")
         )
+        lines.append(f"{label}: {', '.join(f'{results[key]:.3f}' for key in keys)}")
     return "; ".join(lines)
 
 

@@ -31,6 +31,13 @@ def test_every_example_has_a_test():
     assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.py"))
 
 
+@pytest.mark.slow
+def test_mjlab_task(example):
+    pytest.importorskip("mjlab")
+    printed, folder = example("mjlab_task", 4096)
+    assert Path(printed) == folder / "policy.onnx" and Path(printed).exists()
+
+
 def test_own_environment(example):
     printed, folder = example("own_environment", 20_000)
     first, *_, last = (line["return_mean"] for line in read_metrics(folder))

@@ -16,10 +16,14 @@ import hotlap
 from hotlap.accel import cuda_graphs, inductor
 from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.compiler import Compiler
+from hotlap.accel.trace import trace
 from hotlap.algos.registry import ALGORITHMS
 from hotlap.collect.actor import Actor
 from hotlap.collect.collector import Collector
+from hotlap.collect.turns import make_collector
 from hotlap.envs.adapters.adapt import adapt
+from hotlap.envs.tensor.classic import TASKS
+from hotlap.nn.memory import Memory
 from hotlap.nn.policy import build_policy
 
 ON_POLICY = {"horizon": 8, "epochs": 2, "minibatches": 2}
@@ -182,6 +186,56 @@ def test_arguments_are_never_overwritten_and_results_outlive_the_next_replay(dev
     assert [each[0].item() for each in results] == [10, 20, 31, 42, 53]
     assert [each[0].item() for each in given] == [0, 1, 2, 3] and StandInRecorder.captures <= 2
     assert [step(fixed, given[3].add_(change))[0][0].item() for change in (0, 1)] == [53, 54]
+
+
+def test_a_tensor_envs_whole_rollout_is_one_graph(device, monkeypatch):
+    replays, capture = [], cuda_graphs.Recorder.capture
+
+    def counted(recorder, code, inputs):
+        replay, outputs = capture(recorder, code, inputs)
+        return lambda: replays.append(replay()), outputs
+
+    def collector(mode):
+        env = TASKS["Pendulum-v1"](TASKS["Pendulum-v1"].Config(max_episode_steps=11), 5)
+        policy = build_policy(env.spec, hotlap.ModelConfig(hidden=(16,)), hotlap.PPOConfig().networks, 0)
+        return make_collector(env, policy.to(device), 8, Accelerator(device, compile_mode=mode), 0), policy
+
+    monkeypatch.setattr(cuda_graphs.Recorder, "capture", counted)
+    (replayed, policy), (eager, twin) = collector("reduce-overhead"), collector("off")
+    for _ in range(4):
+        ours, theirs = replayed.next(), eager.next()
+        for name in ("obs", "action", "reward", "truncated", "final_rows", "final_obs"):
+            assert_close(getattr(ours, name), getattr(theirs, name), rtol=1e-3, atol=1e-3)
+        for each in (*policy.parameters(), *twin.parameters()):
+            each.data.add_(0.05)
+    assert len(replays) == 3 and StandInRecorder.captures <= 1  # The first rollout warms up.
+
+
+@pytest.mark.parametrize("kind", ["lstm", slow("gru")])
+def test_a_recurrent_layer_stays_one_loop(kind, device, monkeypatch):
+    monkeypatch.setattr("hotlap.accel.loops._loops_natively", lambda _: False)
+    memory = Memory(kind, 3, 4).to(device)
+
+    def step(inputs, state, first):
+        with torch.enable_grad():
+            outputs, last = memory(inputs, state, first)
+            return outputs.detach(), last, *torch.autograd.grad(outputs.square().sum(), list(memory.parameters()))
+
+    def arguments(steps):
+        generator = torch.Generator().manual_seed(steps)
+        drawn = [torch.randn(shape, generator=generator) for shape in ((steps * 2, 3), (2, memory.state_width))]
+        return [each.to(device) for each in (*drawn, torch.rand(steps, 2, generator=generator) < 0.3)]
+
+    short, long = (len(trace(step, arguments(steps), {})[0].graph.nodes) for steps in (4, 128))
+    assert short == long < 100
+    assert_close(Compiler("reduce-overhead")(step)(*arguments(6)), step(*arguments(6)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_inductor_builds_the_loop_of_a_gpu(monkeypatch):
+    monkeypatch.setattr("hotlap.accel.launched_loops._compiled", {})
+    monkeypatch.setattr(cuda_graphs, "Recorder", StandInRecorder)
+    test_a_recurrent_layer_stays_one_loop("lstm", "cpu", monkeypatch)
 
 
 def test_a_step_that_cannot_be_captured_is_refused_with_the_reason(device):

@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, assert_same_state, engine, read_metrics
+from helpers import TINY, as_on_an_accelerator, assert_same_state, engine, read_metrics
 
 import hotlap
 from hotlap import ConfigError, RunError
@@ -57,6 +57,18 @@ def test_a_time_out_bootstraps_from_final_obs_or_else_from_before_the_step(final
     assert batch.final_rows.tolist() == batch.truncated.flatten().nonzero()[:, 0].tolist() == [9, 10, 11, 21, 22, 23]
     assert batch.final_obs["policy"].unique().tolist() == [3 if "policy" in final else 2]
     assert batch.final_obs["critic"].unique().tolist() == [-3 if "critic" in final else -2]
+
+
+@pytest.mark.parametrize("final", [(), ("policy",)])
+def test_on_a_gpu_only_the_rows_that_time_out_keep_final_observations(final):
+    with as_on_an_accelerator():
+        collector, stored = engine(partial(Robots, final), horizon=6)[0], []
+        collector._on_step = lambda: stored.append(collector._rollout._finals[-1][1]["critic"].data_ptr())
+        batch = collector.next()
+    assert stored == [row.data_ptr() for row in batch.obs["critic"][:-1]]  # A stand-in takes no memory of its own.
+    assert batch.final_rows.tolist() == [9, 10, 11, 21, 22, 23]
+    assert batch.final_obs["policy"].unique().tolist() == [3 if final else 2]
+    assert batch.final_obs["critic"].unique().tolist() == [-2]
 
 
 def test_without_time_outs_every_end_terminates():

@@ -147,7 +147,7 @@ def test_each_randomisation_reaches_the_physics(varied):
     }
     changed = {varied: LARGEST.get(varied, (0.3, 2))} if varied else {}
     env = walker(slots=2, randomize=fixed | changed)
-    env.simulator.state[1] = env.simulator.state[0]
+    env.simulator.engine._state[1] = env.simulator.engine._state[0]
     for step in range(20):
         env.step(home(env) + 0.3 * np.sin(step))
     assert (np.ptp(env.simulator.qpos, axis=0).max() > 1e-3) == bool(varied)
@@ -190,7 +190,7 @@ def test_each_robot_has_its_own_latency():
     together.memory["latency"][:] = torch.tensor([0.03, 0, 0.01, 0.04, 0.02])
     for slot, latency in enumerate(together.memory["latency"].tolist()):
         alone.append(walker(slots=1, latency=round(latency, 2), randomize={"enabled": False}))
-        alone[-1].simulator.state[0] = together.simulator.state[slot]
+        alone[-1].simulator.engine._state[0] = together.simulator.engine._state[slot]
     for env in (together, *alone):
         for step in range(4):
             env.step(home(env) + 0.2 * np.cos(step))
@@ -202,7 +202,7 @@ def test_loads_are_those_of_the_servos():
     env.simulator.qpos[0, 2] = 1
     action = home(env)
     action[0, 1] += 3  # This thigh's servo gives all that it has.
-    metrics, torques = env.step(action).metrics, env.simulator._batch.bind("qfrc_actuator", np.float32)[0, 6:]
+    metrics, torques = env.step(action).metrics, env.simulator.engine._batch.bind("qfrc_actuator", np.float32)[0, 6:]
     assert metrics["torque_load"].item() == pytest.approx(1) and torques[1] == pytest.approx(23.7)
     assert metrics["torque_mean"].item() == pytest.approx(np.abs(torques).mean())
     assert metrics["power"].item() == pytest.approx(np.abs(torques * env.simulator.qvel[0, 6:]).sum())

@@ -23,6 +23,10 @@ HEIGHT = 0.3 * np.cos(0.5) + 0.02
 SERVO = 'position kp="40" kv="1"'
 
 
+def simulate(env, targets):
+    env.simulator.step(torch.from_numpy(targets)[:, None], torch.zeros(len(targets)))
+
+
 def dog(
     drive=SERVO, joint="", foot="", trunk="", inside="", world=PLANE, after="", more="", angles=HOME, key=""
 ) -> str:
@@ -130,7 +134,7 @@ def assert_moves_like_plain_mujoco(drive, physics, **parts):
         mujoco.mj_initCtrlHistory(model, data, index, None, np.full((16, 1), resting[index]))
     for step in range(15):
         target = HOME + 0.3 * np.sin(step / 2 + np.arange(8))
-        env.simulator.step(target[None])
+        simulate(env, target[None])
         for _ in range(round(0.02 / model.opt.timestep)):
             data.ctrl = control(target, data.qpos[7:15], data.qvel[6:14], facts)
             mujoco.mj_step(model, data)
@@ -208,7 +212,7 @@ def test_actuators_that_the_file_turns_off_are_left_out():
 def test_a_robot_comes_to_rest_whatever_the_files_integrator(drive, joint, option, physics):
     env = env_for(dog(drive, joint, more=option, angles=HOME * ("stiffness" not in joint)), physics=physics)
     for step in range(60):
-        env.simulator.step(env.walker.home[None] + 0.02 * (step < 5))
+        simulate(env, env.walker.home[None] + 0.02 * (step < 5))
     assert np.abs(env.simulator.qvel).max() < 0.5 and env.simulator.qpos[0, 2] > 0.25
 
 
@@ -225,15 +229,15 @@ def test_a_robot_comes_to_rest_whatever_the_files_integrator(drive, joint, optio
 def test_randomisation_reaches_what_the_file_has_in_its_place(parts, varied):
     fixed = dict.fromkeys(("friction", "base_mass", "kp", "kd"), (1, 1)) | {"push_speed": 0}
     env = env_for(dog(**parts), 2, randomize=fixed | {varied: (0.05, 1)})
-    env.simulator.state[1] = env.simulator.state[0]
+    env.simulator.engine._state[1] = env.simulator.engine._state[0]
     for step in range(15):
-        env.simulator.step(HOME + 0.3 * np.sin([[step], [step]]))
+        simulate(env, HOME + 0.3 * np.sin([[step], [step]]))
     assert np.ptp(env.simulator.qpos, axis=0).max() > 1e-3
 
 
 def test_the_bases_mass_includes_bodies_that_are_fixed_to_it():
     env = env_for(dog(inside='<body><geom size="0.02" mass="3"/></body>'), randomize={"base_mass": (2, 2)})
-    assert env.simulator._batch.expand("body_mass").sum() == pytest.approx(2 * (4 + 3) + 4 * 0.65)
+    assert env.simulator.engine._batch.expand("body_mass").sum() == pytest.approx(2 * (4 + 3) + 4 * 0.65)
 
 
 def test_friction_is_varied_around_the_files_own_even_on_an_added_floor():
@@ -241,7 +245,7 @@ def test_friction_is_varied_around_the_files_own_even_on_an_added_floor():
     drawn = privileged(env, env.reset(0), "variation")[:, 0]
     assert (drawn.min(), drawn.max()) == pytest.approx((0.1, 0.24), abs=0.01)
     geoms = [env.simulator.model.geom(name).id for name in ("foot_a", "floor")]
-    assert_allclose(env.simulator._batch.expand("geom_friction")[:, geoms, 0].max(axis=1), drawn, rtol=1e-6)
+    assert_allclose(env.simulator.engine._batch.expand("geom_friction")[:, geoms, 0].max(axis=1), drawn, rtol=1e-6)
 
 
 def test_the_files_defaults_do_not_reach_what_is_added():

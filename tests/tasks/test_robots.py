@@ -108,7 +108,7 @@ def test_the_stepping_pose_puts_feet_where_the_command_wants_them(name):
         env.memory["clock"][:] = clock
         env.simulator.qpos[0] = walker.standing
         env.simulator.qpos[0, walker.angles] += rewards.stepping_pose(env.state())[0].numpy()
-        env.simulator._batch.forward()
+        env.simulator.engine._batch.forward()
         expected = np.where(swings_first[:, None], swinging, standing)
         assert_allclose(env.state().foot_positions[0].numpy() - walker.feet.places, expected, atol=0.01)
 

@@ -97,7 +97,7 @@ def test_own_terms_of_each_kind_take_effect():
     knees = env.simulator.readings["xpos"][:, [4, 7, 10, 13], 2].mean(1)
     assert_allclose(step.metrics["reward/knees"], 2 * (knees - 0.1), atol=1e-6)
     assert_allclose(step.reward, 0.02 * sum(each for name, each in step.metrics.items() if "/" in name), rtol=1e-5)
-    simulated = env.simulator._batch.expand("dof_armature")[:, 6:8]
+    simulated = env.simulator.engine._batch.expand("dof_armature")[:, 6:8]
     assert_allclose(seen(env, step, "rotors", "privileged"), simulated, rtol=1e-6)
     assert 0.01 < simulated.min() < simulated.max() < 0.03
 
@@ -175,7 +175,7 @@ def test_an_encoders_wrong_zero_shifts_both_its_reading_and_its_servo():
     assert_allclose(
         seen(env, step, "joint_offsets"), env.simulator.qpos[:, 7:] - env.walker.home + zeros.numpy(), atol=1e-6
     )
-    assert_allclose(env.simulator._batch.bind("ctrl"), env.walker.home - zeros.numpy(), atol=1e-6)
+    assert_allclose(env.simulator.engine._batch.bind("ctrl"), env.walker.home - zeros.numpy(), atol=1e-6)
 
 
 def test_the_state_follows_feet_through_the_air_and_joints_through_a_step():

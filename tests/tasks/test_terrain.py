@@ -101,8 +101,10 @@ def test_mujoco_has_the_same_ground_as_the_terms_however_far_a_robot_goes(robot,
     points = simulator.qpos[:, None, :2] + rng.uniform(-0.57, 0.57, (64, 50, 2))
     origins, distances = np.dstack([points, np.full((64, 50), 3)]), np.zeros((64, 50))
     names = [simulator.model.geom(geom).name for geom in range(simulator.model.ngeom)]
-    simulator._batch.expand("geom_group")[:] = [not name.startswith(("hotlap box", "hotlap field")) for name in names]
-    simulator._batch.rays(origins, np.tile(DOWN, (64, 50, 1)), distances, geomgroup=GROUND_GROUP)
+    simulator.engine._batch.expand("geom_group")[:] = [
+        not name.startswith(("hotlap box", "hotlap field")) for name in names
+    ]
+    simulator.engine._batch.rays(origins, np.tile(DOWN, (64, 50, 1)), distances, geomgroup=GROUND_GROUP)
     assert_allclose(3 - distances, simulator.ground_heights(torch.tensor(points).float()), atol=1e-5)
 
 

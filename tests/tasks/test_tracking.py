@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import imageio.v3 as imageio
+import mujoco
 import numpy as np
 import pytest
 import torch
@@ -107,6 +108,33 @@ def test_standing_still_or_shuffling_fails():
     assert failed(put(env, 101, still)) == {"missed_step"}
 
 
+def test_the_targets_make_up_for_gravity_and_damping():
+    frames = standing(31)
+    env = tracker(frames)
+    servos, arms = env.walker.servos, env.robot.joint_ids("*shoulder*", "*elbow*", "*wrist*")
+    data = mujoco.MjData(model := env.simulator.model)
+    data.qpos = env._qpos[0]
+    mujoco.mj_forward(model, data)
+    offsets = (env.clip.joint_targets - env.clip.joint_angles).numpy()
+    assert_allclose((offsets[20] * servos.kp)[arms], data.qfrc_bias[6:][arms], atol=1e-3)
+    # Each knee holds up half of the robot, whose weight acts 3 to 15 cm behind it.
+    assert 0.03 < -(offsets[20] * servos.kp)[3] / (9.81 * env.robot.mass / 2) < 0.15
+
+    frames[:, -1] = np.linspace(0, 1, 31)  # This wrist turns at 1 rad/s, and its target is that of the step's end.
+    moving = tracker(frames).clip
+    lead = (moving.joint_targets - moving.joint_angles)[20, -1].item()
+    assert lead == pytest.approx(0.02 + servos.kd[-1] / servos.kp[-1], abs=0.005)
+
+
+def test_the_capture_point_is_measured_from_each_foot():
+    env = tracker(standing(9))
+    qpos = env._qpos[0].clone()
+    qpos[0] += 0.3  # The feet move with the centre of mass, so this changes nothing.
+    env.memory["center_error_rate"][0] = torch.tensor([0, 0.5])
+    reach = 0.5 * (env.robot.standing_height / 9.81) ** 0.5
+    assert_allclose(put(env, 0, qpos).balance_errors, [[[0, reach]] * 2], atol=1e-4)
+
+
 def test_a_slow_drift_is_forgiven():
     env = tracker(standing(9))
     env.simulator.qpos[0, 0] += 0.2
@@ -136,13 +164,13 @@ def test_episodes_from_the_beginning_differ():
 def test_a_controller_needs_only_its_sensors_and_the_table():
     env = tracker(example(185, 215))
     table, layout = reference_table(motion="clip.csv"), env.spec.deployment["observation_terms"]["actor"]
-    assert env.spec.deployment["action_added_to"] == "reference_angles" and not any(env.spec.action.offset)
+    assert env.spec.deployment["action_added_to"] == "reference_targets" and not any(env.spec.action.offset)
     assert len(table["quaternion"]) == env.spec.deployment["clip_steps"] == 49
-    assert_allclose(table["reference_angles"][2], example()[188, 7:], atol=1e-6)  # Step 2 leads to 0.1 s.
+    assert_allclose(table["joint_angles"][5], example()[188, 7:], atol=1e-6)  # Both are at 0.1 s.
     for row in range(1, 4):
         action = torch.full((1, 29), 0.01 * row)
         seen = env.step(action).obs["actor"][0]
-        assert_allclose(env.simulator._targets[0], table["reference_angles"][row - 1] + 0.01 * row, atol=1e-6)
+        assert_allclose(env.simulator.engine._targets[0], table["reference_targets"][row - 1] + 0.01 * row, atol=1e-6)
         qpos = env.simulator.qpos[0]
         imu, wanted = (Rotation.from_quat(np.roll(each, -1)) for each in (qpos[3:7], table["quaternion"][row]))
         built = {name: table[name][row] for name in env.spec.deployment["clip_terms"]} | {

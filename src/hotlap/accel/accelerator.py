@@ -19,7 +19,7 @@ class Accelerator:
 
     Args:
         device: `cpu` or `cuda`.
-        precision: `fp32` or `bf16`.
+        precision: `fp32`, `tf32` or `bf16`.
         compile_mode: A value of the `compile` setting other than `auto`.
         offload: Whether a rollout's observations stay in the host's memory.
         group: The learners, which are the processes that train this policy together.
@@ -31,6 +31,7 @@ class Accelerator:
         group: The learners. It has this one's `rank`, their `world_size`, and `all_reduce`, which sums a tensor over
             them.
         max_inputs: The most observed numbers in one backward pass. A larger minibatch is taken in pieces.
+        max_activations: The most numbers that the layers may output in one backward pass, likewise.
     """
 
     def __init__(
@@ -47,6 +48,8 @@ class Accelerator:
         self.bf16 = precision == "bf16"
         # On the CPU, this many floats stay under the size up to which glibc reuses freed memory.
         self.max_inputs = 8_000_000 if self.device.type == "cpu" else 256_000_000
+        # The backward pass keeps about three float32 tensors for each layer's output, so this is about 3 GB.
+        self.max_activations = 256_000_000
 
     def update(self, gradients: Step, apply: Step) -> FusedUpdate:
         """Join the two halves of an optimiser step. Algorithms use `hotlap.Update`, which is built on this."""

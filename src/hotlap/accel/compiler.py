@@ -72,15 +72,20 @@ class Compiler:
         """
         return _BoundStep(step, arguments) if isinstance(step, _CompiledStep) else partial(step, *arguments)
 
-    def repeat(self, step: Step, each: Sequence[Argument], *fixed: Argument) -> tuple[Any, ...]:
+    def repeat(
+        self, step: Step, each: Sequence[Argument], *fixed: Argument, same_count: bool = False
+    ) -> tuple[Any, ...]:
         """Call a compiled step once for every row of `each`, in order, and return its results stacked.
 
         Call i is `step(*each[i], *fixed)`. One call passes values to the next in tensors that it changes in place.
+        `same_count` promises as many rows each time, so that in a mode with CUDA graphs all the calls are one graph.
         """
         rows = flatten(each)
         if len({len(tensor) for tensor in rows}) != 1:
             raise ValueError(f"A step is repeated over tensors of different lengths: {_layout(rows)}")
         first = (*unflatten([tensor[0] for tensor in rows], each), *fixed)
+        if isinstance(step, _CompiledStep) and same_count and self.mode in GRAPH_MODES:
+            return step.replayed_for_rows(first, rows, flatten(fixed))
         if isinstance(step, _CompiledStep) and (kernel := step.kernel_for(first)):
             return unflatten(kernel.repeat(rows, flatten(fixed)), step.outputs)
         results = [step(*unflatten(row, each), *fixed) for row in zip(*rows, strict=True)]
@@ -94,6 +99,7 @@ class _CompiledStep:
         self._step, self._name, self._compiler = step, name, compiler
         self._code: Code | None = None
         self._kernel: Kernel | None = None
+        self._all_rows: tuple[Replayed, list[Tensor]] | None = None  # This is the graph of `repeat`, and its state.
         self._tries_kernel = compiler.mode == "kernels"
         self._failure: Exception | None = None  # This is still to be reported.
         self._state: list[Tensor] = []
@@ -134,6 +140,24 @@ class _CompiledStep:
         if self._kernel is not None:
             self._checked(arguments)
         return self._kernel
+
+    def replayed_for_rows(
+        self, first: tuple[Argument, ...], rows: list[Tensor], fixed: list[Tensor]
+    ) -> tuple[Argument, ...]:
+        """Do `Compiler.repeat` as one CUDA graph. `first` has the first call's arguments."""
+        if self._all_rows is None:
+            from hotlap.accel.inductor import torch_compile
+            from hotlap.accel.trace import trace
+
+            with self._compiling():
+                graph, state = trace(self._flat(first), flatten(first), {})
+                code = torch_compile(graph, flatten(first) + state, GRAPH_MODES[self._compiler.mode])
+                replayed = Replayed(partial(_for_each_row, code, len(rows)), len(rows) + len(fixed))
+                outputs = replayed(rows + fixed + state)
+            self._all_rows, self._compiler.graphs = (replayed, state), self._compiler.graphs + 1
+            return unflatten(outputs, self.outputs)
+        replayed, state = self._all_rows
+        return unflatten(replayed(rows + fixed + state), self.outputs)
 
     def is_stale(self) -> bool:
         if not self._compiler.stale and self._code is not None and (error := self._constants.complaint()):
@@ -229,6 +253,13 @@ class _BoundStep:
             return self._step(*self._arguments)
         self._run()
         return self._results
+
+
+def _for_each_row(code: Code, count: int, inputs: list[Tensor]) -> list[Tensor]:
+    """Run the code on each row of the first `count` inputs, together with the others, and stack its results."""
+    # A result may be a view of the state, which the next call changes.
+    results = [[each.clone() for each in code([*row, *inputs[count:]])] for row in zip(*inputs[:count], strict=True)]
+    return [torch.stack(column) for column in zip(*results, strict=True)]
 
 
 def _is_strict() -> bool:

@@ -27,6 +27,10 @@ COMPILE_SECONDS = 25.0
 # A thread needs this many multiplies in a minibatch's forward pass. With fewer, threads mostly wait for each other.
 MULTIPLIES_PER_THREAD = 2e6
 
+# A GPU repays its launches, and a transfer at each step of a simulator on the CPU, from about this many multiplies in
+# a minibatch's forward pass. That is an estimate, and no measurement.
+SMALLEST_FOR_A_GPU = 2e8
+
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -66,12 +70,21 @@ def has_fast_bf16(device: str) -> bool:
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
-def choose_precision(setting: str, device: str, work: Workload) -> str:
-    """Resolve `auto` to bf16 if the hardware has it, and the matmuls are large enough to repay the casts."""
+def repays_a_gpu(work: Workload) -> bool:
+    return work.rows * work.multiplies >= SMALLEST_FOR_A_GPU
+
+
+def choose_precision(setting: str, device: str, work: Workload, acting: str | None = None) -> str:
+    """Resolve `auto` to bf16 if the matmuls are large enough to repay the casts, and else to TF32 on a GPU.
+
+    Collectors act in the learner's precision, so their device, `acting`, must have fast bf16 too.
+    """
     if setting != "auto":
-        return setting
+        return "fp32" if (setting, device) == ("tf32", "cpu") else setting
     smallest = 1e9 if device == "cuda" else 5e7
-    return "bf16" if work.rows * work.multiplies >= smallest and has_fast_bf16(device) else "fp32"
+    if work.rows * work.multiplies >= smallest and all(map(has_fast_bf16, {device, acting or device})):
+        return "bf16"
+    return "tf32" if device == "cuda" else "fp32"
 
 
 def require_mode_fits(setting: str, device: str) -> None:

@@ -49,7 +49,9 @@ def torch_compile(graph: fx.GraphModule, inputs: Sequence[Tensor], mode: str) ->
 
     # Otherwise all steps would count as one function, which PyTorch compiles only eight times.
     run.__code__ = run.__code__.replace()
-    compiled = torch.compile(run, mode=mode, fullgraph=True, dynamic=False)
+    # Unasked, Inductor would time several kernels for each sum on a GPU, and those round differently.
+    choices: dict[str, Any] = {"options": {"deterministic": True}} if mode == "default" else {"mode": mode}
+    compiled = torch.compile(run, fullgraph=True, dynamic=False, **choices)
     return torch.no_grad()(lambda tensors: compiled(reshaped(tensors, (1,))))
 
 

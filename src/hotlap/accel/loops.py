@@ -17,14 +17,31 @@ def scan(
     """
     if RECORDING.get():  # Generated kernels would unroll it.
         raise Unsupported("a recurrent layer")
-    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    if carry.is_cpu and tracing:  # On a GPU the loop is unrolled, which keeps the host out of it.
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is None:  # Nothing is being traced.
+        return stepped(body, carry, rows, weight)
+
+    def unaliased(*arguments: Tensor) -> list[Tensor]:
+        return [output.clone(memory_format=torch.contiguous_format) for output in body(*arguments)]
+
+    carry, rows, weight = carry.detach().contiguous(), [row.detach() for row in rows], weight.detach()
+    if _loops_natively(carry):
         from torch._higher_order_ops.scan import scan_op
 
-        def unaliased(*arguments: Tensor) -> list[Tensor]:
-            return [output.clone(memory_format=torch.contiguous_format) for output in body(*arguments)]
+        return tuple(scan_op(unaliased, [carry], rows, (weight,)))
+    from hotlap.accel.launched_loops import launched_loop
 
-        return tuple(scan_op(unaliased, [carry.contiguous()], [row.detach() for row in rows], (weight.detach(),)))
+    return launched_loop(unaliased, carry, rows, weight)
+
+
+def _loops_natively(carry: Tensor) -> bool:
+    """Inductor's own loop reads its condition back at every turn, which a GPU would have to wait for."""
+    return carry.is_cpu
+
+
+def stepped(
+    body: Callable[..., Sequence[Tensor]], carry: Tensor, rows: Sequence[Tensor], weight: Tensor
+) -> tuple[Tensor, ...]:
+    """Do what `scan` describes, in Python."""
     outputs = []
     for row in zip(*rows, strict=True):
         carry, *output = body(carry, *row, weight)

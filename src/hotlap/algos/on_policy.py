@@ -15,6 +15,7 @@ from hotlap.algos.parts.samplers import Sampler
 from hotlap.data.batch import Batch
 from hotlap.data.flat_rollout import FlatRollout, Layout, Selection
 from hotlap.errors import ConfigError
+from hotlap.nn.cost import row_cost
 from hotlap.nn.policy import Policy
 from hotlap.settings import Count, Positive
 
@@ -72,8 +73,9 @@ class OnPolicy(Algorithm):
         super().__init__(policy, config, accel, seed)
         needs, slots = config.needs, policy.spec.slots
         segments = needs.rollout_steps // needs.segment_length * slots
-        self._layout = Layout(slots, segments, needs.segment_length, accel.offload, accel.max_inputs)
-        self._estimator = Estimator(self.estimate, policy, config.gamma, config.normalize_reward, accel)
+        rows = max(1, accel.max_activations // max(1, row_cost(policy)[1]))
+        self._layout = Layout(slots, segments, needs.segment_length, accel.offload, accel.max_inputs, rows)
+        self._estimator = Estimator(self.estimate, policy, config.gamma, config.normalize_reward, accel, rows)
         self._sampler: Any = Sampler(self.config, self._layout, accel, seed)
 
     @abstractmethod

@@ -92,7 +92,8 @@ class PPO(OnPolicy):
         if extension(SymmetryConfig, config.symmetry).is_on:
             self._symmetry = Symmetry(config.symmetry, policy, accel.device, self._action_columns)
             self._estimator.observe = self._symmetry.observe
-            self._layout = self._layout._replace(max_inputs=accel.max_inputs // 2)  # Each row is run twice.
+            # Each row is run twice.
+            self._layout = self._layout._replace(max_inputs=accel.max_inputs // 2, max_rows=self._layout.max_rows // 2)
         adapt_rate = self._adapt_rate if self.config.schedule == "adaptive" else None
         self._gradient_step = Update(self._row_losses, _optimizer(policy, self.config), accel, before=adapt_rate)
 

@@ -34,6 +34,13 @@ def position_only(state: dict[str, Any]) -> dict[str, Any]:
     return {"env": None, "episodes": None, "env_steps": state["env_steps"], "noise": state["noise"]}
 
 
+def _compiler_for(device: str, accel: Accelerator) -> Compiler:
+    """Return the compiler for the parts of a simulator on `device`, which need not be the policy's."""
+    if device == accel.device.type or accel.compile.mode == "off":
+        return accel.compile
+    return Compiler("kernels" if device == "cpu" else "default")
+
+
 class BaseCollector(ABC):
     """Acts in an environment with a policy, and returns a batch of `horizon` steps from each call of `next`.
 
@@ -63,9 +70,7 @@ class BaseCollector(ABC):
         self.finished = Totals(0, 0, 0)  # of the last rollout
         self.actor, self._noise_stream = Actor(policy, accel), RandomStream(seed, "actions", accel.device)
         self._between_rollouts, self._continues = True, False
-        # A simulator on the CPU stays there beside a learner on a GPU.
-        on_cpu = accel.device.type == "cpu" or accel.compile.mode == "off"
-        env.compile_steps(accel.compile if on_cpu else Compiler("kernels"))
+        env.compile_steps(_compiler_for(env.simulates_on or "cpu", accel))
         self._latest = first_step = self._reset_env()  # subclasses keep this up to date
         policy.spec = policy.spec.model_copy(update={"masked": first_step.action_mask is not None})
         self._allocate()

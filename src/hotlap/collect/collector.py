@@ -22,6 +22,7 @@ from hotlap.data.small_arrays import cheap_view, count, read_numbers
 from hotlap.envs import guard
 from hotlap.envs.adapters.base import Adapter
 from hotlap.envs.adapters.infos import PREFIX
+from hotlap.envs.adapters.rsl_rl import RslRlEnv
 from hotlap.envs.protocol import ABSENT, Control, Observations, Step
 from hotlap.errors import RunError
 from hotlap.nn.encoders.sets import drop_elements
@@ -72,7 +73,8 @@ class Collector(BaseCollector):
             if may_keep_control:
                 control = _copied(control)
             self._latest = guard.step_env(self.env, control, self._env_steps + t + 1)
-            rollout.write_step(t, action, extras, self._latest)
+            stand_ins = self.env.stand_ins if isinstance(self.env, RslRlEnv) else ()
+            rollout.write_step(t, action, extras, self._latest, stand_ins)
             self._endings.write_step(t, self._latest)
             for latest, column in self._infos.values():
                 column[t], latest[:] = np.where(np.isfinite(latest), latest, ABSENT), ABSENT

@@ -64,7 +64,8 @@ class FusedCollector(Collector):
         _copy(self._context, rollout.context_at[0])
         self._policy.head.fill_noise(self._noise, generator)
         self._staleness.before_steps(self._horizon)
-        results = compiler.repeat(self._compiled_step, (self._noise, self._stepper.noise.take(self._horizon)))
+        noise = self._noise, self._stepper.noise.take(self._horizon)
+        results = compiler.repeat(self._compiled_step, noise, same_count=True)
         if not self._staleness.watching and compiler.mode != "off":  # Otherwise, the step has fallen back to eager.
             self._staleness.watch()
         outcome, extras, obs, context, final_obs, metrics = results

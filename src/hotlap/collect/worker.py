@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
+from hotlap.accel.gpus import gpu_switches
 from hotlap.accel.hardware import keep_freed_memory
 from hotlap.collect import base
 from hotlap.collect.episodes import Totals
@@ -42,6 +43,8 @@ class Worker:
         torch.set_num_threads(threads)
         keep_freed_memory()
         accelerator = Accelerator(**accel)
+        if accelerator.device.type == "cuda":
+            self._server.resources.enter_context(gpu_switches(accel["precision"]))
         accelerator.compile.announce = self._server.report
         policy.spec = policy.spec.model_copy(update={"slots": self._env.spec.slots})
         self._weights = list(policy.to(accelerator.device).acting_state().values())

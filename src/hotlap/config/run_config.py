@@ -131,9 +131,9 @@ class RunConfig(Settings):
     imitate: Imitation | None = None
     """A stage of imitation that comes first. `off` leaves a recipe's out."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes CUDA if there is one."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the networks' forward and backward passes."""
+    """`auto` takes CUDA if there is one, but not for [a small network](gpu.md#what-auto-chooses) on a CPU simulator."""
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
+    """Of the networks' forward and backward passes. Only a GPU has `tf32`."""
     compile: Literal[
         "auto", "off", "kernels", "default", "max-autotune-no-cudagraphs", "reduce-overhead", "max-autotune"
     ] = "auto"

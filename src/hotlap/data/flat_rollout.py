@@ -5,6 +5,7 @@ numbered by time first: t * slots + slot.
 """
 
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -48,6 +49,7 @@ class Layout(NamedTuple):
     segment_length: int
     offloaded: bool  # This says whether the observations stay in the host's memory.
     max_inputs: int  # This is the limit on the observed numbers in one backward pass.
+    max_rows: int = sys.maxsize  # This is the limit on its rows, which their activations set.
 
     def rows_of(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the segments with padding replaced by the first, their rows, and which of those are not padding."""
@@ -86,7 +88,7 @@ class FlatRollout:
         self.obs = {name: values[:-1].flatten(0, 1) for name, values in batch.obs.items()}
         self.layout = layout
         numbers = layout.segment_length * sum(values[0].numel() for values in self.obs.values())
-        self.segments_per_pass = max(1, layout.max_inputs // numbers)
+        self.segments_per_pass = max(1, min(layout.max_inputs // numbers, layout.max_rows // layout.segment_length))
 
 
 class Selection:
@@ -96,7 +98,7 @@ class Selection:
         self._rollout, self.index, self.unpack = rollout, index, rollout.layout.unpack
 
     def pieces(self) -> tuple[int, Iterator[tuple[Tensor, Observations, Named, Named]]]:
-        """Split the minibatch so that no piece exceeds `max_inputs`. Return their number, and each one's arguments."""
+        """Split the minibatch to fit the layout's limits. Return their number, and each one's arguments."""
         count = math.ceil(len(self.index) / self._rollout.segments_per_pass)
         if count == 1:
             return 1, map(self._arguments, [self.index])

@@ -1,5 +1,6 @@
 """Preallocated storage for one rollout."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -63,6 +64,7 @@ class Rollout:
         self.keeps_terminal_obs = False  # If so, terminated rows keep their final observations too.
         self._starts = action if state is None else state.new_zeros(horizon // segment + 1, *state.shape)
         self._finals: list[Any] = []  # Each entry has the rows, the final observations and the context of one step.
+        self._unsifted = False  # Whether those entries have every slot's row.
 
         # Indexing costs as much as a small copy, so each step's views are made once.
         self.obs_at = [{name: values[t] for name, values in self.obs.items()} for t in range(horizon + 1)]
@@ -89,15 +91,24 @@ class Rollout:
             self.mask[-1] = require_shape(MASK, self._mask_of(step)[0], self.mask[-1].shape)
         self._first[-1] = True
 
-    def write_step(self, t: int, action: Tensor, extras: dict[str, Tensor], step: Step) -> None:
-        """Store action t, its outcome, and observation t + 1. With memory, `extras` has the next `state` too."""
+    def write_step(self, t: int, action: Tensor, extras: Named, step: Step, stand_ins: Collection[str] = ()) -> None:
+        """Store action t, its outcome, and observation t + 1. With memory, `extras` has the next `state` too.
+
+        The final observations of the groups `stand_ins` are observation t, so they need no second copy.
+        """
         given = [action, *map(extras.__getitem__, self.extras), step.reward, step.terminated, step.truncated]
         self._writer.write(t, [*given, step.valid, *map(step.obs.__getitem__, self.obs), *self._mask_of(step)])
         if self.state is not None:
             self._carry(t, self.state.copy_(extras["state"]))
         if step.final_obs is not None:
-            slots = _kept(step.truncated | step.terminated if self.keeps_terminal_obs else step.truncated)
-            final = {name: step.final_obs[name][slots] for name in self.obs}
+            ended = step.truncated | step.terminated if self.keeps_terminal_obs else step.truncated
+            if ended.is_cpu:
+                slots = ended.nonzero().flatten()
+                final = {name: step.final_obs[name][slots] for name in self.obs}
+            else:  # Finding the rows now would make the host wait, so `finish` finds those of all steps at once.
+                slots, self._unsifted = torch.arange(len(ended), device=ended.device), True
+                stored = self.obs_at[t]
+                final = {name: stored[name] if name in stand_ins else step.final_obs[name].clone() for name in stored}
             self._finals.append((t * len(step.truncated) + slots, final, self._final_context(t, step, slots)))
         for name, values in step.metrics.items():
             if name not in self.metrics:
@@ -126,7 +137,7 @@ class Rollout:
             self._first[1:], final_context["state"] = context["first"], context["state"]
             self._starts[1:] = context["state"][self._segment - 1 :: self._segment]
             self.state.copy_(context["state"][-1])
-        if final_obs and len(rows := _kept(self.truncated.flatten())):
+        if final_obs and len(rows := self.truncated.flatten().nonzero().flatten()):
             parts = (final_obs, final_context)
             self._finals.append(
                 (rows, *({key: each.flatten(0, 1)[rows] for key, each in part.items()} for part in parts))
@@ -187,7 +198,22 @@ class Rollout:
                 _blank(values, self.valid)
             for values in (self.reward, self.terminated, self.truncated):
                 _blank(values, self.acted)
+        if self._unsifted:
+            self._sift_finals()
         return self._joined_finals() if self._finals else self._no_finals
+
+    def _sift_finals(self) -> None:
+        """Keep only the rows that ended. Each step's rows are taken where they lie, with no copy of the others."""
+        ended = self.truncated | self.terminated if self.keeps_terminal_obs else self.truncated
+        firsts = torch.stack([rows[0].to(ended.device) for rows, *_ in self._finals])
+        marks = ended[firsts // ended.shape[1]].cpu()  # This is the rollout's one read for them.
+        kept = []
+        for (rows, *parts), chosen in zip(self._finals, marks, strict=True):
+            if len(slots := chosen.nonzero().flatten()):
+                slots = uploaded(slots, rows.device)
+                picked = ({name: each[slots.to(each.device)] for name, each in part.items()} for part in parts)
+                kept.append((rows[slots], *picked))
+        self._finals, self._unsifted = kept, False
 
     def _joined_finals(self) -> Finals:
         rows = torch.cat(
@@ -205,11 +231,6 @@ class Rollout:
             None if self.state is None else Memories(first=self._first, starts=self._starts, final=context["state"])
         )
         return rows, joined(1, self.obs_at[0]), context.get("mask"), memories
-
-
-def _kept(truncated: Tensor) -> Tensor:
-    """Return the truncated rows. On an accelerator, finding them would make the host wait, so all are kept."""
-    return truncated.nonzero().flatten() if truncated.is_cpu else torch.arange(len(truncated), device=truncated.device)
 
 
 def _unless_empty(mask: Tensor, other: Tensor) -> Tensor:

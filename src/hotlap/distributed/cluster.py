@@ -108,20 +108,20 @@ class Cluster:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         class Holder:
-            def index(self) -> int:
-                return int(ray.get_gpu_ids()[0])
+            def gpu(self) -> str:
+                return str(ray.get_gpu_ids()[0])  # This is a number, or a UUID.
 
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         holder: Any = ray.remote(Holder).options(num_cpus=0, num_gpus=1, scheduling_strategy=here).remote()
         try:
-            index = ray.get(holder.index.remote(), timeout=self.timeout)
+            gpu = ray.get(holder.gpu.remote(), timeout=self.timeout)
         except ray.exceptions.RayError:
             ray.kill(holder)
             raise ConfigError(
                 "The first learner runs where hotlap was started, and that node has no free GPU."
             ) from None
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        yield visible.split(",").index(str(index)) if visible else index
+        yield [name.strip() for name in visible.split(",")].index(gpu) if visible else int(gpu)
 
 
 @contextmanager

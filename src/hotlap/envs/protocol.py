@@ -83,6 +83,8 @@ class Env(ABC):
     """The rate at which `play` shows or films the steps."""
     multithreaded: bool = False
     """Whether `step` uses every core. The policy then acts on one thread, as PyTorch's others would spin in its way."""
+    simulates_on: str | None = None
+    """`cpu` or `cuda`, if that is fixed. With `cpu`, `device=auto` keeps a small network off the GPU."""
     agent_time_limit: int | None = None
     """The most steps in an episode of several agents, such as PettingZoo's `max_cycles`. The discount follows it."""
 
@@ -98,7 +100,7 @@ class Env(ABC):
         """
 
     def compile_steps(self, compiler: Callable[..., Any]) -> None:  # noqa: B027
-        """Take the chance to compile parts of `step`, which work on the CPU. A run calls this before `reset`.
+        """Take the chance to compile parts of `step`, which work where it `simulates_on`. This precedes `reset`.
 
         `compiler(function, name)` returns that function, compiled as `Accelerator.compile` does if the run compiles.
         """

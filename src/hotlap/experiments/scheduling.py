@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import Field
 
 from hotlap.accel import hardware
+from hotlap.accel.gpus import VISIBLE, visible_gpus
 from hotlap.config.run_config import RunConfig
 from hotlap.distributed.cluster import Cluster
 from hotlap.distributed.cores import usable_cores
@@ -149,10 +149,9 @@ def _gpu_shares(config: RunConfig) -> list[dict[str, str]]:
     """Return the variables that show a worker only its own GPUs, for as many workers as there are GPUs for."""
     if hardware.choose_device(config.device) != "cuda":
         return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus, each = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count()))), config.learners
+    gpus, each = visible_gpus(), config.learners
     starts = range(0, max(1, len(gpus) - each + 1), each)
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + each])} for start in starts]
+    return [{VISIBLE: ",".join(gpus[start : start + each])} for start in starts]
 
 
 def _names(size: int) -> list[str]:

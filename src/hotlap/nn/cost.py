@@ -36,7 +36,8 @@ def row_cost(policy: Policy) -> tuple[int, int]:
     kinds = (nn.Linear, TwinLinear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
     hooks = [layer.register_forward_hook(count) for layer in policy.modules() if type(layer) in kinds]
     groups = {name: policy.spec.observations[name] for name in policy.groups}
-    obs = {name: torch.zeros(rows, *group.shape, dtype=group.torch_dtype) for name, group in groups.items()}
+    like = next(policy.parameters())
+    obs = {name: like.new_zeros(rows, *group.shape, dtype=group.torch_dtype) for name, group in groups.items()}
     everything: Any = {"value": policy.forward_with_value, "twin": policy.value, "none": policy}[policy.networks.critic]
     everything(obs, policy.initial_state(rows))
     for hook in hooks:

@@ -7,6 +7,7 @@ from functools import partial
 
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
+from hotlap.accel.gpus import gpu_switches
 from hotlap.algos.registry import build_algorithm
 from hotlap.config.idle import require_learning_settings_used
 from hotlap.config.modules import Modules
@@ -25,7 +26,7 @@ from hotlap.nn.transfer import copy_weights
 from hotlap.ops.global_generators import seeded_generators
 from hotlap.ops.randomness import derive_seed
 from hotlap.training.loop import Loop
-from hotlap.training.memory import Budget, own_weights
+from hotlap.training.memory import Budget, naming_what_to_lower, own_weights
 from hotlap.training.recorded import RecordedLoop, Recording, well_mixed
 from hotlap.training.resolving import fit_algorithm, place, resolve
 from hotlap.training.signals import StopRequest
@@ -56,6 +57,8 @@ def assemble(
             "data, and give that run to this one as init."
         )
     with ExitStack() as stack:
+        stack.enter_context(naming_what_to_lower(config))
+
         # Where things go.
         placement = place(config, algorithm_class, group, cluster)
         budget = Budget.of(config, placement.device, group)
@@ -80,9 +83,9 @@ def assemble(
         # The policy, which is the last thing that any `auto` depends on.
         policy = _first_policy(config, modules, envs.whole, start, group)
         config = recording.fit(config, policy) if recording else config
-        config = resolve(config, placement, target, policy, group)
+        config = resolve(config, placement, target, policy, group, envs.inline)
         require_learning_settings_used(config, policy, start if config.init or config.branch else None)
-        budget = Budget.of(config, placement.device, group, recording.nbytes if recording else 0)
+        budget = Budget.of(config, config.device, group, recording.nbytes if recording else 0)
         budget.require(envs.whole, envs.whole.num_envs, own_weights=own_weights(policy))
         policy.spec = envs.spec
 
@@ -90,6 +93,8 @@ def assemble(
         evaluator = _evaluator(config, target, modules, policy, envs) if config.eval_every and not group.rank else None
         hardware.keep_freed_memory()
         stack.enter_context(hardware.using_threads(int(config.threads)))
+        if config.device == "cuda":
+            stack.enter_context(gpu_switches(config.precision))
         accel = Accelerator(config.device, config.precision, config.compile, config.algo.needs.offloads, group)
         if recording and config.offline:
             source = recording.source(config, envs, policy, accel)

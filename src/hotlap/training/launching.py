@@ -43,7 +43,9 @@ class Learners:
         require_tracker(config)
         start = None if resuming else initial_policy(config, self.modules, previous)
         teacher = previous if config.teacher == PREVIOUS and not config.imitate else None
-        decided = {"learners": self._group.world_size, "device": choose_device(config.device)}
+        # A lone learner's `auto` also depends on its simulator and its network, which are still to be made.
+        device = config.device if self._group.world_size == 1 else choose_device(config.device)
+        decided = {"learners": self._group.world_size, "device": device}
         config = self._group.broadcast(lambda: config.model_copy(update=decided))
         self._group.broadcast(lambda: (self.target.inputs, teacher))  # By now, the inputs may have been copied.
         with assemble(config, self.target, self.modules, start, teacher, self._group, self._cluster) as loop:
@@ -103,7 +105,10 @@ def launched(config: RunConfig, target: Target, modules: Modules, group: Learner
             group.timeout = config.learner_timeout
             if on_gpus:
                 stack.enter_context(torch.cuda.device(int(os.environ["LOCAL_RANK"])))
-        elif spawning:
+        elif not spawning:
+            if on_gpus and torchrun_world_size() > 1:  # Its processes train apart, and may outnumber the GPUs.
+                stack.enter_context(torch.cuda.device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()))
+        else:
             names, host = [f"Learner {rank}" for rank in range(1, config.learners)], LOOPBACK
             start_workers: Callable[[], WorkerGroup] = partial(LocalWorkerGroup, names, usable_cores(), math.inf)
             if on_cluster and cluster is not None:

@@ -13,6 +13,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import torch
+
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
 from hotlap.algos.config import Needs
@@ -22,7 +24,7 @@ from hotlap.distributed.group import LearnerGroup
 from hotlap.envs.copies import watching_copies
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import ContinuousAction, Spec
-from hotlap.errors import ConfigError
+from hotlap.errors import ConfigError, RunError
 from hotlap.nn.config import ModelConfig
 from hotlap.nn.encoders.base import UserEncoder
 from hotlap.nn.networks import Networks
@@ -48,6 +50,19 @@ class Need(NamedTuple):
     keys: str  # the settings to lower
 
 
+@contextmanager
+def naming_what_to_lower(config: RunConfig) -> Iterator[None]:
+    """Explain a GPU's running out of memory, which estimates can't rule out, as other programs may share it."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        advice = "Lower num_envs or algo.horizon, or raise algo.minibatches"
+        if config.algo.needs.uses_replay:
+            advice = "Lower algo.batch_size, algo.buffer_size or num_envs"
+        said = ". ".join(str(error).split(". ")[:3])  # The rest is advice about PyTorch's allocator.
+        raise RunError(f"The GPU ran out of memory. {advice}, or make the networks smaller.\n{said}") from error
+
+
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """What decides a run's size, apart from its environment. It travels to collectors, so it holds no user's code."""
@@ -56,8 +71,10 @@ class Budget:
     networks: Networks
     needs: Needs
     device: str
+    gpu_bytes: float  # The learner looks this up, as a collector would have to start CUDA to.
     activation_bytes: int
     max_inputs: int  # the most observed numbers that one backward pass takes
+    max_activations: int  # the most numbers that its layers output
     learners: int
     neighbours: int  # the learners on this machine
     processes: tuple[Need, ...]
@@ -73,8 +90,10 @@ class Budget:
             networks=config.algo.networks,
             needs=config.algo.needs,
             device=device,
+            gpu_bytes=0 if device == "cpu" else hardware.memory_bytes(device),
             activation_bytes=2 if halved else FLOAT,
             max_inputs=Accelerator(device).max_inputs,
+            max_activations=Accelerator(device).max_activations,
             learners=group.world_size,
             neighbours=group.local_world_size,
             has_data=config.data is not None,
@@ -105,7 +124,7 @@ class Budget:
         if self.device == "cpu":
             working = [need._replace(size=self.neighbours * need.size) for need in (*kept, rollout, *passing)]
             return _require("cpu", [*host, *working[:-1], max(working[-1], *saving)])
-        _require(self.device, [*kept, *passing, *[rollout] * (not self.needs.offloads)])
+        _require(self.device, [*kept, *passing, *[rollout] * (not self.needs.offloads)], self.gpu_bytes)
         return _require("cpu", [*host, *saving, *[rollout] * self.needs.offloads])
 
     def _resolved(self, spec: Spec) -> ModelConfig:
@@ -134,14 +153,16 @@ class Budget:
     def _passes(self, spec: Spec | None, model: ModelConfig, layers: Sequence[Layer], slots: float) -> Iterator[Need]:
         plan, (numbers, observed) = self.needs, _observed(spec, model)
         widest, rollout_rows = max(layers, key=lambda layer: layer.outputs), plan.rollout_steps * slots
+        outputs = sum(layer.outputs for layer in layers if layer.weights)
         if plan.batch_size:
             # The critics' step keeps their activations, and SAC's actor step those of both. Rows have two observations.
             rows, keys, row = plan.batch_size / self.learners, "algo.batch_size", 2 * observed
         else:
-            # An on-policy update takes a minibatch of many observed numbers in pieces of at least half the limit.
+            # An on-policy update takes a minibatch of many numbers in pieces of at least half the limit.
             rows = min(rollout_rows / plan.minibatches, self.max_inputs / numbers / 2)
+            rows = min(rows, self.max_activations / max(1, outputs) / 2)
             keys, row = "num_envs or algo.horizon (or raise algo.minibatches)", observed
-        row += self.activation_bytes * sum(layer.outputs for layer in layers if layer.weights)
+        row += self.activation_bytes * outputs
         gradients = FLOAT * sum(layer.weights for layer in layers if layer.critic or self.networks.critic != "twin")
         yield Need(rows * row + gradients, "An update needs", f"{keys}, or {widest.key}")
         yield Need(slots * self.activation_bytes * widest.outputs, "Acting needs", f"num_envs, or {widest.key}")
@@ -225,8 +246,8 @@ def _observed(spec: Spec | None, model: ModelConfig) -> tuple[int, int]:
     return max(1, sum(sizes)), sum(size * group.torch_dtype.itemsize for size, group in zip(sizes, groups, strict=True))
 
 
-def _require(device: str, needs: Sequence[Need]) -> float:
-    if (total := sum(need.size for need in needs)) > (available := hardware.memory_bytes(device)):
+def _require(device: str, needs: Sequence[Need], available: float = 0) -> float:
+    if (total := sum(need.size for need in needs)) > (available := available or hardware.memory_bytes(device)):
         size, what, keys = max(needs)
         whole = f"the whole run at least {total / 1e9:,.1f} GB, " if total > 1.05 * size else ""
         raise ConfigError(

@@ -16,6 +16,7 @@ from hotlap.config.targets import Target
 from hotlap.distributed.cluster import Cluster
 from hotlap.distributed.cores import divide_cores, usable_cores
 from hotlap.distributed.group import LearnerGroup
+from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.nn.cost import is_mlp, reads_sets, row_cost
@@ -34,6 +35,11 @@ class Placement:
     worker_cores: int
     reserved_cores: int  # Ray sets this many aside for each worker.
     worker_gpus: float
+
+    @property
+    def acting_device(self) -> str | None:
+        """Where the collector processes act, if there are any."""
+        return None if not self.workers else "cuda" if self.worker_gpus else "cpu"
 
 
 def place(config: RunConfig, algorithm: type, group: LearnerGroup, cluster: Cluster | None) -> Placement:
@@ -111,37 +117,51 @@ def fit_algorithm(config: RunConfig, placement: Placement, spec: Spec, time_limi
     return config.model_copy(update={"algo": algo.knowing(config.changes), "num_envs": spec.num_envs})
 
 
-def resolve(config: RunConfig, placement: Placement, target: Target, policy: Policy, group: LearnerGroup) -> RunConfig:
+def resolve(
+    config: RunConfig, placement: Placement, target: Target, policy: Policy, group: LearnerGroup, env: Env | None
+) -> RunConfig:
     """Return the config that the run saves, which is the same on all learners.
 
-    `policy` must be built for the slots of all learners, so that the result doesn't depend on their number.
+    `policy` must be built for the slots of all learners, so that the result doesn't depend on their number. `env`
+    is this learner's own environment, if it has one.
     """
     config = config.model_copy(update={"algo": config.algo.resolved_for(policy, config.steps)})
     work = _workload(config, policy, policy.spec.slots, group.world_size)
     cores = min(group.all_gather(placement.learner_cores))  # With the same threads, all learners round alike.
+    device = "cpu" if _better_on_the_cpu(config, placement, env, work) else placement.device
+    if config.precision == "tf32" and device == "cpu" and "precision" in config.changes:
+        raise ConfigError("precision=tf32 has no effect, as this run is on the CPU.")
     resolved = {
         "target": target.name,
         "workers": placement.workers,
         "algo": config.algo,
         "model": policy.config,
         "env": target.resolved(config.env, policy.spec),
-        "device": placement.device,
-        "precision": hardware.choose_precision(config.precision, placement.device, work),
-        "compile": hardware.choose_compile_mode(config.compile, placement.device, work),
+        "device": device,
+        "precision": hardware.choose_precision(config.precision, device, work, placement.acting_device),
+        "compile": hardware.choose_compile_mode(config.compile, device, work),
         "threads": hardware.choose_threads(config.threads, work, cores),
         "eval_every": config.eval_every or (max(1, config.steps // EVALUATIONS) if config.eval_env else None),
     }
     return config.model_copy(update=group.broadcast(lambda: resolved))
 
 
+def _better_on_the_cpu(config: RunConfig, placement: Placement, env: Env | None, work: hardware.Workload) -> bool:
+    """Tell whether `device=auto` should pass over a GPU, because the simulator is on the CPU and the network small."""
+    asks_for_a_gpu = config.compile in GRAPH_MODES or config.precision in ("tf32", "bf16") or config.algo.needs.offloads
+    on_the_cpu = placement.acting_device == "cpu" or (env is not None and env.simulates_on == "cpu")
+    return config.device == "auto" and on_the_cpu and not asks_for_a_gpu and not hardware.repays_a_gpu(work)
+
+
 def resolve_acting(config: RunConfig, placement: Placement, policy: Policy, rows: int) -> tuple[dict[str, Any], int]:
     """Return the arguments of each worker's `Accelerator`, and its threads. A worker acts on `rows` slots at once."""
-    device = "cuda" if placement.worker_gpus else "cpu"
-    precision = config.precision if device == config.device else "fp32"
+    device = placement.acting_device or config.device
     mode = config.compile if device == "cuda" else GRAPH_MODES.get(config.compile, config.compile)
     work = replace(_workload(config, policy, int(config.num_envs) * policy.spec.agents, 1), rows=rows)
     if device == "cuda" and mode == "kernels":
         mode = hardware.choose_compile_mode("auto", device, work)
+    # The probabilities that a collector records must be those that the learner would compute.
+    precision = hardware.choose_precision(config.precision, device, work)
     threads = hardware.choose_threads("auto", work, placement.worker_cores)
     return {"device": device, "precision": precision, "compile_mode": mode}, threads
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from hotlap.accel import hardware
 from hotlap.accel.accelerator import Accelerator
+from hotlap.accel.gpus import own_gpu_first
 from hotlap.collect.pool import Pool
 from hotlap.collect.shared_sources import LocalSource, ReplicatedSource, ShardedSource
 from hotlap.collect.turns import make_collector
@@ -101,6 +102,6 @@ def _start_workers(config: RunConfig, placement: Placement, cluster: Cluster | N
     cores, timeout = placement.worker_cores, config.worker_timeout
     if cluster is None:
         hardware.choose_device(config.worker_device, "worker_device")
-        return LocalWorkerGroup(names, cores, timeout)
+        return LocalWorkerGroup(names, cores, timeout, own_gpu_first() if placement.device == "cuda" else {})
     reserved, gpus = placement.reserved_cores, placement.worker_gpus
     return cluster.start_workers(names, cores, reserved, gpus, timeout, config.max_restarts)

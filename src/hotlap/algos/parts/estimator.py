@@ -15,7 +15,7 @@ from hotlap.nn.normalizer import pooled
 from hotlap.nn.policy import Policy
 from hotlap.ops.returns import episode_sums
 
-MAX_ENCODED_ROWS = 128  # at once, as images are four times their size as floats
+MAX_ENCODED_ROWS = 128  # A CPU encodes this many at once, as images are four times their size as floats.
 
 Named = dict[str, Tensor]
 
@@ -41,9 +41,14 @@ class Estimator:
     """Calls `estimate` on each batch, within one compiled step that also does the bookkeeping around it."""
 
     def __init__(
-        self, estimate: Callable[[Outcomes], Named], policy: Policy, gamma: float, scales: bool, accel: Accelerator
-    ) -> None:
-        """`scales` says whether rewards are divided by the running size of the discounted returns."""
+        self, estimate: Callable[[Outcomes], Named], policy: Policy, gamma: float, scales: bool, accel: Accelerator,
+        max_rows: int,
+    ) -> None:  # fmt: skip
+        """`scales` says whether rewards are divided by the running size of the discounted returns.
+
+        A GPU encodes up to `max_rows` at once.
+        """
+        self._encoded_rows = MAX_ENCODED_ROWS if accel.device.type == "cpu" else max_rows
         self._estimate, self._policy, self._gamma, self._scales, self._accel = estimate, policy, gamma, scales, accel
         # This counts observations [T, slots, ...] in the normalisers. An algorithm may replace it in its `__init__`.
         self.observe: Callable[[Observations, Tensor], None] = policy.observe
@@ -54,7 +59,7 @@ class Estimator:
     def __call__(self, batch: Batch) -> Named:
         policy, accel = self._policy, self._accel
         with accel.autocast():
-            known = bootstrap_values(policy, batch)
+            known = bootstrap_values(policy, batch, self._encoded_rows)
             if accel.offload:
                 with pooled(policy, accel.group):
                     known |= visit_offloaded(policy, self.observe, batch, accel.max_inputs, "every" not in known)
@@ -104,7 +109,7 @@ def _value_mask(policy: Policy, mask: Tensor | None) -> Named:
     return {"mask": mask} if mask is not None and policy.networks.head == "action_values" else {}
 
 
-def bootstrap_values(policy: Policy, batch: Batch) -> dict[str, Tensor]:
+def bootstrap_values(policy: Policy, batch: Batch, encoded_rows: int = MAX_ENCODED_ROWS) -> dict[str, Tensor]:
     """Return the values that a compiled step can't compute, as the number of final observations varies.
 
     "final" [T, slots] has those of final observations. "every" [T + 1, slots] has all the others if acting recorded
@@ -115,16 +120,16 @@ def bootstrap_values(policy: Policy, batch: Batch) -> dict[str, Tensor]:
         return known | {"every": batch.reward.new_zeros(len(batch.reward) + 1, batch.reward.shape[1])}
     if len(batch.final_rows):
         context = {"state": memories.final} if memories else _value_mask(policy, batch.final_action_mask)
-        known["final"].view(-1)[batch.final_rows] = _values(policy, batch.final_obs, context)
+        known["final"].view(-1)[batch.final_rows] = _values(policy, batch.final_obs, context, encoded_rows)
     if "value" in batch.extras:
         context = {"state": memories.starts[-1], "first": memories.first[-1]} if memories else {}
         obs = on_device({name: values[-1] for name, values in batch.obs.items()}, batch.reward.device)
-        last = _values(policy, obs, context)
+        last = _values(policy, obs, context, encoded_rows)
         known["every"] = torch.cat([batch.extras["value"], last[None]])
     elif policy.encoders:
         obs = {name: values.flatten(0, 1) for name, values in batch.obs.items()}
         context = {name: mask.flatten(0, 1) for name, mask in _value_mask(policy, batch.action_mask).items()}
-        known["every"] = _values(policy, obs, context).view(len(batch.reward) + 1, -1)
+        known["every"] = _values(policy, obs, context, encoded_rows).view(len(batch.reward) + 1, -1)
     return known
 
 
@@ -142,9 +147,9 @@ def visit_offloaded(
     return {"every": torch.cat(values).view(len(batch.valid) + 1, -1)} if with_values else {}
 
 
-def _values(policy: Policy, obs: dict[str, Tensor], context: dict[str, Tensor]) -> Tensor:
+def _values(policy: Policy, obs: dict[str, Tensor], context: dict[str, Tensor], encoded_rows: int) -> Tensor:
     rows = len(next(iter(obs.values())))
-    size = MAX_ENCODED_ROWS if policy.encoders else rows
+    size = encoded_rows if policy.encoders else rows
 
     def piece(columns: dict[str, Tensor], start: int) -> dict[str, Tensor]:
         return {name: column[start : start + size] for name, column in columns.items()}

@@ -75,7 +75,7 @@ class RND:
         states = {name: batch.obs[name].roll(-1, 0) for name in self.networks.input_of}
         rows = batch.final_rows
         for name, values in states.items() if len(rows) else ():
-            # On an accelerator, `final_rows` also has rows that were not truncated.
+            # `final_rows` may also have rows that terminated.
             flat, truncated = values.flatten(0, 1), batch.truncated.flatten()[rows].view(-1, *[1] * (values.ndim - 2))
             flat[rows] = torch.where(truncated, batch.final_obs[name], flat[rows])
         stays = torch.cat([batch.valid[1:], batch.valid_after[None]])

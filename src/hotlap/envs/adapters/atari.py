@@ -70,6 +70,7 @@ class Atari(Env):
     """Copies of one game. The emulators can't be saved, so the state is each copy's last seed and its actions since."""
 
     multithreaded = True
+    simulates_on = "cpu"
 
     def __init__(self, cartridge: str, config: AtariConfig, slots: int) -> None:
         from ale_py import Action

@@ -97,6 +97,8 @@ def _numbers(name: str, values: np.ndarray) -> np.ndarray:
 class Adapter(Env):
     """An `Env` around the user's environments, `wrapped`. Subclasses fill its arrays, which one `Step` shares."""
 
+    simulates_on = "cpu"
+
     def __init__(
         self, envs: Sequence[Any], observations: gymnasium.Space, actions: gymnasium.Space, slots: int, agents: int = 1
     ) -> None:

@@ -50,7 +50,9 @@ class RslRlEnv(Env):
             deployment=deployment | ({CLIPS: True} if np.isfinite(limit).any() else {}),
         )
         self._obs: Observations = {}
-        self._given_final: set[str] = set()
+        self.simulates_on = torch.device(self._device).type
+        # For these groups, the observation before a time-out stands in for the final one, as it does in rsl_rl.
+        self.stand_ins = set(obs)
         self._valid = torch.ones(env.num_envs, dtype=torch.bool, device=self._device)
 
     def _action_limit(self) -> np.ndarray:
@@ -102,8 +104,7 @@ class RslRlEnv(Env):
         return Step.first(self._obs)
 
     def step(self, action: Tensor) -> Step:
-        # Without final_obs, a time-out bootstraps from the observation before the step, as in rsl_rl.
-        final = {name: values if name in self._given_final else values.clone() for name, values in self._obs.items()}
+        final = {name: values.clone() if name in self.stand_ins else values for name, values in self._obs.items()}
         outcome = self.wrapped[0].step(action.to(self._device))
         if len(outcome) != 4:
             raise RunError(
@@ -115,7 +116,7 @@ class RslRlEnv(Env):
             given = parts_of(self._layout, extras["final_obs"])
             # One that is the observation's own buffer has been overwritten by the reset.
             given = {name: each for name, each in given.items() if each.data_ptr() != self._obs[name].data_ptr()}
-            final, self._given_final = final | given, set(given)
+            final, self.stand_ins = final | given, self._obs.keys() - given.keys()
         done, time_outs = done.bool().flatten(), extras.get("time_outs")
         truncated = torch.zeros_like(done) if time_outs is None else done & time_outs.bool().flatten()
         terminated = done & ~truncated

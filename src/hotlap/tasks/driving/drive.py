@@ -40,6 +40,8 @@ SCALES = {"classic": (4.0, 0.3), "jerk": (6.0, 4.0)}
 class DriveEnv(Env):
     """Several worlds, each a map with cars. A slot's episode is one car's trip to its goal."""
 
+    simulates_on = "cpu"
+
     def __init__(self, config: DriveConfig, worlds: int) -> None:
         self.maps, names = pack_maps(load_maps(config), config.road_types)
         self.rules, cars = rules_of(config), config.cars[1]

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
-from hotlap.settings import File, Fraction, Listed, NonNegative, OneOrTwo, Ordered, Positive, Real, Settings
+from hotlap.settings import File, Fraction, Integer, Listed, NonNegative, OneOrTwo, Ordered, Positive, Real, Settings
 from hotlap.tasks.locomotion.robots.robot import USUAL_FRICTIONS
 from hotlap.tasks.locomotion.terms.settings import (
     Frames,
@@ -124,6 +124,10 @@ class LeggedConfig(Settings):
 
     physics: Literal["fast", "reference"] = "fast"
     """`fast` takes long steps with a cheap solver, for training. `reference` has the published model's settings."""
+    backend: Literal["mujoco", "warp"] = "mujoco"
+    """What simulates the robots: MuJoCo on the CPU's cores, or [MuJoCo Warp](gpu.md#robots-on-mujoco-warp) on a GPU."""
+    max_contacts: Annotated[Integer, Field(ge=1, le=4096)] = 64
+    """The contacts of one robot that Warp makes room for. With more, the run stops."""
     episode_seconds: Annotated[Real, Field(ge=0.02, le=1e6)] = 10.0
     """The time limit of an episode."""
     stagger: bool = True
@@ -177,6 +181,7 @@ class LeggedConfig(Settings):
         )
         varied = [f"randomize.{key}" for key, value in randomize if value != neutral.get(key, (1, 1))]
         return _reasons(
+            (self.backend != "warp", ["max_contacts"], "it needs env.backend=warp"),
             (not randomize.push_speed, ["randomize.push_seconds"], "env.randomize.push_speed is 0"),
             (self.kd == 0 and randomize.kd != (1, 1), ["randomize.kd"], "env.kd is 0"),
             (not randomize.enabled, varied, "it needs env.randomize.enabled=true"),

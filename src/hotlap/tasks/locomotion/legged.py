@@ -3,8 +3,9 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import Any, ClassVar
+from contextlib import nullcontext
+from functools import cached_property, wraps
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from hotlap.tasks.locomotion.config import CONTROL_SECONDS, LeggedConfig
 from hotlap.tasks.locomotion.mirroring import asymmetry, robot_mirror
 from hotlap.tasks.locomotion.robots.robot import Robot
 from hotlap.tasks.locomotion.simulation.parameters import Parameters
-from hotlap.tasks.locomotion.simulation.simulator import Simulator
+from hotlap.tasks.locomotion.simulation.simulator import Simulator, simulation_device
 from hotlap.tasks.locomotion.simulation.walker import Walker
 from hotlap.tasks.locomotion.state import State
 from hotlap.tasks.locomotion.terms import rewards
@@ -32,7 +33,19 @@ from hotlap.tasks.locomotion.terms.settings import Observation, Termination
 from hotlap.tasks.locomotion.terms.terminations import FALLS
 
 Named = dict[str, Tensor]
-CPU = torch.device("cpu")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def on_its_device(method: Method) -> Method:
+    """Let a method, and the terms that it calls, make new tensors on the environment's device without naming that."""
+
+    @wraps(method)
+    def wrapped(env: "LeggedEnv", *arguments: Any, **named: Any) -> Any:
+        # The context slows every operation a little, so the CPU goes without.
+        with nullcontext() if env.device.type == "cpu" else env.device:
+            return method(env, *arguments, **named)
+
+    return cast(Method, wrapped)
 
 
 class LeggedEnv(Env):
@@ -44,7 +57,6 @@ class LeggedEnv(Env):
     """
 
     frames_per_second = 1 / CONTROL_SECONDS
-    multithreaded = True
     state_class: ClassVar[type[State]] = State
     reward_terms: ClassVar[Mapping[str, Callable[[Any], Tensor]]] = rewards.TERMS
     """The functions for the weights in `env.rewards`, by name."""
@@ -53,7 +65,16 @@ class LeggedEnv(Env):
     """Whether a robot that restarts is moved up or down until it just touches the ground."""
 
     def __init__(self, robot: Robot, config: LeggedConfig, slots: int) -> None:
-        self.config, self.slots, self.walker = config, slots, (walker := Walker(robot, config))
+        self.config, self.slots, self.walker = config, slots, Walker(robot, config)
+        self.device = simulation_device(config)
+        self.simulates_on, self.multithreaded = self.device.type, config.backend == "mujoco"
+        self._build()
+        self._compiled = self._judge, self._restart, self._observe
+        self.spec = self._spec()
+
+    @on_its_device
+    def _build(self) -> None:
+        config, slots, walker = self.config, self.slots, self.walker
         self.simulator = self._make_simulator()
         self.robot = Anatomy(walker, self.simulator.model)
         self.parameters = Parameters(walker, self.simulator.model, self.robot, slots)
@@ -68,8 +89,6 @@ class LeggedEnv(Env):
         self.memory |= self.terms.sensors.memory(slots)
         self.layout = self.terms.sensors.layout
         self._streams = self._noise_streams()
-        self._compiled = self._judge, self._restart, self._observe
-        self.spec = self._spec()
 
     # A task gives these.
 
@@ -159,8 +178,8 @@ class LeggedEnv(Env):
             "sensors": lambda noise: self.terms.sensors.observe(self.state(), self.memory, noise),
         }
         for name, part in parts.items():
-            part(noise := CountingNoise(self.slots, CPU))
-            streams[name] = NoiseStream({"uniform": 1} | noise.widths, self.slots, CPU)
+            part(noise := CountingNoise(self.slots, self.device))
+            streams[name] = NoiseStream({"uniform": 1} | noise.widths, self.slots, self.device)
         self._keep(before)
         return streams
 
@@ -215,6 +234,7 @@ class LeggedEnv(Env):
         return self.state_class(self.robot, self.config, readings, self.memory, shown, self.simulator.ground_heights)
 
     @torch.no_grad()
+    @on_its_device
     def reset(self, seed: int) -> Step:
         for name, stream in self._streams.items():
             stream.load_state_dict({"seed": derive_seed(seed, name), "steps": 0})
@@ -225,24 +245,27 @@ class LeggedEnv(Env):
         self.simulator.place(self._everyone, qpos, qvel)
         if self.config.stagger:
             generator = torch.Generator().manual_seed(derive_seed(seed, "stagger"))
-            self.memory["limit"] -= torch.randint(self._episode_steps, (self.slots,), generator=generator)
+            cuts = torch.randint(self._episode_steps, (self.slots,), generator=generator, device="cpu")
+            self.memory["limit"] -= cuts.to(self.device)
         obs, drop = self._observe(self._draw("sensors"), self._everyone[0])
         self.simulator.lower(drop)
         return Step.first(obs)
 
     @torch.no_grad()
+    @on_its_device
     def step(self, action: Tensor) -> Step:
         (judge, restart, observe), memory, simulator = self._compiled, self.memory, self.simulator
-        action = action.to(CPU, torch.float32, memory_format=torch.contiguous_format)
+        action = action.to(self.device, torch.float32, memory_format=torch.contiguous_format)
         # An encoder whose zero is off makes its servo stop short by as much.
         newest = action + (self._actions_center() - self.robot.home - self.parameters.shown["joint_zeros"])
         memory["targets"].copy_(torch.cat([newest[:, None], memory["targets"][:, :-1]], 1))
-        simulator.kick(memory["kick"].numpy())
-        simulator.step_late(memory["targets"].numpy(), memory["latency"].numpy())
+        simulator.kick(memory["kick"])
+        simulator.step(memory["targets"], memory["latency"])
 
         reward, fallen, truncated, done, metrics = judge(action.contiguous())
         noise, yes = self._draw("sensors"), self._everyone[0]
-        final_obs = observe(noise, ~yes)[0] if truncated.any() else None
+        # On a GPU, asking whether any episode was truncated would make the host wait.
+        final_obs = None if truncated.is_cpu and not truncated.any() else observe(noise, ~yes)[0]
         simulator.place(done, *restart(fallen, done, self._draw("restart")))
         obs, drop = observe(noise, yes)
         simulator.lower(drop)
@@ -327,16 +350,17 @@ class LeggedEnv(Env):
     def _randomize(self, draws: Named) -> None:
         self._draws = draws
         self.parameters.draw(self.terms.randomizers, Noise(draws))
-        self.simulator.vary(self.parameters.for_mujoco)
+        self.simulator.engine.vary(self.parameters.for_mujoco)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "physics": self.simulator.state.copy(),
+            "physics": self.simulator.engine.save(),
             "memory": {name: values.clone() for name, values in self.memory.items()},
             "draws": {kind: values.clone() for kind, values in self._draws.items()},
             "streams": {name: stream.state_dict() for name, stream in self._streams.items()},
         }
 
+    @on_its_device
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved, own = ({name: each.shape for name, each in memory.items()} for memory in (state["memory"], self.memory))
         if changed := sorted(name.rpartition("/")[2] for name, _ in saved.items() ^ own.items()):
@@ -344,8 +368,8 @@ class LeggedEnv(Env):
         self._keep(state["memory"])
         for name, stream in self._streams.items():
             stream.load_state_dict(state["streams"][name])
-        self._randomize(state["draws"])
-        self.simulator.state[:] = state["physics"]
+        self._randomize({kind: values.to(self.device) for kind, values in state["draws"].items()})
+        self.simulator.engine.load(state["physics"])
 
     @cached_property
     def _camera(self) -> Any:

@@ -175,6 +175,7 @@ def _recipe(description: str, robot: Robot, settings: Mapping[str, Any], alterna
         # `WalkConfig.kept_in_evaluation`.
         evaluation={
             "physics": "reference",
+            "backend": "mujoco",
             "episode_seconds": 10.0,
             "stagger": False,
             "commands": {"seconds": None, "standing": 0.0},

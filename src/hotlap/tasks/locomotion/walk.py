@@ -74,7 +74,7 @@ class WalkEnv(LeggedEnv):
         }
 
     def _view(self) -> tuple[np.ndarray, ...]:
-        return self.simulator.qpos[0], self.memory["command"][0].numpy()
+        return self.simulator.qpos[0], self.memory["command"][0].numpy(force=True)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(migrate_state(state, self) if "rng" in state else state)

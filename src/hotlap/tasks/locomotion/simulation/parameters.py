@@ -34,8 +34,8 @@ class Parameters(Mapping[str, Tensor]):
         self.changed: dict[str, Tensor] = {}
         self.shown = _Shown(self)
         # The built-in terms read these. A file may keep the base's mass in bodies that are fixed to it.
-        self.in_base = torch.from_numpy(model.body_weldid == walker.base)
-        self.kd_is_passive = torch.from_numpy(walker.servos.kd_is_passive)
+        self.in_base = torch.as_tensor(model.body_weldid == walker.base)
+        self.kd_is_passive = torch.as_tensor(walker.servos.kd_is_passive)
         self.sole_friction, self.sole_frictions = walker.friction, _sole_frictions(walker, model)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -45,7 +45,7 @@ class Parameters(Mapping[str, Tensor]):
             if (nominal := self._field(name)) is None:
                 raise ConfigError(f"MuJoCo's model has no real-valued field '{name}'. {suggest(str(name), self)}")
             self._nominal[name] = nominal
-        return torch.from_numpy(np.repeat(self._nominal[name][None], self._slots, 0))
+        return torch.as_tensor(np.repeat(self._nominal[name][None], self._slots, 0))
 
     def __iter__(self) -> Iterator[str]:
         names = (name for name in (*dir(self._model), *dir(self._model.opt)) if not name.startswith("_"))
@@ -101,4 +101,4 @@ def _sole_frictions(walker: Walker, model: mujoco.MjModel) -> dict[str, Tensor]:
         "pair_friction": pairs[:, None] & (np.arange(5) < 2),
         "o_friction": overrides & (np.arange(5) < 2),
     }
-    return {name: torch.from_numpy(marks) for name, marks in chosen.items() if marks.any()}
+    return {name: torch.as_tensor(marks) for name, marks in chosen.items() if marks.any()}

@@ -70,7 +70,7 @@ class Terms:
         env, function = self._env, term.bound(key, "state", *["noise"] * noisy)
 
         def arguments() -> tuple:
-            return env.state(), *[CountingNoise(env.slots, torch.device("cpu"))] * noisy
+            return env.state(), *[CountingNoise(env.slots, env.device)] * noisy
 
         if term.function.startswith("hotlap.") and not term.model_extra:  # Tests have tried these.
             result = function(*arguments())

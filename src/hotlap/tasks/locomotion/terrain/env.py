@@ -77,7 +77,7 @@ class RoughEnv(ScanningEnv):
         self.ground = ground = Ground(terrain)
         self._shares = torch.tensor([ground.kinds.index(kind) for kind in terrain.kinds])
         footprint = np.linalg.norm(walker.feet.places[:, :2], axis=1).max() + 0.25 * walker.standing_height
-        self._starts = torch.from_numpy(ground.starts(footprint, 0.4 * walker.standing_height)).float().flatten(0, 1)
+        self._starts = torch.as_tensor(ground.starts(footprint, 0.4 * walker.standing_height)).float().flatten(0, 1)
         self._has_curriculum = terrain.curriculum and ground.levels > 1
         return TileSimulator(walker, self.config.physics, self.slots, ground)
 

@@ -32,10 +32,10 @@ class Ground:
 
         # One table has all tiles' heights, each with its first row and column repeated after its last.
         grids = [np.pad(tile.heights, (0, 1), mode="wrap").ravel() for tile in self.tiles]
-        self._table = torch.from_numpy(np.concatenate(grids)).float()
+        self._table = torch.as_tensor(np.concatenate(grids)).float()
         self._firsts = torch.tensor([0, *np.cumsum([len(grid) for grid in grids[:-1]])])
         self._layouts = torch.tensor([[*tile.heights.shape, tile.cell, not tile.stepped] for tile in self.tiles])
-        self._sizes = torch.from_numpy(self.sizes).float().flatten()
+        self._sizes = torch.as_tensor(self.sizes).float().flatten()
 
     def heights(self, points: Tensor, kind: Tensor, level: Tensor) -> Tensor:
         """Return the heights [slots, ...] under points [slots, ..., 2], given each slot's kind and level [slots]."""

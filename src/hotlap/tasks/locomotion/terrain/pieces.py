@@ -5,15 +5,14 @@ each control step, which is exact, and costs the same however large the terrain 
 """
 
 import math
-from collections.abc import Mapping
 
-import mjbatch
 import mujoco
 import numpy as np
 import torch
 from torch import Tensor
 
 from hotlap.errors import ConfigError
+from hotlap.tasks.locomotion.engines.engine import Engine
 from hotlap.tasks.locomotion.robots.robot import FLOOR
 from hotlap.tasks.locomotion.simulation.feet import Feet
 from hotlap.tasks.locomotion.terrain.boxes import cover, window
@@ -30,7 +29,8 @@ class Boxes:
     """The boxes of stairs and blocks."""
 
     def __init__(self, ground: Ground, reach: float) -> None:
-        self._ground, covers, firsts, relief = ground, [], [], 0.0
+        covers: list[np.ndarray] = []
+        firsts, relief = [], 0.0
         for tile, sizes in zip(ground.tiles, ground.sizes, strict=True):
             firsts.append(len(covers))
             if not tile.stepped:
@@ -45,34 +45,37 @@ class Boxes:
                 boxes = cover(window(tile.heights, np.array(cell), radius))
                 covers.append((boxes - [radius, radius, 0, 0, 0]) * ([tile.cell] * 4 + [1]))
                 relief = max(relief, sizes[-1] * np.ptp(boxes[:, 4]))
-        self._firsts, self._half_depth = np.array(firsts), (relief + THICKNESS) / 2
-        self._cells = np.array([[tile.cell] for tile in ground.tiles])
-        self._counts = np.array([tile.heights.shape if tile.stepped else (1, 1) for tile in ground.tiles])
+        self._firsts, self._half_depth = torch.tensor(firsts), float(relief + THICKNESS) / 2
+        self._cells = torch.tensor([[tile.cell] for tile in ground.tiles], dtype=torch.float64)
+        self._counts = torch.tensor([tile.heights.shape if tile.stepped else (1, 1) for tile in ground.tiles])
+        self._factors = torch.as_tensor(ground.sizes)
         # These are the boxes [cells, boxes, 5] around each cell of each tile, measured from that cell's corner.
-        self._table = np.tile([0, 0, 0.01, 0.01, np.nan], (len(covers), max(map(len, covers)), 1))
-        for row, boxes in zip(self._table, covers, strict=True):
+        table = np.tile([0, 0, 0.01, 0.01, np.nan], (len(covers), max(map(len, covers)), 1))
+        for row, boxes in zip(table, covers, strict=True):
             row[: len(boxes)] = boxes
+        self._table, self._largest = torch.as_tensor(table), table[..., 2:4].max((0, 1), initial=0)
         self._names = [f"hotlap box {index}" for index in range(self._table.shape[1])]
 
     def add_to(self, spec: mujoco.MjSpec) -> list[mujoco.MjsGeom]:
         # MuJoCo's tree of bounds is the same for all robots, so it is built for the largest box.
-        size = (*self._table[..., 2:4].max((0, 1), initial=0), self._half_depth)
+        size = (*self._largest, self._half_depth)
         return [_add_piece(spec, name, type=mujoco.mjtGeom.mjGEOM_BOX, size=size) for name in self._names]
 
-    def bind(self, batch: mjbatch.Batch) -> None:
-        geoms, mocaps = _ids(batch.model, self._names)
-        self._positions = batch.bind("mocap_pos")[:, mocaps]
-        self._sizes, self._bounds = batch.expand("geom_size")[:, geoms, :2], batch.expand("geom_aabb")[:, geoms, 3:5]
+    def bind(self, engine: Engine) -> None:
+        geoms, mocaps = _ids(engine.model, self._names)
+        self._positions, self._sizes = engine.data("mocap_pos")[:, mocaps], engine.field("geom_size")[:, geoms, :2]
+        self._bounds = engine.field("geom_aabb").flatten(2)[:, geoms, 3:5]
 
-    def move(self, slots: np.ndarray | slice, bases: np.ndarray, kind: np.ndarray, level: np.ndarray) -> None:
-        """Put the boxes of these slots around their robots' bases [slots, 2]."""
-        cells, counts = np.floor(bases / self._cells[kind]), self._counts[kind]
-        row, column = (cells.astype(int) % counts).T
-        boxes = self._table[self._firsts[kind] + row * counts[:, 1] + column]
-        self._positions[slots, :, :2] = boxes[..., :2] + (cells * self._cells[kind])[:, None]
-        middles = boxes[..., 4] * self._ground.sizes[kind, level, None] - self._half_depth
-        self._positions[slots, :, 2] = np.fmax(middles, PARKED)  # An unused box's top is not a number.
-        self._sizes[slots] = self._bounds[slots] = boxes[..., 2:4]
+    def move(self, bases: Tensor, kind: Tensor, level: Tensor) -> None:
+        """Put the boxes around the robots' bases [slots, 2]."""
+        cell, counts = self._cells[kind], self._counts[kind]
+        cells = (bases / cell).floor()
+        row, column = (cells.long() % counts).unbind(1)
+        boxes = self._table.index_select(0, self._firsts[kind] + row * counts[:, 1] + column)
+        self._positions[..., :2] = boxes[..., :2] + (cells * cell)[:, None]
+        middles = boxes[..., 4] * self._factors[kind, level][:, None] - self._half_depth
+        self._positions[..., 2] = middles.nan_to_num(PARKED)  # An unused box's top is not a number.
+        self._sizes[:] = self._bounds[:] = boxes[..., 2:4]
 
 
 class Field:
@@ -86,7 +89,7 @@ class Field:
             if not tile.stepped:
                 margin = math.ceil(reach / tile.cell)
                 self._grids[kind] = np.pad(tile.heights, (margin, margin + 1), mode="wrap")
-        self._periods = np.array([np.multiply(tile.heights.shape, tile.cell) for tile in ground.tiles])
+        self._periods = torch.as_tensor(np.array([np.multiply(tile.heights.shape, tile.cell) for tile in ground.tiles]))
         # These are the field's lowest height and its number among MuJoCo's, each [kinds, levels].
         self._bottoms, self._assets = np.full(ground.sizes.shape, PARKED), np.zeros(ground.sizes.shape, int)
 
@@ -112,15 +115,16 @@ class Field:
                 column[assets] = column[assets[0]]
             self._assets[kind], self._bottoms[kind] = assets, grid.min() * self._ground.sizes[kind]
 
-    def bind(self, batch: mjbatch.Batch) -> None:
-        geom, mocap = _ids(batch.model, [self.NAME])
-        self._positions, self._chosen = batch.bind("mocap_pos")[:, mocap.start], batch.expand("geom_dataid")[:, geom]
+    def bind(self, engine: Engine) -> None:
+        geom, mocap = _ids(engine.model, [self.NAME])
+        self._positions, self._chosen = engine.data("mocap_pos")[:, mocap.start], engine.field("geom_dataid")[:, geom]
+        self._choices = torch.as_tensor(np.stack([self._bottoms, self._assets], -1))
 
-    def move(self, slots: np.ndarray | slice, bases: np.ndarray, kind: np.ndarray, level: np.ndarray) -> None:
-        """Put the field of these slots on the repeat of the tile that their robots' bases [slots, 2] are over."""
+    def move(self, bases: Tensor, kind: Tensor, level: Tensor) -> None:
+        """Put each field on the repeat of its tile that the robot's base [slots, 2] is over."""
         periods = self._periods[kind]
-        self._positions[slots, :2] = (np.floor(bases / periods) + 0.5) * periods
-        self._positions[slots, 2], self._chosen[slots, 0] = self._bottoms[kind, level], self._assets[kind, level]
+        self._positions[:, :2] = ((bases / periods).floor() + 0.5) * periods
+        self._positions[:, 2], self._chosen[:, 0] = self._choices[kind, level].unbind(1)
 
 
 class Backstops:
@@ -133,8 +137,8 @@ class Backstops:
     def __init__(self, ground: Ground, feet: Feet) -> None:
         self._ground, self._feet = ground, feet
         self._names = [f"hotlap backstop {index}" for index in range(len(feet.bodies))]
-        self._depth = max(0.8 * feet.radii.max(), SHALLOWEST_BACKSTOP)
-        self._stepped = np.array([tile.stepped for tile in ground.tiles])
+        self._depth = max(0.8 * float(feet.radii.max()), SHALLOWEST_BACKSTOP)
+        self._stepped = torch.tensor([tile.stepped for tile in ground.tiles])
 
     def add_to(self, spec: mujoco.MjSpec, whole: mujoco.MjSpec) -> None:
         """Add the planes to `spec`, which is a copy of the robot's description `whole`."""
@@ -151,16 +155,13 @@ class Backstops:
                     geoms[sole].name = geoms[sole].name or f"hotlap sole {sole}"
                     spec.add_pair(defaults, geomname1=geoms[sole].name, geomname2=name, condim=1, **hard)
 
-    def bind(self, batch: mjbatch.Batch) -> None:
-        self._heights = batch.bind("mocap_pos")[:, _ids(batch.model, self._names)[1], 2]
+    def bind(self, engine: Engine) -> None:
+        self._heights = engine.data("mocap_pos")[:, _ids(engine.model, self._names)[1], 2]
 
-    def move(self, slots: np.ndarray | slice, readings: Mapping[str, Tensor], kind: Tensor, level: Tensor) -> None:
-        """Put the planes of these slots beneath their feet. They are part of MuJoCo's state, and so of checkpoints."""
-        positions, axes = (readings[name].numpy()[:, self._feet.bodies][slots] for name in ("xpos", "xmat"))
-        offsets = self._feet.centers @ axes.reshape(*axes.shape[:2], 3, 3).swapaxes(2, 3)
-        points = torch.from_numpy((positions[:, :, None] + offsets)[..., :2]).float()
-        heights = self._ground.heights(points, kind[slots], level[slots]).amin(-1).numpy()
-        self._heights[slots] = np.where(self._stepped[kind.numpy()[slots], None], PARKED, heights - self._depth)
+    def move(self, balls: Tensor, kind: Tensor, level: Tensor) -> None:
+        """Put the planes beneath the soles' balls [slots, feet, balls, 3]. Checkpoints keep them in MuJoCo's state."""
+        heights = self._ground.heights(balls[..., :2].float(), kind, level).amin(-1)
+        self._heights[:] = torch.where(self._stepped[kind][:, None], PARKED, heights - self._depth)
 
 
 def add_field(spec: mujoco.MjSpec, name: str, size: np.ndarray | list[float], shape: tuple[int, ...]) -> None:

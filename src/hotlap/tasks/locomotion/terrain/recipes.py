@@ -45,7 +45,7 @@ TEACHER = {
     },
     "model": {"hidden": (128, 128), "initial_std": 0.5},
 }
-STUDENT = {"steps": 1_500_000, "num_envs": 512, "model": {"hidden": (256, 128)}}
+STUDENT = {"steps": 1_500_000, "num_envs": 512, "model": {"hidden": (256, 128), "initial_std": 0.1}}
 EVERYTHING = ("state", "privileged", "scan")
 
 

@@ -18,7 +18,7 @@ from hotlap.tasks.locomotion.simulation.scenery import (
     starting_height,
     surroundings,
 )
-from hotlap.tasks.locomotion.simulation.simulator import EVERY_SLOT, Simulator
+from hotlap.tasks.locomotion.simulation.simulator import Simulator
 from hotlap.tasks.locomotion.simulation.walker import Walker
 from hotlap.tasks.locomotion.terrain.config import about_the_scene
 from hotlap.tasks.locomotion.terrain.contacts import collide_with
@@ -55,7 +55,7 @@ class TileSimulator(Simulator):
         self._backstops = Backstops(ground, walker.feet) if Field in needed else None
         super().__init__(walker, physics, slots)
         for pieces in filter(None, [*self._pieces, self._backstops]):
-            pieces.bind(self._batch)
+            pieces.bind(self.engine)
 
     def _compile(self, walker: Walker, physics: str) -> mujoco.MjModel:
         spec = walker.physics_spec(physics)
@@ -70,14 +70,14 @@ class TileSimulator(Simulator):
                 pieces.fill(model)
         return model
 
-    def _before_physics(self, slots: np.ndarray | slice) -> None:
+    def _before_physics(self) -> None:
         for pieces in self._pieces:
-            pieces.move(slots, self.qpos[slots, :2], self.kind.numpy()[slots], self.level.numpy()[slots])
+            pieces.move(self._qpos[:, :2], self.kind, self.level)
 
-    def read(self, slots: np.ndarray | slice = EVERY_SLOT) -> None:
-        super().read(slots)
+    def _after_physics(self, chosen: Tensor) -> None:
+        super()._after_physics(chosen)
         if self._backstops:
-            self._backstops.move(slots, self.readings, self.kind, self.level)
+            self._backstops.move(self._sole_balls(), self.kind, self.level)
 
     def ground_heights(self, points: Tensor) -> Tensor:
         return self.ground.heights(points, self.kind, self.level)
@@ -121,24 +121,21 @@ class ScenerySimulator(Simulator):
             "Use state.foot_heights, state.height or, with env.scan.enabled=true, state.scanned_heights."
         )
 
-    def read(self, slots: np.ndarray | slice = EVERY_SLOT) -> None:
-        super().read(slots)
+    def _after_physics(self, chosen: Tensor) -> None:
+        super()._after_physics(chosen)
         if "scanned_heights" in self.readings:
-            self.readings["scanned_heights"].numpy()[slots] = self._scan(np.arange(self.slots)[slots])
+            self._replace("scanned_heights", chosen, self._scan(chosen))
 
-    def _scan(self, slots: np.ndarray) -> np.ndarray:
+    def _scan(self, chosen: Tensor) -> Tensor:
         """Return the height [slots, points] of what lies below the base's level, or of the top of what is solid there.
 
         So a wall is seen, and a ceiling is not.
         """
-        origins = np.empty((*self.readings["scanned_heights"].shape, 3))
-        origins[..., :2], origins[..., 2] = scan_points(self._config.scan, self.readings["qpos"]), self.qpos[:, 2:3]
-        (up, down), normals = np.zeros((2, *origins.shape[:2])), np.zeros_like(origins)
-        directions = np.tile(DOWN, (*up.shape, 1))
-        self._batch.rays(origins, directions, down, geomgroup=GROUND_GROUP, ids=slots)
-        self._batch.rays(origins, -directions, up, normal=normals, geomgroup=GROUND_GROUP, ids=slots)
+        points, level = scan_points(self._config.scan, self.readings["qpos"]), self._qpos[:, 2:3]
+        origins = torch.cat([points, level[..., None].expand(-1, points.shape[1], 1)], 2)
+        (down, _), (up, upright) = (self.engine.rays(origins, upward, chosen) for upward in (False, True))
         # A ray that goes up and meets a surface that faces up has started inside a solid.
-        return (origins[..., 2] + np.where(normals[..., 2] > 0, up, -down))[slots]
+        return level + torch.where(upright > 0, up, -down)
 
 
 def _top_of_solid(model: mujoco.MjModel, data: mujoco.MjData) -> float:

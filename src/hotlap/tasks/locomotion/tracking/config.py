@@ -30,7 +30,7 @@ class TrackRewards(Rewards):
     """The squared error in the base's angular velocity."""
     slip: Real = -0.2
     """The squared speed of the feet that are on the floor."""
-    action_rate: Real = -0.02
+    action_rate: Real = -0.04
     """The squared change of the action since the last step."""
 
 

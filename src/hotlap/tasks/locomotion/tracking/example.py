@@ -4,6 +4,7 @@ The G1 walks six steps, squats with its arms forward, turns left in four steps, 
 """
 
 from os import PathLike
+from pathlib import Path
 
 import mujoco
 import numpy as np
@@ -137,5 +138,5 @@ def write_example_clip(path: str | PathLike[str]) -> None:
     Raises:
         FileExistsError: There is a file at `path` already.
     """
-    with open(path, "x", encoding="utf-8") as file:
+    with Path(path).open("x", encoding="utf-8") as file:
         np.savetxt(file, example_frames(), fmt="%.6f", delimiter=",")

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hotlap.config.overrides import merge
 from hotlap.config.recipes import ClosingScores, Recipe
 from hotlap.errors import require_extra
 from hotlap.settings import validate
+from hotlap.tasks.locomotion.recipes import FASTSAC, G1_TASK, HUMANOID
 from hotlap.tasks.locomotion.robots.g1 import G1
-from hotlap.tasks.locomotion.recipes import FASTSAC
 from hotlap.tasks.locomotion.robots.robot import Link
 from hotlap.tasks.locomotion.tracking.config import TrackConfig
 
@@ -27,6 +28,7 @@ def _with_reach(link: Link) -> Link:
 
 
 ROBOT = replace(G1, links=tuple(map(_with_reach, G1.links)))
+TASK = {"episode_seconds": 5.0, "action_scale": 0.5, "history": 1, "randomize": G1_TASK["randomize"]}
 
 
 def make_track_env(config: TrackConfig, slots: int) -> "TrackEnv":
@@ -46,42 +48,15 @@ def reference_table(**env: Any) -> dict[str, np.ndarray]:
 
 
 G1_TRACK = Recipe(
-    description="A Unitree G1 follows the motion clip that env.motion names (PPO; needs the robots extra)",
+    description="A Unitree G1 follows the motion clip that env.motion names (FastSAC; needs the robots extra)",
     make_env=make_track_env,
     env_config=TrackConfig,
-    settings={
-        "steps": 4_000_000,
-        "num_envs": 512,
-        "env": {
-            "episode_seconds": 5.0,
-            "action_scale": 0.5,
-            "history": 1,
-            "randomize": {"base_mass": (0.8, 1.4), "kp": (0.9, 1.1), "kd": (0.8, 1.2), "push_speed": 0.3},
-        },
-        "algo": {
-            "horizon": 16,
-            "epochs": 4,
-            "minibatches": 8,
-            "gamma": 0.97,
-            "gae_lambda": 0.9,
-            "lr": 1.5e-3,
-            "schedule": "linear",
-            "normalize_advantage": True,
-        },
-        "model": {
-            "hidden": (128, 128),
-            "critic_hidden": None,
-            "activation": "elu",
-            "layer_norm": False,
-            "actor_groups": ("actor",),
-            "critic_groups": ("state", "privileged"),
-            "initial_std": 0.35,
-        },
-    },
-    alternatives={"fastsac": FASTSAC},
+    settings=merge(FASTSAC, {"steps": 800_000, "algo": {"gamma": 0.97}, "env": TASK}),
+    alternatives={"ppo": merge(HUMANOID["ppo"], {"steps": 20_000_000, "algo": {"lr": 1e-3}})},
     # The published robot follows the whole clip, however long.
     evaluation={
         "physics": "reference",
+        "backend": "mujoco",
         "starts": "beginning",
         "episode_seconds": 1e6,
         "stagger": False,

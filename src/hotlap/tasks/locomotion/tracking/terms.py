@@ -49,7 +49,16 @@ def spin(state: TrackState) -> Tensor:
 
 REWARDS = rewards.TERMS | {
     term.__name__: term
-    for term in (track_joints, track_bodies, track_feet, track_orientation, track_velocity, track_position, track_balance, spin)
+    for term in (
+        track_joints,
+        track_bodies,
+        track_feet,
+        track_orientation,
+        track_velocity,
+        track_position,
+        track_balance,
+        spin,
+    )
 }
 
 
@@ -111,7 +120,14 @@ OBSERVATIONS = {
     **FROM_THE_CLIP,
     **{
         term.__name__: Observation(function=term, group="privileged")
-        for term in (position_error, velocity_error, balance_errors, foot_errors, observations.contacts, observations.variation)
+        for term in (
+            position_error,
+            velocity_error,
+            balance_errors,
+            foot_errors,
+            observations.contacts,
+            observations.variation,
+        )
     },
 }
 

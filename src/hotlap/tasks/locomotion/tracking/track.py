@@ -62,7 +62,7 @@ class TrackEnv(LeggedEnv):
             )
         ids = np.flatnonzero(model.body_rootid == walker.base)
         shares = model.body_mass[ids] / model.body_mass[ids].sum()
-        self._bodies = Bodies(torch.from_numpy(ids), _floats(shares), _floats(model.body_ipos[ids]))
+        self._bodies = Bodies(torch.as_tensor(ids), _floats(shares), _floats(model.body_ipos[ids]))
         self._qpos, self._qvel = _floats(clip.qpos), _floats(clip.qvel)
         self.clip, self._steps = _as_reference(clip, walker, self._bodies.ids), len(clip.qpos)
         return simulator
@@ -103,7 +103,7 @@ class TrackEnv(LeggedEnv):
         }
 
     def step(self, action: Tensor) -> Step:
-        return super().step(action.cpu() + self.robot.home)
+        return super().step(action.to(self.device) + self.robot.home)
 
     def _actions_center(self) -> Tensor:
         return self.clip.joint_targets[self.memory["frame"]]
@@ -144,7 +144,7 @@ class TrackEnv(LeggedEnv):
         state = self.state({"frame": torch.arange(self._steps)})
         table = {name: getattr(terms, name)(state) for name in terms.FROM_THE_CLIP}
         table |= {"joint_angles": self.clip.joint_angles, "quaternion": self.clip.quaternion}
-        return {name: values.numpy().copy() for name, values in table.items()}
+        return {name: values.numpy(force=True).copy() for name, values in table.items()}
 
     def _spec(self) -> Spec:
         spec, widths = super()._spec(), np.ptp(self.walker.limits, axis=1)
@@ -174,7 +174,7 @@ class TrackEnv(LeggedEnv):
     def _view(self) -> tuple[np.ndarray, ...]:
         ghost = self._qpos[self.memory["frame"][0]].clone()
         ghost[:2] += self.memory["forgiven"][0]
-        return self.simulator.qpos[0], ghost.numpy()
+        return self.simulator.qpos[0], ghost.numpy(force=True)
 
 
 def _as_reference(clip: Clip, walker: Walker, tracked: Tensor) -> Reference:

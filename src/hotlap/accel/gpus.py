@@ -1,0 +1,34 @@
+"""Which GPU a process uses, and PyTorch's global switches for it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+def visible_gpus() -> list[str]:
+    """Return the names of this process's GPUs in PyTorch's order. They are numbers, or UUIDs such as `GPU-8f2c`."""
+    given = os.environ.get(VISIBLE)
+    return [name.strip() for name in given.split(",")] if given else list(map(str, range(torch.cuda.device_count())))
+
+
+def own_gpu_first() -> dict[str, str]:
+    """Return the variables with which a child process takes this one's GPU by default, and still sees the others."""
+    gpus, own = visible_gpus(), torch.cuda.current_device()
+    return {VISIBLE: ",".join(gpus[own:] + gpus[:own])}
+
+
+@contextmanager
+def gpu_switches(precision: str) -> Iterator[None]:
+    """Let matrix products use TF32 or not, and have cuDNN choose its kernels by shape and never by timing them."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic
+    matmul.allow_tf32, cudnn.allow_tf32 = precision == "tf32", precision != "fp32"
+    cudnn.benchmark, cudnn.deterministic = False, True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic = before
