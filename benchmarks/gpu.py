@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import statistics
 import subprocess
@@ -38,7 +39,7 @@ PPO_SETUPS = {
 }
 TITLES = {
     "g1": "`g1-walk-gpu` on Warp, FastSAC",
-    "pendulum": "`batched:Pendulum-v1`, PPO",
+    "pendulum": "`batched:Pendulum-v1`, PPO (rsl_rl steps it eagerly)",
     "go1": "The Go1 on Warp, PPO",
     **{name: f"The {name} shape, PPO" for name in SHAPES},
 }
@@ -131,10 +132,11 @@ def main(arguments: argparse.Namespace) -> bool:
     tests = Path(__file__).parents[1] / "tests"
     workers = str(min(8, os.cpu_count()))
     tested, printed = run_until(
-        started + TESTS_END * seconds, "-m", "pytest", tests, "--all", "-m", "gpu", "-qn", workers
+        started + TESTS_END * seconds, "-m", "pytest", tests, "--all", "-m", "gpu", "-vn", workers
     )
     print(printed)
-    verdict = "out of time" if tested is None else printed.strip().splitlines()[-1]
+    passed, failed = (len(re.findall(rf"^\[gw\d+\].* ({word}) ", printed, re.M)) for word in ("PASSED", "FAILED|ERROR"))
+    verdict = f"{passed} passed and {failed} failed" + ", and the rest ran out of time" * (tested is None)
 
     jobs = [(name, whose) for name in arguments.setups for whose in ("own", "fp32", "bf16")[: 1 if name == "g1" else 3]]
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # Nothing is timed yet, so everything can be built at once.
@@ -154,7 +156,7 @@ def main(arguments: argparse.Namespace) -> bool:
         for name, result in results.items():
             print_row(TITLES[name], *cells(*result))
     print(arguments.out.read_text(encoding="utf-8"), f"Written to {arguments.out}", sep="\n")
-    return not any([tested, *(status for status, _ in results.values())])
+    return not any([tested, failed, *(status for status, _ in results.values())])
 
 
 if __name__ == "__main__":

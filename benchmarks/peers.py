@@ -93,7 +93,7 @@ def free_tensor_env(shape: Shape, device: str):
 
 
 def as_vec_env(env, device: str, compile_mode: str):
-    """One of hotlap's simulators as an rsl_rl environment. Its parts are compiled as they are for hotlap."""
+    """One of hotlap's simulators as an rsl_rl environment. A robot's terms are compiled as they are for hotlap."""
     from rsl_rl.env import VecEnv
     from tensordict import TensorDict
 

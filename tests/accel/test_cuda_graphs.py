@@ -228,7 +228,10 @@ def test_a_recurrent_layer_stays_one_loop(kind, device, monkeypatch):
 
     short, long = (len(trace(step, arguments(steps), {})[0].graph.nodes) for steps in (4, 128))
     assert short == long < 100
-    assert_close(Compiler("reduce-overhead")(step)(*arguments(6)), step(*arguments(6)), rtol=1e-4, atol=1e-5)
+    compiled = Compiler("reduce-overhead")(step)
+    for stance in ("default", "fail_on_recompile", "fail_on_recompile"):  # Nothing may compile during a capture.
+        with torch.compiler.set_stance(stance):
+            assert_close(compiled(*arguments(6)), step(*arguments(6)), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ SCENE = '<mujoco><worldbody><geom type="box" size="1 1 0.05" pos="0.93 0 0.05"/>
 CASES = {
     "flat": ("go1-walk", {}),
     "reference": ("go1-walk", {"physics": "reference"}),
+    "wind": ("go1-walk", {"randomize.wind": {"function": "test_warp:blow"}}),
     "stairs": ("go1-rough", {"terrain.kind": "stairs,blocks"}),
     "hills": ("go1-rough", {"terrain.kind": "slopes,noise"}),
     "scene": ("go1-walk", {"terrain.scene": "scene.xml", "scan.enabled": True}),
@@ -117,7 +118,17 @@ def tune_the_solver(model, noise):
     return {"noslip_tolerance": model["noslip_tolerance"] + 1}
 
 
+def raise_everything(model, noise):
+    return {"geom_pos": model["geom_pos"] + 0.1}
+
+
+def blow(model, noise):
+    return {"density": model["density"] + 1.2, "wind": model["wind"] + noise.uniform(3, high=30)}
+
+
 def test_what_warp_lacks_is_refused_by_name(no_kernels):
+    with pytest.raises(ConfigError, match="can't vary geom_pos of what is fixed to the world"):
+        made("flat", randomize={"floor": {"function": "test_warp:raise_everything"}}).reset(0)
     with pytest.raises(ConfigError, match="can't give each robot its own noslip_tolerance"):
         made("flat", randomize={"solver": {"function": "test_warp:tune_the_solver"}}).reset(0)
     robot = (Path(__file__).parents[2] / "examples/heavy_quadruped.xml").read_text()
@@ -189,8 +200,13 @@ def test_a_run_on_warp_resumes_exactly_and_is_scored_on_mujoco(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_go1_that_learns_on_a_gpu_walks_on_mujoco():
-    run = hotlap.train("go1-walk", env={"backend": "warp"}, device="cuda", quiet=True).folder
-    for backend in ("mujoco", "warp"):
-        scores = hotlap.evaluate(run, episodes=32, env={"backend": backend, "physics": "fast"})
-        assert scores["velocity_error"] < 0.2 and scores["fall_rate"] < 0.1
+def test_on_a_gpu_the_robots_move_as_in_mujoco():
+    envs = [made("flat", backend, randomize={"enabled": False}, latency=0.01) for backend in ("mujoco", "warp")]
+    for env in envs:
+        env.reset(0)
+    envs[1].load_state_dict(envs[0].state_dict())
+    for step in range(6):  # The first runs Warp's kernels, and the rest replay their graph.
+        for env in envs:
+            env.step(wiggle(env, step))
+        assert_allclose(envs[1].simulator.qpos, envs[0].simulator.qpos, atol=0.02)
+    assert envs[1].device.type == "cuda"

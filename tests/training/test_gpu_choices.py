@@ -17,6 +17,8 @@ from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.gpus import gpu_switches
 from hotlap.distributed.cluster import Cluster
 from hotlap.errors import ConfigError, RunError
+from hotlap.experiments.jobs import Built
+from hotlap.experiments.scheduling import Scheduler
 from hotlap.training import assembly, launching, resolving, sources
 
 LARGE = {"model.hidden": (512, 512), "num_envs": 16, "algo.horizon": 512, "algo.minibatches": 1}
@@ -56,6 +58,7 @@ def resolved(target, **settings):
         ("gym:CartPole-v1", {"device": "cuda"}, ("cuda", "tf32")),
         ("gym:CartPole-v1", {"device": "cuda", "precision": "fp32"}, ("cuda", "fp32")),
         ("gym:CartPole-v1", {"compile": "reduce-overhead"}, ("cuda", "tf32")),
+        ("gym:CartPole-v1", LARGE | {"compile": "kernels"}, ("cpu", "fp32")),
         ("gym:CartPole-v1", LARGE, ("cuda", "bf16")),
         ("batched:CartPole-v1", {}, ("cuda", "tf32")),
         ("go1-walk", {"num_envs": 8}, ("cpu", "fp32")),
@@ -76,8 +79,23 @@ def test_tf32_is_for_a_gpu_and_only_while_its_run_lasts():
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     for precision in ("tf32", "fp32"):
         with gpu_switches(precision):
-            assert matmul.allow_tf32 == cudnn.allow_tf32 == (precision == "tf32") and cudnn.deterministic
-        assert (matmul.allow_tf32, cudnn.allow_tf32, cudnn.deterministic) == (False, True, False)
+            assert matmul.allow_tf32 == (precision == "tf32") and cudnn.deterministic
+        assert (torch.get_float32_matmul_precision(), cudnn.deterministic) == ("highest", False)
+
+
+def test_a_programs_own_use_of_the_newer_switch_is_kept():
+    with gpu_switches("fp32"):  # This outer one tidies up after the test.
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        with gpu_switches("bf16"):
+            assert torch.get_float32_matmul_precision() == "highest"
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize(("on_gpu", "room"), [(True, False), (False, True)])
+def test_seeds_wait_for_a_gpu_only_if_they_train_on_one(on_gpu, room):
+    scheduler = Scheduler(SimpleNamespace(size=8, running=[1, 2]), None, 1e12, False, gpu_jobs=2)
+    scheduler._note(Built(1e9, on_gpu))
+    assert scheduler._has_room() == room
 
 
 def test_inductor_times_no_kernel_unless_it_is_asked_to(monkeypatch):

@@ -176,7 +176,7 @@ class _CompiledStep:
         started, compiler = time.perf_counter(), self._compiler
         compiler.announce("compiling")
         try:
-            with _garbage_kept(), self._constants.recorded(compiler.watched):
+            with garbage_kept(), self._constants.recorded(compiler.watched):
                 yield
             compiler.graphs += self._code is not None
         except ConfigError:
@@ -267,7 +267,7 @@ def _is_strict() -> bool:
 
 
 @contextmanager
-def _garbage_kept() -> Iterator[None]:
+def garbage_kept() -> Iterator[None]:
     """Pause the garbage collector, which would search the compiler's millions of small objects again and again."""
     enabled = gc.isenabled()
     gc.disable()

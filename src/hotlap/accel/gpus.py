@@ -24,11 +24,14 @@ def own_gpu_first() -> dict[str, str]:
 @contextmanager
 def gpu_switches(precision: str) -> Iterator[None]:
     """Let matrix products use TF32 or not, and have cuDNN choose its kernels by shape and never by timing them."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic
-    matmul.allow_tf32, cudnn.allow_tf32 = precision == "tf32", precision != "fp32"
+    on_gpu, on_cpu, cudnn = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.cudnn
+    before = on_gpu.fp32_precision, on_cpu.fp32_precision, cudnn.benchmark, cudnn.deterministic
+    # PyTorch has an older and a newer switch, and raises if they differ. This sets both, and only the newer is read.
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
     cudnn.benchmark, cudnn.deterministic = False, True
     try:
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic = before
+        older = "medium" if before[1] == "bf16" else "high" if before[0] == "tf32" else "highest"
+        torch.set_float32_matmul_precision(older)
+        on_gpu.fp32_precision, on_cpu.fp32_precision, cudnn.benchmark, cudnn.deterministic = before

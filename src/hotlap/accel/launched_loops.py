@@ -39,7 +39,9 @@ def _loop(name: str, carry: Tensor, rows: list[Tensor], weight: Tensor) -> list[
     carry, weight, rows = carry.contiguous(), weight.contiguous(), [row.contiguous() for row in rows]
     if name not in _compiled:
         _compiled[name] = inductor.torch_compile(_bodies[name], [carry, *(row[0] for row in rows), weight], "default")
-    return list(stepped(lambda *given: _compiled[name](list(given)), carry, rows, weight))
+    # A graph's first call runs under other dispatch keys, for which the body would be compiled again, in mid-capture.
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return list(stepped(lambda *given: _compiled[name](list(given)), carry, rows, weight))
 
 
 @_loop.register_fake

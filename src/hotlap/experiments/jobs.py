@@ -40,6 +40,7 @@ class Built(NamedTuple):
     """A stage is about to train. The run then takes about this many bytes of memory."""
 
     memory: float
+    on_gpu: bool
 
 
 class Advanced(NamedTuple):
@@ -159,7 +160,7 @@ class _RelayedDisplay(Display):
     def announce(self, config: RunConfig, policy: Policy, folder: Path) -> None:
         self._in_last_stage = folder == self._folder
         planned = Budget.of(config, config.device, SINGLE_LEARNER).require(policy.spec, int(config.num_envs))
-        self._send(Built(planned + config.learners * resident_bytes()))
+        self._send(Built(planned + config.learners * resident_bytes(), config.device == "cuda"))
 
     def update(self, metrics: Metrics, last: bool) -> None:
         evaluation = metrics.get("eval_return_mean") if self._in_last_stage else None

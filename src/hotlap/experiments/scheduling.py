@@ -35,9 +35,15 @@ Jobs = Annotated[Count, Field(le=1024)] | Literal["auto"]
 
 
 class Scheduler:
-    """Keeps a pool busy with runs. It starts no more at once than `memory` holds, in bytes."""
+    """Keeps a pool busy with runs. It starts no more at once than `memory` holds, in bytes.
 
-    def __init__(self, pool: JobPool[Any], display: Display, memory: float, remote: bool) -> None:
+    Once a run has taken a GPU, it also starts no more than `gpu_jobs`.
+    """
+
+    def __init__(
+        self, pool: JobPool[Any], display: Display, memory: float, remote: bool, gpu_jobs: float = math.inf
+    ) -> None:
+        self._gpu_jobs, self._most_jobs = gpu_jobs, float(pool.size)
         self._pool, self._display, self._memory, self._remote = pool, display, memory, remote
         self._run_bytes: float | None = None  # This is the most that any run has needed.
         self._warnings: set[str] = set()
@@ -82,7 +88,7 @@ class Scheduler:
                     pool.stop(job)
                 for job, message in pool.poll():
                     if isinstance(message, Built):
-                        self._run_bytes = max(self._run_bytes or 0, message.memory)
+                        self._note(message)
                     elif isinstance(message, Piece):
                         receive(job.folder, message)
                     elif isinstance(message, Warned):
@@ -98,12 +104,17 @@ class Scheduler:
         if signals.is_requested():
             signals.stop()
 
+    def _note(self, built: Built) -> None:
+        self._run_bytes = max(self._run_bytes or 0, built.memory)
+        if built.on_gpu:
+            self._most_jobs = min(self._most_jobs, self._gpu_jobs)
+
     def _has_room(self) -> bool:
         """The first run starts alone, so that a mistake is found once, and its memory is known before more start."""
         running = len(self._pool.running)
         if self._run_bytes is None or not running:
             return not running
-        return running < self._pool.size and (running + 1) * self._run_bytes <= self._memory
+        return running < self._most_jobs and (running + 1) * self._run_bytes <= self._memory
 
     def _warn(self, job: RunJob, message: str) -> None:
         if message not in self._warnings:  # Most are the same for every run.
@@ -124,7 +135,7 @@ def scheduling(
     if config.cluster in (None, "local"):
         cores += config.workers * (1 if config.worker_cores == "auto" else config.worker_cores)
     with ExitStack() as stack:
-        memory, variables = math.inf, list[dict[str, str]]()
+        memory, gpu_jobs, variables = math.inf, math.inf, list[dict[str, str]]()
         if cluster is not None and not cluster.private:
             gpus = config.learners * (config.device == "cuda")
             size = min(runs, max(1, cluster.capacity(cores, gpus)) if jobs == "auto" else jobs)
@@ -133,7 +144,10 @@ def scheduling(
             variables = _gpu_shares(config)
             if jobs == "auto":
                 memory = MEMORY_SHARE * hardware.memory_bytes("cpu")
-                jobs = max(1, int(min(usable_cores() // cores, memory / PROCESS_BYTES, len(variables) or math.inf)))
+                gpu_jobs = len(variables) or math.inf
+                # With `device=auto`, only the first run shows whether they take a GPU.
+                most = gpu_jobs if config.device == "cuda" else math.inf
+                jobs = max(1, int(min(usable_cores() // cores, memory / PROCESS_BYTES, most)))
             size = min(runs, jobs)
             cores = max(1, usable_cores() // size)
             if cluster is None:
@@ -142,7 +156,7 @@ def scheduling(
                 workers = cluster.start_workers(_names(size), cores, 0, 0, HOST_SECONDS, config.max_restarts)
         stack.callback(workers.close, 0)
         own = [variables[number % len(variables)] if variables else {} for number in range(size)]
-        yield Scheduler(JobPool(workers, own, [RunJob.__module__]), display, memory, cluster is not None)
+        yield Scheduler(JobPool(workers, own, [RunJob.__module__]), display, memory, cluster is not None, gpu_jobs)
 
 
 def _gpu_shares(config: RunConfig) -> list[dict[str, str]]:

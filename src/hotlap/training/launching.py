@@ -44,7 +44,7 @@ class Learners:
         start = None if resuming else initial_policy(config, self.modules, previous)
         teacher = previous if config.teacher == PREVIOUS and not config.imitate else None
         # A lone learner's `auto` also depends on its simulator and its network, which are still to be made.
-        device = config.device if self._group.world_size == 1 else choose_device(config.device)
+        device = config.device if self._group.world_size == 1 and _device(config) == "cuda" else _device(config)
         decided = {"learners": self._group.world_size, "device": device}
         config = self._group.broadcast(lambda: config.model_copy(update=decided))
         self._group.broadcast(lambda: (self.target.inputs, teacher))  # By now, the inputs may have been copied.
@@ -88,7 +88,7 @@ def launched(config: RunConfig, target: Target, modules: Modules, group: Learner
     workers = [stage.workers for stage in (config, *config.earlier_stages().values())]
     if (spawning or any(workers) or config.cluster) and os.name != "posix":
         raise ConfigError("workers, learners and cluster need Linux or macOS. On Windows, leave them out or use WSL.")
-    on_gpus = choose_device(config.device) == "cuda"
+    on_gpus = _device(config) == "cuda"
     on_cluster = spawning and config.cluster_learners and config.cluster is not None
     if (
         on_gpus
@@ -125,6 +125,11 @@ def launched(config: RunConfig, target: Target, modules: Modules, group: Learner
                 spawned_group(start_workers, config.learners, host, config.learner_timeout, config.seed, job)
             )
         yield Learners(target, modules, group, cluster)
+
+
+def _device(config: RunConfig) -> str:
+    """Generated kernels are for the CPU, so asking for them settles `device=auto`."""
+    return "cpu" if (config.device, config.compile) == ("auto", "kernels") else choose_device(config.device)
 
 
 def _follow(target: Target, modules: Modules, cluster: Cluster | None, choose_gpu: bool, group: LearnerGroup) -> None:

@@ -12,6 +12,7 @@ import torch
 import warp
 from torch import Tensor
 
+from hotlap.accel.compiler import garbage_kept
 from hotlap.errors import ConfigError, GuardError
 from hotlap.tasks.locomotion.engines.engine import DERIVED, Engine, diverged
 from hotlap.tasks.locomotion.simulation.scenery import GROUND_GROUP
@@ -21,6 +22,7 @@ LARGEST_SPEED = 1e10  # MuJoCo takes a simulation with a larger number to have d
 # MuJoCo works these fields out from the others, so they too differ from slot to slot once anything is randomised.
 CONSTANTS = ("body_subtreemass", "body_invweight0", "dof_invweight0", "actuator_acc0", "meaninertia")
 CONSTANTS_OF_TENDONS = ("tendon_invweight0", "tendon_length0")
+POSES, FLUID = ("geom_pos", "geom_quat", "body_pos", "body_quat"), ("wind", "density", "viscosity")
 _OVERFLOW = mujoco_warp.OverflowType
 LOST_CONTACTS = int(_OVERFLOW.NEFC | _OVERFLOW.NJMAX_NNZ | _OVERFLOW.BROADPHASE | _OVERFLOW.NARROWPHASE | _OVERFLOW.CCD)
 
@@ -78,14 +80,25 @@ class WarpEngine(Engine):
 
     def vary(self, fields: Mapping[str, Tensor]) -> None:
         for name, values in fields.items():
-            # A term may hand back a field that it has left as it was, and that Warp lacks.
-            if self._owner(name) or (values.numpy(force=True) != self._nominal(name)).any():
+            changed = values.numpy(force=True) != self._nominal(name)
+            if name in POSES and changed[:, self._is_fixed(name)].any():
+                raise ConfigError(
+                    f"env.backend=warp can't vary {name} of what is fixed to the world, such as the floor."
+                )
+            if self._owner(name) or changed.any():  # A term may hand back, as it was, a field that Warp lacks.
                 self.field(name).copy_(values.reshape(self.field(name).shape))
+            self._model.has_fluid |= name in FLUID  # Otherwise Warp leaves out the forces of the air.
         if fields:
             for name in CONSTANTS + CONSTANTS_OF_TENDONS * bool(self.model.ntendon):
                 self.field(name)
             with self._in_order():
                 mujoco_warp.set_const(self._model, self._data)
+
+    def _is_fixed(self, name: str) -> np.ndarray:
+        """Mark the bodies, or for a geom's field the geoms, whose poses Warp works out only once."""
+        model = self.model
+        fixed = (model.body_weldid == 0) & (model.body_mocapid[model.body_rootid] < 0)
+        return fixed[model.geom_bodyid] if name.startswith("geom") else fixed
 
     def _nominal(self, name: str) -> Any:
         return getattr(self.model if hasattr(self.model, name) else self.model.opt, name)
@@ -176,7 +189,8 @@ class WarpEngine(Engine):
             kernels()
         if self._warp_device.is_cuda:  # PyTorch's default stream can't be recorded, so this uses Warp's own.
             warp.synchronize_device(self._warp_device)
-            with warp.ScopedDevice(self._warp_device), warp.ScopedCapture() as capture:
+            # Freeing an earlier environment's memory would break the recording.
+            with garbage_kept(), warp.ScopedDevice(self._warp_device), warp.ScopedCapture() as capture:
                 kernels()
             self._graphs[kernels.__name__] = capture.graph
 

@@ -51,7 +51,7 @@ G1_TRACK = Recipe(
     description="A Unitree G1 follows the motion clip that env.motion names (FastSAC; needs the robots extra)",
     make_env=make_track_env,
     env_config=TrackConfig,
-    settings=merge(FASTSAC, {"steps": 800_000, "algo": {"gamma": 0.97}, "env": TASK}),
+    settings=merge(FASTSAC, {"steps": 1_400_000, "algo": {"gamma": 0.97, "buffer_size": 250_000}, "env": TASK}),
     alternatives={"ppo": merge(HUMANOID["ppo"], {"steps": 20_000_000, "algo": {"lr": 1e-3}})},
     # The published robot follows the whole clip, however long.
     evaluation={
