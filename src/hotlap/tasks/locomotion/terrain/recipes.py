@@ -14,15 +14,21 @@ from hotlap.tasks.locomotion.robots.robot import Link, Robot
 
 TASK = {
     "action_scale": 0.5,
-    "history": 6,
+    "history": 4,
     "observe_errors": True,
-    "terrain": {"kind": "mix"},
-    "scan": {"enabled": True, "forward": (-0.45, 0.45), "width": 0.6, "spacing": 0.15},
+    # Climbing is the hardest to learn, so it has the most robots.
+    "terrain": {
+        "kind": ("stairs", "stairs", "stairs_up", "slopes", "noise", "blocks"),
+        "height": (0.04, 0.12),
+        "levels": 5,
+    },
+    "scan": {"enabled": True, "forward": (-0.45, 0.45), "width": 0.6, "spacing": 0.15, "noise": 0.03},
     "rewards": {
-        "track_velocity": 4.0,
-        "track_yaw": 1.5,
+        "track_velocity": 6.0,
+        "track_yaw": 2.5,
         "gait": 2.0,
         "stride": 2.0,
+        "alive": 1.0,
         "tilt": -2.5,
         "height": -20.0,
         "pose": 0.0,
@@ -30,22 +36,27 @@ TASK = {
     },
 }
 TEACHER = {
-    "steps": 6_000_000,
+    "steps": 9_000_000,
     "num_envs": 512,
     "algo": {
         "horizon": 16,
-        "epochs": 3,
-        "minibatches": 4,
-        "gamma": 0.97,
+        "epochs": 2,
+        "minibatches": 6,
+        "gamma": 0.975,
         "gae_lambda": 0.9,
         "lr": 1.5e-3,
         "schedule": "linear",
         "normalize_advantage": True,
         "symmetry": {"augment": True},
     },
-    "model": {"hidden": (128, 128), "initial_std": 0.5},
+    "model": {"hidden": (128, 128), "initial_std": 0.4},
 }
-STUDENT = {"steps": 1_500_000, "num_envs": 512, "model": {"hidden": (256, 128), "initial_std": 0.1}}
+STUDENT = {
+    "steps": 1_500_000,
+    "num_envs": 512,
+    "algo": {"horizon": 16, "epochs": 3, "lr": 2e-3, "symmetry": {"augment": True}},
+    "model": {"hidden": (256, 128), "critic_hidden": (32,), "initial_std": 0.1},
+}
 EVERYTHING = ("state", "privileged", "scan")
 
 
@@ -54,8 +65,9 @@ def rough_recipe(
 ) -> Recipe:
     """Return a recipe with the robot and the evaluation of the recipe `flat`, and these settings for its two stages."""
     model = {"activation": "elu", "layer_norm": False, "critic_groups": EVERYTHING}
+    # A teacher that reads its true state reacts to what noise and delay hide from the student, which then falls far more.
     stages = [
-        merge({"name": "teacher", "model": model | {"actor_groups": EVERYTHING}}, teacher),
+        merge({"name": "teacher", "model": model | {"actor_groups": ("actor", "scan")}}, teacher),
         merge(
             {"name": "student", "algo": {"name": "bc", "teacher": "previous"}},
             {"model": model | {"actor_groups": ("actor",)}},
@@ -79,7 +91,7 @@ def _for_stairs(flat: Recipe, robot: Robot) -> Recipe:
         home = {"hip": 0.1 if leg.endswith("L") else -0.1, "thigh": 0.8, "calf": -1.6}[part]
         return replace(link, joint=replace(link.joint, home=home))
 
-    robot = replace(robot, links=tuple(map(posed, robot.links)), standing_height=0.305, gait_hz=2.0, step_height=0.13)
+    robot = replace(robot, links=tuple(map(posed, robot.links)), standing_height=0.305, gait_hz=2.3, step_height=0.13)
     return replace(flat, make_env=partial(make_walk_env, robot))
 
 
