@@ -23,12 +23,14 @@ UNEVEN = {
     "slopes": {"terrain": {"kind": "slopes", "slope": 0.2}},
     "noise": {"terrain": {"kind": "noise", "noise": 0.04}},
 }
+ENGINES = {name: {"backend": name, "physics": "fast"} for name in ("mujoco", "warp")}
 # Each run has a recipe, its `env.*` settings, and by name those of each test.
 RUNS = {
-    "go1": ("go1-walk", {}, FLAT),
+    "go1": ("go1-walk", {}, FLAT | ENGINES),
     "go2": ("go2-walk", {}, FLAT),
     "g1": ("g1-walk", {}, FLAT),
     "heavy": ("go1-walk", {"model": str(HEAVY)}, {"As trained": {}, "Fast physics": {"physics": "fast"}}),
+    "go1-warp": ("go1-walk", {"backend": "warp"}, FLAT | ENGINES),
     "go1-rough": ("go1-rough", {}, STAIRS),
     "go2-rough": ("go2-rough", {}, STAIRS),
     "g1-rough": ("g1-rough", {}, UNEVEN),
@@ -58,7 +60,8 @@ def train(name: str, seed: int, out: str) -> dict:
     if name == "g1-track":
         write_example_clip(clip := f"{out}.csv")
         env = {"motion": clip}
-    last = read_metrics(hotlap.train(recipe, env=env, seed=seed, out=out, quiet=True).folder)[-1]
+    few_steps = {"algo": "fastsac", "steps": 300_000} if name == "go1-warp" else {}  # Warp is slow without a GPU.
+    last = read_metrics(hotlap.train(recipe, env=env, **few_steps, seed=seed, out=out, quiet=True).folder)[-1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return last | {"paused": sum(pauses), "physics": alone and 1 / statistics.mean(alone), "peak": peak}
 

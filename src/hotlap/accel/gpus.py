@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -24,7 +25,8 @@ def own_gpu_first() -> dict[str, str]:
 @contextmanager
 def gpu_switches(precision: str) -> Iterator[None]:
     """Let matrix products use TF32 or not, and have cuDNN choose its kernels by shape and never by timing them."""
-    on_gpu, on_cpu, cudnn = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.cudnn
+    backends: Any = torch.backends
+    on_gpu, on_cpu, cudnn = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn
     before = on_gpu.fp32_precision, on_cpu.fp32_precision, cudnn.benchmark, cudnn.deterministic
     # PyTorch has an older and a newer switch, and raises if they differ. This sets both, and only the newer is read.
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")

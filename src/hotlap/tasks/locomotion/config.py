@@ -50,7 +50,7 @@ class Randomization(WithOwnTerms):
     """Domain randomisation: each slot's robot is drawn uniformly from these ranges, and is pushed now and then."""
 
     key: ClassVar[str] = "env.randomize"
-    __pydantic_extra__: dict[TermName, Randomizer]
+    __pydantic_extra__: dict[TermName, Randomizer] = Field(init=False)
 
     enabled: bool = True
     """Give each robot its own values from these ranges, and push it."""
@@ -76,7 +76,7 @@ class Rewards(WithOwnTerms):
     """The weights of the reward terms that suit any task, each of which has a function of the same name."""
 
     key: ClassVar[str] = "env.rewards"
-    __pydantic_extra__: dict[TermName, Reward]
+    __pydantic_extra__: dict[TermName, Reward] = Field(init=False)
 
     torque: Real = 0.0
     """The sum of the servos' squared torques."""
@@ -187,7 +187,7 @@ class LeggedConfig(Settings):
             (not randomize.enabled, varied, "it needs env.randomize.enabled=true"),
             (0 < self.latency[1] <= SHORTEST_TIMESTEP / 2, ["latency"], "it is shorter than any physics step"),
             (
-                all(getattr(term, "weight", term) <= 0 for _, term in self.rewards),
+                all((term.weight if isinstance(term, Reward) else term) <= 0 for _, term in self.rewards),
                 [f"rewards.{name}" for name, _ in self.rewards],
                 "the reward is floored at zero, and no weight in env.rewards is positive",
             ),

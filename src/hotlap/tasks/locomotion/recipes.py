@@ -55,12 +55,13 @@ PPO = {
 }
 # Short rollouts and a near horizon get the most out of each step. Two epochs leave most of the time to the physics.
 BRIEF = {
-    "steps": 3_000_000,
+    "steps": 4_500_000,
     "num_envs": 512,
-    "algo": {"horizon": 12, "epochs": 2, "minibatches": 6, "gamma": 0.95, "gae_lambda": 0.85},
+    "algo": {"horizon": 12, "epochs": 2, "minibatches": 6, "gamma": 0.95, "gae_lambda": 0.85, "lr": 2e-3},
     "model": {"initial_std": 0.5},
+    "env": {"rewards": {"track_velocity": 4.0, "track_yaw": 1.5}},
 }
-FASTSAC = {
+FASTSAC: dict[str, Any] = {
     "steps": 600_000,
     "num_envs": 128,
     "algo": {

@@ -1,6 +1,7 @@
 """The built-in observation terms, each [slots, size]. They are unscaled, as the policy normalises them."""
 
 import math
+from typing import Final
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from hotlap.tasks.locomotion.terms.rewards import stride_errors
 from hotlap.tasks.locomotion.terms.settings import Observation
 
 # A reflection from left to right flips a vector's y, and a rotation's other two axes.
-VECTOR, ROTATION = (1, -1, 1), (-1, 1, -1)
+VECTOR: Final = (1, -1, 1)
+ROTATION: Final = (-1, 1, -1)
 
 
 def velocity(state: State) -> Tensor:

@@ -1,6 +1,6 @@
 """The built-in randomisation terms. Each takes the robots' parameters and returns those that it changes."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -73,8 +73,8 @@ def _noted(model: "Parameters", column: int, drawn: Tensor) -> Named:
 
 def built_in(ranges: Randomization, frictions: tuple[float, float], in_proportion: bool) -> dict[str, Randomizer]:
     """Return the terms that `env.randomize` asks for. Stored runs rely on the first four drawing one number each."""
-    terms = {"friction": {"function": friction, "in_proportion": in_proportion}, "base_mass": {"function": base_mass}}
-    terms |= {"kp": {"function": stiffness}, "kd": {"function": damping}}
+    terms: dict[str, dict[str, Any]] = {"friction": {"function": friction, "in_proportion": in_proportion}}
+    terms |= {"base_mass": {"function": base_mass}, "kp": {"function": stiffness}, "kd": {"function": damping}}
     for term, (low, high) in zip(terms.values(), (frictions, ranges.base_mass, ranges.kp, ranges.kd), strict=True):
         term |= {"low": low, "high": high}
     if ranges.center_of_mass:

@@ -63,7 +63,7 @@ class Sensors:
 
     def memory(self, slots: int) -> Named:
         """Return the past that observing needs: terms' true values and older frames, each [slots, steps, size]."""
-        memory = {}
+        memory: Named = {}
         for name, term in self.terms.items():
             older = self.frames[term.group or ACTOR][name] - 1
             for kind, steps in (
@@ -82,7 +82,7 @@ class Sensors:
                 reflection = getattr(robot, kind)
             case "legs":
                 order, signs = robot.joints.tables((len(robot.joints.signs),), "The robot's mirror")
-                reflection = Reflection(order=tuple(map(legs.index, order[legs])), signs=signs[legs])
+                reflection = Reflection(order=tuple(map(legs.index, order[legs])), signs=tuple(signs[legs].tolist()))
             case "clock":
                 reflection = Reflection(signs=(robot.clock_sign,) * 2)
             case _:

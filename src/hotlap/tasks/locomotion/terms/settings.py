@@ -23,7 +23,7 @@ class Term(Settings):
     """One function of a task. Any key besides the term's own is passed to the function as a keyword argument."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, JsonValue]
+    __pydantic_extra__: dict[str, JsonValue] = Field(init=False)
 
     function: Function = None
     """The function, or its name as `package.module:function`. A change to a built-in term may leave it out."""

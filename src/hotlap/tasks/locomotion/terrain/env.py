@@ -60,7 +60,7 @@ class ScanningEnv(WalkEnv):
         if term.function != function_name(height_scan):
             return super()._reflection(name)
         rows, columns = self.config.scan.shape
-        return Reflection(order=torch.arange(rows * columns).reshape(rows, columns).flip(1).flatten().tolist())
+        return Reflection(order=tuple(np.arange(rows * columns).reshape(rows, columns)[:, ::-1].ravel().tolist()))
 
 
 class RoughEnv(ScanningEnv):
