@@ -187,7 +187,7 @@ def test_the_reference_is_up_to_date():
 @pytest.mark.parametrize("algo", CONFIGS)
 def test_the_reference_has_every_setting_of_an_algorithm(algo):
     written = runpy.run_path(str(ROOT / "docs/write_reference.py"))["reference"]()
-    assert set(CONFIGS[algo].model_fields) - {"name"} <= set(re.findall(r"^\| `algo\.(\w+)`", written, re.MULTILINE))
+    assert set(CONFIGS[algo].model_fields) - {"name"} <= set(re.findall(r"^\| `algo\.(\w+)[`.]", written, re.MULTILINE))
 
 
 def test_the_readme_links_to_every_page():

@@ -125,7 +125,7 @@ def test_sound_gymnasium_environments_have_no_findings(name):
 def test_the_go1_has_no_findings():
     pytest.importorskip("mjbatch")
     report = hotlap.check("go1-walk")
-    assert not report.findings and "'privileged': float32 (13,), read as numbers by the critic" in str(report)
+    assert not report.findings and "'privileged': float32 (16,), read as numbers by the critic" in str(report)
 
 
 def test_the_exit_status_tells_findings_from_mistakes_in_the_call(command):

@@ -196,7 +196,7 @@ def test_a_copy_of_an_earlier_sac_config_has_not_chosen_its_value_range():
     ("recipe", "context", "key", "value"),
     [
         ("go1-walk", {"env.randomize.enabled": False}, "env.randomize.kp", [1, 2]),
-        ("g1-walk", {"env.commands.standing": 1}, "env.gait_hz", 3),
+        ("g1-walk", {"env.commands.standing": 1}, "env.step_height", 0.2),
         ("drive", {"env.road_types": []}, "env.segments", 7),
     ],
 )

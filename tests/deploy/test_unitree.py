@@ -12,7 +12,7 @@ import torch
 import yaml
 from helpers import TINY, tiny
 from numpy.testing import assert_allclose
-from test_tracking import saved
+from test_motion_tracking import saved
 from test_tracking_clips import standing
 from toys import Aim
 
@@ -216,8 +216,8 @@ def test_unknown_and_missing_motors_are_refused(shuffled, monkeypatch):
 
 
 def test_a_policy_that_tracks_a_motion_is_refused():
-    run = trained("g1-track", env={"motion": saved(standing(7))}).folder
-    with pytest.raises(hotlap.ConfigError, match=r"follows velocity commands.*lacks: .*reference_angles"):
+    run = trained("g1-track", algo={"buffer_size": 999}, env={"motion": saved(standing(7))}).folder
+    with pytest.raises(hotlap.ConfigError, match=r"follows velocity commands.*lacks: .*reference_targets"):
         hotlap.export(run, "unitree")
 
 

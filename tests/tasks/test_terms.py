@@ -318,7 +318,7 @@ def test_a_derived_recipe_addresses_its_stages_as_overrides_do():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"rewards.slipp": -1}, "Unknown key 'env.rewards.slipp'. Did you mean 'slip'"),
+        ({"rewards.slipp": -1}, "Unknown key 'env.rewards.slipp'. Did you mean 'env.rewards.slip'"),
         ({"rewards.x.function": knee_height}, r"env.rewards.x.weight"),
         ({"rewards.x": {"function": lambda state: 1, "weight": 1}}, "Define it with `def` at the top level"),
         ({"rewards.x": {"function": "test_terms:knee_hight", "weight": 1}}, "env.rewards.x: .* 'knee_height'"),

@@ -95,7 +95,8 @@ def rollout_of(settings):
 
 def test_every_setting_changes_what_the_learner_sees():
     config_for(dog())
-    assert set(CHANGES) == {key for key in keys(WalkConfig()) if not key.startswith(("terrain.", "scan."))}
+    elsewhere = ("terrain.", "scan.", "backend", "max_contacts")
+    assert set(CHANGES) == {key for key in keys(WalkConfig()) if not key.startswith(elsewhere)}
     for key, value in CHANGES.items():
         config = configured(NEEDS.get(key, {}) | {key: value})
         assert key not in config.idle() and rollout(config) != rollout(configured(NEEDS.get(key, {}))), key

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from fake_gpu import OnGpu, fake_gpu, moved
+from helpers import slow
 from numpy.testing import assert_allclose
 
 import hotlap
@@ -84,7 +85,7 @@ def collected(case, device, **settings):
         return collector.next(), list(waits)
 
 
-@pytest.mark.parametrize("case", ["flat", "stairs", "hills", "scene", "tracking"])
+@pytest.mark.parametrize("case", ["flat", "stairs", *map(slow, ["hills", "scene", "tracking"])])
 def test_on_a_gpu_a_step_waits_only_for_the_guard(case, no_kernels, on_fake_gpu):
     batch, waits = collected(case, "cuda")
     assert waits == ["actor.py:act"] * 5 + ["rollout.py:_sift_finals", "small_arrays.py:read_numbers"]

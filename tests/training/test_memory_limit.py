@@ -45,7 +45,10 @@ def never(*_):
         ({"algo": "dqn", "algo.batch_size": 2**20}, r"An update needs.*Lower algo\.batch_size"),
         ({"algo": "fastsac", "algo.atoms": 1024, "algo.batch_size": 200_000}, r"algo\.batch_size, or algo\.atoms"),
         ({"num_envs": 10**6}, r"Lower num_envs or algo\.horizon"),
-        ({"num_envs": 4096, "model.hidden": 4096, "algo.minibatches": 1}, r"An update needs.*model\.hidden"),
+        (
+            {"num_envs": 4096, "model.hidden": 4096, "algo": "dqn", "algo.batch_size": 2**18},
+            r"update needs.*model\.hidden",
+        ),
         ({"num_envs": 2000, "subprocesses": True}, r"processes need.*Lower num_envs"),
         ({"num_envs": 64, "workers": 64}, "Lower workers"),
     ],

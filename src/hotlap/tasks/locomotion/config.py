@@ -134,8 +134,8 @@ class LeggedConfig(Settings):
     """Cut each robot's first episode short at random, so that they don't all end together."""
     action_scale: Positive = 0.4
     """Radians of joint target per unit of raw action."""
-    randomize: Randomization = Randomization()
-    rewards: Rewards = Rewards()
+    randomize: Randomization = Field(default_factory=Randomization)
+    rewards: Rewards = Field(default_factory=Rewards)
     observations: dict[TermName, Observation | None] = Field(default_factory=dict)
     """Observation [terms](terms.md) by name: your own, changes to built-in ones, or `null` to remove one."""
     terminations: dict[TermName, Termination | None] = Field(default_factory=dict)
@@ -232,7 +232,7 @@ class WalkConfig(LeggedConfig):
     step_height: Positive | None = None
     """The height of their steps, in metres: 0.06, or in proportion to the robot of a file."""
     commands: Commands = Commands()
-    rewards: RewardWeights = RewardWeights()
+    rewards: RewardWeights = Field(default_factory=RewardWeights)
     terrain: TerrainConfig = TerrainConfig()
     scan: ScanConfig = ScanConfig()
     observe_errors: bool = False

@@ -181,7 +181,7 @@ def _recipe(description: str, robot: Robot, settings: Mapping[str, Any], alterna
             "stagger": False,
             "commands": {"seconds": None, "standing": 0.0},
             "randomize": {"enabled": False},
-            "terrain": EVALUATION,
+            "terrain": dict(EVALUATION),
         },
     )
 

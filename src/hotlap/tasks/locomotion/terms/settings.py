@@ -122,8 +122,9 @@ class WithOwnTerms(Settings):
             if name not in cls.model_fields and value is None:
                 raise ConfigError(_no_removal(f"{cls.key}.{name}", cls.model_fields))
             if name not in cls.model_fields and given.get("function") is None:
+                hint = suggest(str(name), cls.model_fields).replace("mean '", f"mean '{cls.key}.")
                 raise ConfigError(
-                    f"Unknown key '{cls.key}.{name}'. {suggest(str(name), cls.model_fields)} "
+                    f"Unknown key '{cls.key}.{name}'. {hint} "
                     f"A term of your own has keys below that one, starting with {cls.key}.{name}.function."
                 )
         return values

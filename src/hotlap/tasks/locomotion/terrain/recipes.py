@@ -65,7 +65,7 @@ def rough_recipe(
 ) -> Recipe:
     """Return a recipe with the robot and the evaluation of the recipe `flat`, and these settings for its two stages."""
     model = {"activation": "elu", "layer_norm": False, "critic_groups": EVERYTHING}
-    # A teacher that reads its true state reacts to what noise and delay hide from the student, which then falls far more.
+    # A teacher that read its true state would react to what noise and delay hide from the student.
     stages = [
         merge({"name": "teacher", "model": model | {"actor_groups": ("actor", "scan")}}, teacher),
         merge(
@@ -74,7 +74,8 @@ def rough_recipe(
             student,
         ),
     ]
-    return replace(flat, description=description, settings={"env": merge({}, task), "stages": stages}, alternatives={})
+    settings, evaluation = {"env": merge({}, task), "stages": stages}, merge({}, flat.evaluation)
+    return replace(flat, description=description, settings=settings, evaluation=evaluation, alternatives={})
 
 
 def _for_stairs(flat: Recipe, robot: Robot) -> Recipe:

@@ -45,7 +45,7 @@ class TrackConfig(LeggedConfig):
     """Where in the clip episodes start: mostly where they have been failing, anywhere alike, or at its first frame."""
     start_noise: Annotated[NonNegative, Field(le=10)] = 1.0
     """A factor on how far an episode's first pose and velocities are from the clip's."""
-    rewards: TrackRewards = TrackRewards()
+    rewards: TrackRewards = Field(default_factory=TrackRewards)
 
     def input_files(self) -> dict[str, list[Path]]:
         return super().input_files() | ({"motion": [Path(self.motion)]} if self.motion else {})
