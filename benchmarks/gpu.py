@@ -55,7 +55,9 @@ def make_env(name: str, shape: Shape, device: str):
         recipe = load_recipe("go1-walk")
         return recipe.make_env(recipe.env_config(backend="warp"), shape.envs)
     if name == "pendulum":
-        return TASKS["Pendulum-v1"](TASKS["Pendulum-v1"].Config(), shape.envs).to(device)
+        env = TASKS["Pendulum-v1"](TASKS["Pendulum-v1"].Config(), shape.envs)
+        env.to(device)
+        return env
     return peers.free_tensor_env(shape, device)
 
 
@@ -132,7 +134,7 @@ def main(arguments: argparse.Namespace) -> bool:
     tests = Path(__file__).parents[1] / "tests"
     workers = str(min(8, os.cpu_count()))
     tested, printed = run_until(
-        started + TESTS_END * seconds, "-m", "pytest", tests, "--all", "-m", "gpu", "-vn", workers
+        started + TESTS_END * seconds, "-m", "pytest", tests, "--all", "-m", "gpu", "-v", "-n", workers
     )
     print(printed)
     passed, failed = (len(re.findall(rf"^\[gw\d+\].* ({word}) ", printed, re.M)) for word in ("PASSED", "FAILED|ERROR"))

@@ -25,8 +25,8 @@ def make_env(task="Mjlab-Cartpole-Balance", copies=64):
 
 
 if __name__ == "__main__":
-    steps = int(sys.argv[1]) if len(sys.argv) > 1 else 200_000
+    steps = int(sys.argv[1]) if len(sys.argv) > 1 else 500_000
     env = {"task": sys.argv[2]} if len(sys.argv) > 2 else {}
-    agent = hotlap.train(make_env, env=env, steps=steps, algo={"horizon": 32})
+    agent = hotlap.train(make_env, env=env, steps=steps, algo={"horizon": 32, "lr": 3e-3, "gamma": 0.98})
     print(hotlap.evaluate(agent, make_env, env=env, episodes=64))
     print(hotlap.export(agent.folder))

@@ -248,7 +248,7 @@ def test_the_recipe_ends_with_a_blind_student_of_a_teacher_that_scans(run):
 def test_evaluation_reports_each_kind_and_level(run, command):
     brief = ("--json", "env.episode_seconds=0.1", "episodes=64")
     whole = json.loads(command("eval", run, *brief).stdout)
-    assert {"fall_rate_blocks", "velocity_error_slopes_up", "fall_rate_level_0", "velocity_error_level_5"} <= set(whole)
+    assert {"fall_rate_blocks", "velocity_error_slopes_up", "fall_rate_level_0", "velocity_error_level_4"} <= set(whole)
     stairs = json.loads(command("eval", run, *brief, "env.terrain.kind=stairs", "env.terrain.height=0.1").stdout)
     parts = sorted(name for name in stairs if name.startswith("velocity_error_"))
     assert parts == ["velocity_error_stairs_down", "velocity_error_stairs_up"]
