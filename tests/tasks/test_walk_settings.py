@@ -61,7 +61,7 @@ CONTEXTS = [
     ({"kd": 0}, {"randomize.kd"}),
     ({"commands.standing": 1}, {*STILL, "commands.seconds", "step_height"}),
     (STILL, {"commands.standing", "commands.seconds", "step_height"}),
-    (dict.fromkeys(STILL, (1, 1)) | {"commands.standing": 0}, {"commands.seconds"}),
+    (dict.fromkeys(STILL, (1, 1)) | {"commands.standing": 0}, {"commands.seconds", "clock_stops"}),
     ({"rewards.gait": 0}, {"step_height"}),
     (
         {"rewards.gait": 0, "rewards.track_yaw": 0, "rewards.track_velocity": 0},

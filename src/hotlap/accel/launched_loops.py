@@ -4,6 +4,7 @@ The body is compiled once, however long the loop is. Nothing is read back, so a 
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -17,6 +18,7 @@ from hotlap.accel.loops import stepped
 
 # An operation's arguments can't be functions, so it names its body by the text of the body's graph.
 _bodies: dict[str, fx.GraphModule] = {}
+_results: dict[str, list[tuple[torch.Size, torch.dtype]]] = {}  # These are the shapes and types of one step's results.
 _compiled: dict[str, Code] = {}
 
 
@@ -28,9 +30,11 @@ def launched_loop(
     device = carry.device
     with _disable_current_modes(), FakeTensorMode():
         graph = make_fx(lambda *given: body(*given))(*(torch.empty(s, dtype=d, device=device) for s, d in layouts))
+    name, (results,) = f"{device} {layouts} {graph.code}", graph.graph.output_node().args
+    _results[name] = [(each.meta["val"].shape, each.meta["val"].dtype) for each in cast(Any, results)]
     for node in graph.graph.nodes:
         node.meta.clear()  # The fake tensors of this trace must not leak into the compiler's.
-    _bodies.setdefault(name := f"{device} {layouts} {graph.code}", graph)
+    _bodies.setdefault(name, graph)
     return tuple(_loop(name, carry, list(rows), weight))
 
 
@@ -46,6 +50,5 @@ def _loop(name: str, carry: Tensor, rows: list[Tensor], weight: Tensor) -> list[
 
 @_loop.register_fake
 def _shapes(name: str, carry: Tensor, rows: list[Tensor], weight: Tensor) -> list[Tensor]:
-    first = (each.contiguous() for each in (carry, *(row[0] for row in rows), weight))
-    last, *outputs = _bodies[name](*first)
-    return [last.new_empty(last.shape), *(each.new_empty(len(rows[0]), *each.shape) for each in outputs)]
+    stacked = (carry.new_empty((len(rows[0]), *shape), dtype=dtype) for shape, dtype in _results[name][1:])
+    return [carry.new_empty(carry.shape), *stacked]

@@ -1,5 +1,6 @@
 """The `env.*` settings of the tasks of legged robots."""
 
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -10,6 +11,7 @@ from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
 from hotlap.settings import File, Fraction, Integer, Listed, NonNegative, OneOrTwo, Ordered, Positive, Real, Settings
 from hotlap.tasks.locomotion.robots.robot import USUAL_FRICTIONS
+from hotlap.tasks.locomotion.state import WALKING_SPEED
 from hotlap.tasks.locomotion.terms.settings import (
     Frames,
     Observation,
@@ -248,7 +250,13 @@ class WalkConfig(LeggedConfig):
         moving = [key for key, bounds in ranges.items() if any(bounds)]
         one_command = commands.standing == 0 and all(low == high for low, high in ranges.values())
         stands = commands.standing == 1 or not moving
+        slowest = math.hypot(*(max(low, -high, 0) for low, high in ranges.values()))
         own = _reasons(
+            (
+                self.clock_stops and not commands.standing and slowest > WALKING_SPEED,
+                ["clock_stops"],
+                "no command is 0",
+            ),
             (commands.standing == 1, moving, "env.commands.standing=1 makes every command zero"),
             (not moving and 0 < commands.standing < 1, ["commands.standing"], "every command is zero anyway"),
             (commands.seconds and (stands or one_command), ["commands.seconds"], "there is only one command"),
