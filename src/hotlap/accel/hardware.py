@@ -13,6 +13,7 @@ import torch
 
 from hotlap.accel.cuda_graphs import GRAPH_MODES
 from hotlap.accel.kernels.machine import cxx_command
+from hotlap.accel.kernels.tiling import MOST_BATCHES
 from hotlap.errors import ConfigError
 
 EAGER_VARIABLE = "HOTLAP_EAGER"  # Set to 1, it makes `compile=auto` mean `off`, as suits a suite of tiny tests.
@@ -51,9 +52,9 @@ class Workload:
     unrolled: int = 0
     """The steps of recurrent cells in each update."""
     mlp: bool = False
-    """Whether all weights are those of linear layers and LayerNorms, which each take whole rows."""
-    sets: bool = False
-    """Whether a network reads each element of a set. Inductor is faster there, as pooling breaks up the tiles."""
+    """Whether all weights are those of linear layers and LayerNorms."""
+    set_elements: int = 0
+    """The elements of the largest set that a network reads."""
 
 
 def choose_device(setting: str, key: str = "device") -> str:
@@ -97,7 +98,7 @@ def require_mode_fits(setting: str, device: str) -> None:
 
 
 def choose_compile_mode(setting: str, device: str, work: Workload) -> str:
-    """Take generated kernels for an MLP on the CPU, and otherwise compile if that saves more than Inductor takes.
+    """Take generated kernels for linear layers on the CPU, and otherwise compile if that saves more than Inductor takes.
 
     `auto` never takes CUDA graphs, as none has run on a GPU.
     """
@@ -105,13 +106,14 @@ def choose_compile_mode(setting: str, device: str, work: Workload) -> str:
         return setting
     if os.environ.get(EAGER_VARIABLE) == "1" or (device == "cpu" and cxx_command() is None):
         return "off"
-    if device == "cpu" and work.mlp:
+    fits_kernels = device == "cpu" and work.set_elements <= MOST_BATCHES  # Inductor is faster on larger sets.
+    if fits_kernels and work.mlp:
         return "kernels"
     per_update = SAVED_PER_UPDATE + SAVED_PER_ACTIVATION * work.rows * work.activations
     per_update += SAVED_PER_UNROLLED_STEP * work.unrolled
     if work.acts * SAVED_PER_ACT + work.updates * per_update <= COMPILE_SECONDS:
         return "off"
-    return "kernels" if device == "cpu" and not work.sets else "default"
+    return "kernels" if fits_kernels else "default"
 
 
 def choose_threads(setting: int | str, work: Workload, cores: int) -> int:

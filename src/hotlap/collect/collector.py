@@ -39,8 +39,10 @@ class Collector(BaseCollector):
         # Relabelling needs the goals even if the policy doesn't read them, and what `compute_reward` reads of `info`.
         goals, kept = (self.env.goal_groups, self.env.kept_info) if isinstance(self.env, Adapter) else ((), {})
         self._infos = {PREFIX + name: (latest, np.empty(shape)) for name, latest in kept.items()}
+        groups, offload = policy.groups + goals, self._accel.offload
+        self._in_place = self.env.observes_in_place and device.type == "cpu"
         self._rollout = Rollout(
-            policy.spec, policy.groups + goals, actions, policy.recorded, state, self._segment, self._accel.offload
+            policy.spec, groups, actions, policy.recorded, state, self._segment, offload, self._in_place
         )
         self._rollout.keeps_terminal_obs = bool(goals)
         columns = (self._rollout.reward, self._rollout.terminated, self._rollout.truncated, self._rollout.acted)
@@ -72,6 +74,8 @@ class Collector(BaseCollector):
             control, action, extras = self.actor.act(*self._inputs_at(t), self._env_steps + t, bound)
             if may_keep_control:
                 control = _copied(control)
+            if self._in_place:
+                self.env.observe_into(rollout.obs_at[t + 1])
             self._latest = guard.step_env(self.env, control, self._env_steps + t + 1)
             stand_ins = self.env.stand_ins if isinstance(self.env, RslRlEnv) else ()
             rollout.write_step(t, action, extras, self._latest, stand_ins)
@@ -80,6 +84,8 @@ class Collector(BaseCollector):
                 column[t], latest[:] = np.where(np.isfinite(latest), latest, ABSENT), ABSENT
             drop_elements(rollout.obs_at[t + 1], dropout, generator)  # in the rollout, so that learning sees the same
             self._after_step()
+        if self._in_place:
+            self.env.observe_into({})  # A reset or a restored state must not write into the batch.
 
     @cached_property
     def _bound_steps(self) -> list[BoundStep | None]:

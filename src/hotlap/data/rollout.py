@@ -30,6 +30,7 @@ class Rollout:
         state: A recurrent policy's state [slots, width], which is updated in place.
         segment: The steps between two stored copies of that state.
         offload: Whether observations stay in the host's memory.
+        in_place: Whether the environment writes each step's observations into `obs_at` itself.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Rollout:
         state: Tensor | None = None,
         segment: int = 1,
         offload: bool = False,
+        in_place: bool = False,
     ) -> None:
         horizon, slots = action.shape[:2]
         self.action, self.state, self._segment = action, state, segment
@@ -70,11 +72,14 @@ class Rollout:
         self.obs_at = [{name: values[t] for name, values in self.obs.items()} for t in range(horizon + 1)]
         self.valid_at = self.valid.unbind()
         self.context_at = [self._context(t) for t in range(horizon + 1)]
-        ahead = [self.valid, *self.obs.values(), *([] if self.mask is None else [self.mask])]
+        self._copied = {} if in_place else self.obs
+        ahead = [self.valid, *self._copied.values(), *([] if self.mask is None else [self.mask])]
         columns = [action, *self.extras.values(), self.reward, self.terminated, self.truncated]
-        names = ("action", *extras, "reward", "terminated", "truncated", "valid", *self.obs, MASK)
+        names = ("action", *extras, "reward", "terminated", "truncated", "valid", *self._copied, MASK)
         self._writer = RowWriter(names, [*columns, *(column[1:] for column in ahead)])
-        self._carried = [cheap_view(column) for column in (*ahead, self._first)]
+        self._carried = [
+            cheap_view(column) for column in (*ahead, *(self.obs.values() if in_place else ()), self._first)
+        ]
         self._no_finals = self._joined_finals()
 
     def _context(self, t: int) -> dict[str, Tensor]:
@@ -97,7 +102,7 @@ class Rollout:
         The final observations of the groups `stand_ins` are observation t, so they need no second copy.
         """
         given = [action, *map(extras.__getitem__, self.extras), step.reward, step.terminated, step.truncated]
-        self._writer.write(t, [*given, step.valid, *map(step.obs.__getitem__, self.obs), *self._mask_of(step)])
+        self._writer.write(t, [*given, step.valid, *map(step.obs.__getitem__, self._copied), *self._mask_of(step)])
         if self.state is not None:
             self._carry(t, self.state.copy_(extras["state"]))
         if step.final_obs is not None:

@@ -85,6 +85,8 @@ class Env(ABC):
     """Whether `step` uses every core. The policy then acts on one thread, as PyTorch's others would spin in its way."""
     simulates_on: str | None = None
     """`cpu` or `cuda`, if that is fixed. With `cpu`, `device=auto` keeps a small network off the GPU."""
+    observes_in_place: bool = False
+    """Whether it has `observe_into`, which saves a copy of large observations."""
     agent_time_limit: int | None = None
     """The most steps in an episode of several agents, such as PettingZoo's `max_cycles`. The discount follows it."""
 
@@ -104,6 +106,21 @@ class Env(ABC):
 
         `compiler(function, name)` returns that function, compiled as `Accelerator.compile` does if the run compiles.
         """
+
+    def observe_into(self, obs: Observations) -> None:
+        """Write these groups of the next observations into these tensors, which are contiguous and on the CPU.
+
+        Only valid and truncated rows need be written. Any other group goes to the environment's own memory.
+        """
+        raise NotImplementedError(f"{type(self).__name__} sets observes_in_place, but has no observe_into")
+
+    def summarize(self, episodes: Sequence[Sequence[Mapping[str, float]]]) -> dict[str, float] | None:
+        """Return the results that `eval` reports in place of the means of `Step.metrics`, or None for those.
+
+        `episodes` has a list for each environment, with the mean of each metric in each of its episodes. NAME_low and
+        NAME_high are the ends of the 95% interval of a result NAME.
+        """
+        return None
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return all that continuing exactly takes, as tensors, arrays and JSON values, or None if that can't be."""

@@ -18,6 +18,10 @@ from hotlap.settings import Count, Settings
 UNBOUNDED = 1e12
 RESIDUE = 1e-14  # what float64 arithmetic on numbers near 1 may leave where it should have given zero
 MASK = "action_mask"
+# This names a group of numbers that tell a policy how to behave. In a spec's `deployment`, it lists that group's
+# columns, each with the `key` of its `env.*` setting, the `range` that it was trained in, its `usual` value, and the
+# `centre` and `unit` that make a value into (value - centre) / unit.
+CONDITIONING = "conditioning"
 # In a spec's `deployment`, this says that the environment takes any action, and clips it to the spec's bounds itself.
 CLIPS = "environment_clips_actions"
 # There too, this says that the spaces are only the smallest that hold some recorded data.

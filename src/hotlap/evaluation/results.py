@@ -22,6 +22,8 @@ def over_seeds(tallies: Mapping[int, Tally]) -> dict[str, Any]:
     for name, each in values.items():
         if (error := f"{name.removesuffix('_mean')}_sem") in values:
             means[error] = standard_error(each)
+        if f"{name}_low" in values:
+            _, means[f"{name}_low"], means[f"{name}_high"] = estimate_mean(each)
     estimate = estimate_mean(values["return_mean"])
     own = {"runs": len(runs), "episodes": values["episodes"][0], "return_mean": estimate.mean}
     own_too = {"return_sem": means["return_sem"], "return_low": estimate.low, "return_high": estimate.high}

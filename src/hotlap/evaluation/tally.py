@@ -129,6 +129,9 @@ class Tally:
         own |= {"success_rate": self._successes / len(self.returns)} if self.judges_success else {}
         rewards, episodes = self._of_learner.tolist()
         own |= {"learner_return_mean": rewards / episodes} if episodes else {}
+        summary = self._env.summarize([[each.metrics for each in episodes] for episodes in self._by_env])
+        if summary is not None:
+            return own | renamed(summary, own, "env/")
         return own | _task_results(self._sums, self._env, own)
 
 

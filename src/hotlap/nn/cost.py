@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hotlap.nn.critics import TwinLinear
-from hotlap.nn.encoders.sets import SetEncoder
+from hotlap.nn.encoders.sets import SetInput
 from hotlap.nn.memory import Memory
 from hotlap.nn.policy import Policy
 
@@ -15,11 +15,12 @@ def is_mlp(policy: Policy) -> bool:
     """Tell whether the policy, with any encoder of the user's, is made of linear layers and LayerNorms."""
     weighted = (each for each in policy.encoders.modules() if next(each.parameters(recurse=False), None) is not None)
     plain = all(isinstance(each, nn.Linear | nn.LayerNorm) for each in weighted)
-    return plain and not policy.memories and not reads_sets(policy)
+    return plain and not policy.memories
 
 
-def reads_sets(policy: Policy) -> bool:
-    return any(isinstance(each, SetEncoder) for each in policy.encoders)
+def largest_set(policy: Policy) -> int:
+    """Return the most elements that a set encoder reads in a row, or 0 if none reads a set."""
+    return max((each.shape[0] for each in policy.inputs if isinstance(each, SetInput)), default=0)
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from hotlap.distributed.group import LearnerGroup
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec
 from hotlap.errors import ConfigError
-from hotlap.nn.cost import is_mlp, reads_sets, row_cost
+from hotlap.nn.cost import is_mlp, largest_set, row_cost
 from hotlap.nn.policy import Policy
 
 
@@ -180,5 +180,5 @@ def _workload(config: RunConfig, policy: Policy, slots: int, learners: int) -> h
         activations=activations,
         unrolled=needs.segment_length * len(policy.memories),
         mlp=is_mlp(policy),
-        sets=reads_sets(policy),
+        set_elements=largest_set(policy),
     )

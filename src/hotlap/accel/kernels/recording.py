@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hotlap.accel.kernels.composites import BY_PYTORCH, COMPOSITES
 from hotlap.accel.kernels.lowering import IN_PLACE, LOWERED, TABLES, Lowering
 from hotlap.accel.kernels.program import RECORDING, Program, Unsupported
+from hotlap.accel.kernels.tiling import MOST_BATCHES
 
 UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 # Inductor would build for a minute, and then leave out whatever Python did with the value, so this is a failure.
@@ -29,7 +30,7 @@ def record(step: Callable[..., Sequence[Tensor]], arguments: Sequence[Tensor]) -
     for argument in apart:
         recorder.lowering.add_argument(argument)
     try:
-        with _reads_refused(), _OneHot(), recorder:
+        with _reads_refused(), _Substitutions(), recorder:
             results = step(*apart)
     finally:
         for tensor, before in reversed(recorder.changed):
@@ -76,15 +77,30 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-class _OneHot(TorchFunctionMode):
-    """PyTorch's `one_hot` reads the classes to check their range, before the recorder sees it. So this scatters."""
+class _Substitutions(TorchFunctionMode):
+    """Replaces the functions that PyTorch would take apart, before the recorder sees them, in a way that won't do."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.one_hot and args:
+        if func is torch.nn.functional.linear and len(args) > 1 and not kwargs and _is_small_sets(*args[:2]):
+            return _linear_by_element(*args)
+        if func is torch.nn.functional.one_hot and args:  # It reads the classes to check their range.
             classes, count = args[0], (*args, *(kwargs or {}).values(), -1)[1]
             if count > 0:
                 return classes.new_zeros(*classes.shape, count).scatter_(-1, classes.unsqueeze(-1), 1)
         return func(*args, **kwargs or {})
+
+
+def _is_small_sets(x: Tensor, weight: Tensor) -> bool:
+    return x.ndim == 3 and weight.ndim == 2 and x.shape[1] <= MOST_BATCHES <= len(x)
+
+
+def _linear_by_element(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Apply a layer to sets [rows, elements, features] as one product for each element.
+
+    PyTorch would join the first two axes, and the rows could then not stay in their tiles from layer to layer.
+    """
+    result = x.transpose(0, 1).bmm(weight.T.expand(x.shape[1], -1, -1)).transpose(0, 1)
+    return result if bias is None else result + bias.to(result.dtype)
 
 
 @cache

@@ -13,6 +13,8 @@ from hotlap.accel.kernels.machine import Machine
 from hotlap.accel.kernels.program import Buffer, Statement, View, conflicts, contiguous_strides, rounded_up
 
 TILE = 128  # This many rows repay reading the weights, and their activations still fit in the L2 cache.
+# A row that is a set has activations for each of its elements, so fewer rows fit. Twin critics are no such set.
+SET_TILE, SMALLEST_SET = 32, 5
 FEWEST_ROWS = 32  # Each thread has its own gradient, and with fewer rows it would mostly add that to the others.
 LONG_VECTOR = 1 << 15  # A vector of this many elements, such as all the weights, is cut into tiles too.
 VECTOR_TILE = 1024
@@ -108,7 +110,8 @@ def _rows_of_products(statements: list[Statement], machine: Machine) -> dict[Sta
     for group in members.values():
         count = group[0][0].shape[group[0][1]]
         steps = sum(each.size // (2 if each.product else 1) for each, _ in group) // machine.lanes
-        rows = _divided(count, TILE, steps, machine)
+        elements = max(math.prod(each.shape[:-3]) for each, _ in group if each.product)
+        rows = _divided(count, TILE if elements < SMALLEST_SET else SET_TILE, steps, machine)
         for statement, axis in group:
             _take_rows(statement, axis, rows, rows_of)
     return rows_of

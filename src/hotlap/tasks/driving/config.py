@@ -1,10 +1,12 @@
 """The `env.*` settings of the driving task."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from hotlap.config.overrides import as_tree, merge
+from hotlap.errors import ConfigError
 from hotlap.settings import (
     Count,
     File,
@@ -20,6 +22,7 @@ from hotlap.settings import (
     idle_unless,
 )
 from hotlap.tasks.driving.map_files import is_scene, map_files
+from hotlap.tasks.driving.presets import PRESETS
 
 RoadType = Literal["lane", "road_line", "road_edge", "crosswalk", "speed_bump", "stop_sign", "driveway"]
 ROAD_TYPES: tuple[str, ...] = get_args(RoadType)
@@ -60,6 +63,8 @@ class DriveConfig(Settings):
 
     maps: File | None = None
     """A map file or a folder of them, instead of generated towns."""
+    preset: Literal["carla", "womd_multi", "womd_single"] | None = None
+    """A published way to evaluate, on the files in `maps`. It fixes the cars, the trips and the time step."""
     towns: Annotated[Count, Field(le=4096)] = 64
     """How many towns to generate."""
     town_seed: Annotated[Integer, Field(ge=0)] = 0
@@ -77,6 +82,8 @@ class DriveConfig(Settings):
     """The range of the distance along the road to a goal, in metres."""
     goal_radius: Metres = 2.0
     """A car within this many metres of its goal has arrived."""
+    after_trip: Literal["vanish", "continue"] = "vanish"
+    """A car that has arrived vanishes, or starts its next trip from there."""
     trip_seconds: Annotated[Seconds, Field(gt=0)] = 30.0
     """A trip's time limit."""
     world_seconds: Seconds = 300.0
@@ -101,6 +108,29 @@ class DriveConfig(Settings):
     """The kinds of line that the group `road` shows. Only recorded scenes have more than lanes and edges."""
     rewards: RewardWeights = RewardWeights()
 
+    # The recipe's `evaluation` fixes these, unless the user chose them for training.
+    fixed_in_evaluation: ClassVar[set[str]] = {"lane_width", "rewards"}
+
+    @model_validator(mode="after")
+    def _require_maps_for_a_preset(self) -> Self:
+        if self.preset and self.maps is None:
+            files = "CARLA's OpenDRIVE towns" if self.preset == "carla" else "Waymo scenes, in GPUDrive's JSON format"
+            raise ConfigError(f"env.preset={self.preset} needs env.maps=FOLDER, with your own copies of {files}.")
+        return self
+
+    def with_preset(self) -> Self:
+        """Return the settings that the simulator follows, in which the preset's outrank the others."""
+        for path in self.input_files()["maps"] if self.preset else ():
+            if is_scene(path) == (self.preset == "carla"):
+                wanted = "maps without recorded traffic" if self.preset == "carla" else "recorded scenes"
+                raise ConfigError(f"env.preset={self.preset} is for {wanted}, unlike {path}.")
+        return self.model_validate(merge(self.model_dump(), as_tree(self._of_preset())))
+
+    def _of_preset(self) -> dict[str, Any]:
+        """Return the preset's settings by dotted key, without those of `drive-city` if these are `drive`'s."""
+        fixed = PRESETS[self.preset] if self.preset else {}
+        return {key: value for key, value in fixed.items() if key.partition(".")[0] in type(self).model_fields}
+
     def idle(self) -> Idle:
         """Map each key that would have no effect beside the other settings to the reason."""
         files, usual = self.input_files().get("maps", []), DriveConfig()
@@ -108,7 +138,9 @@ class DriveConfig(Settings):
         json_maps = any(path.suffix.lower() == ".json" for path in files)
         return (
             idle_unless(not self.maps, "towns town_seed town_blocks lane_width", "env.maps replaces generated towns")
-            | idle_unless(placed, "goal_distance lane_per_car world_seconds", "scenes have their own starts and goals")
+            | idle_unless(
+                placed, "goal_distance lane_per_car world_seconds after_trip", "scenes have their own starts and goals"
+            )
             | idle_unless(
                 placed or self.cars[0] in (usual.cars[0], self.cars[1]),
                 "cars",
@@ -121,11 +153,12 @@ class DriveConfig(Settings):
                 "road_types",
                 "generated towns and OpenDRIVE maps have only lanes and road edges",
             )
+            | dict.fromkeys(self._of_preset(), f"env.preset={self.preset} sets it")
         )
 
     def kept_in_evaluation(self) -> dict[str, Any]:
         """Return the settings that outrank the recipe's `evaluation`, so that it tests the task that was trained."""
-        kept = self.model_dump(include={"lane_width", "rewards"}, exclude_defaults=True)
+        kept = self.model_dump(include=self.fixed_in_evaluation, exclude_defaults=True)
         return kept | ({"town_seed": UNSEEN_TOWNS + 1} if self.town_seed == UNSEEN_TOWNS else {})
 
     def input_files(self) -> dict[str, list[Path]]:

@@ -2,7 +2,9 @@
 
 import itertools
 import logging
+import math
 import zlib
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,22 +15,35 @@ from torch import Tensor
 
 from hotlap.accel.hardware import using_threads
 from hotlap.envs.protocol import Env, Step
-from hotlap.envs.spec import ContinuousAction, DiscreteAction, Group, Spec
+from hotlap.envs.spec import CONDITIONING, ContinuousAction, DiscreteAction, Group, Spec
 from hotlap.envs.window import Window
 from hotlap.errors import ConfigError
+from hotlap.tasks.driving.city_config import CONDITIONS, CityConfig
 from hotlap.tasks.driving.config import ROAD_TYPES, DriveConfig
 from hotlap.tasks.driving.maps import load_maps
+from hotlap.tasks.driving.maps.network import build_network
 from hotlap.tasks.driving.maps.packing import pack_maps
-from hotlap.tasks.driving.simulator.observing import EGO_FEATURES, PARTNER_FEATURES, ROAD_FEATURES
-from hotlap.tasks.driving.simulator.records import BODY, CAR_CELLS, WORLD, Outputs, Scratch, rules_of
-from hotlap.tasks.driving.simulator.stepping import OBSERVE, START, STEP, prepare_worlds, run_worlds
+from hotlap.tasks.driving.scores import summarize_trips
+from hotlap.tasks.driving.simulator.observing import CITY_FEATURES, PLAIN_FEATURES
+from hotlap.tasks.driving.simulator.records import (
+    BODY,
+    METRICS,
+    SIGNAL_METRICS,
+    WORLD,
+    Observations,
+    Outcomes,
+    rules_of,
+)
+from hotlap.tasks.driving.simulator.routes import MOST_BUCKETS
+from hotlap.tasks.driving.simulator.running import RESTORE, SHOW, START, STEP, State, prepare_worlds, run_worlds
+from hotlap.tasks.driving.simulator.tables import maps_of, scratch_for
+from hotlap.tasks.driving.simulator.vectors import LANES
 
 if TYPE_CHECKING:
     from hotlap.tasks.driving.drawing import Painter
 
 logger = logging.getLogger(__name__)
 
-METRICS = ("score", "collision_rate", "offroad_rate", "completion_rate")
 # These are the discrete actions. Classic ones are m/s² and radians of steering, and jerks are m/s³ along and across.
 CHOICES: dict[str, Any] = {
     "classic": (np.linspace(-4, 4, 7), np.linspace(-1, 1, 13)),
@@ -38,49 +53,51 @@ SCALES = {"classic": (4.0, 0.3), "jerk": (6.0, 4.0)}
 
 
 class DriveEnv(Env):
-    """Several worlds, each a map with cars. A slot's episode is one car's trip to its goal."""
+    """Several worlds, each a map with cars. A slot's episode is one car's trip to its goals."""
 
     simulates_on = "cpu"
+    observes_in_place = True
 
     def __init__(self, config: DriveConfig, worlds: int) -> None:
-        self.maps, names = pack_maps(load_maps(config), config.road_types)
+        config, city = config.with_preset(), isinstance(config, CityConfig)
+        self.maps, notes = pack_maps(load_maps(config), config.road_types, routes=city)
+        self.network = build_network(self.maps, notes if city else [])
         self.rules, cars = rules_of(config), config.cars[1]
         self.frames_per_second = 2 / config.step_seconds  # Videos play at twice real time, as steps are long.
-        self.worlds = np.zeros(worlds, WORLD)
-        self.bodies = np.zeros((worlds, cars + self.maps.grids["tracks"].max()), BODY)
-        self._actions = np.zeros((worlds, cars, 2), np.float32)
         self._choices = np.array(list(itertools.product(*CHOICES[config.dynamics])), np.float32)
-        groups = {
-            "ego": Group(shape=(EGO_FEATURES,)),
-            "partners": Group(shape=(config.partners, PARTNER_FEATURES), unordered=True),
-            "road": Group(shape=(config.segments, ROAD_FEATURES), unordered=True, types=len(ROAD_TYPES)),
-        }
-        low, high = self._choices.min(0).tolist(), self._choices.max(0).tolist()
-        continuous = ContinuousAction(shape=(2,), low=low, high=high, offset=(0, 0), scale=SCALES[config.dynamics])
-        self.spec = Spec(
-            slots=worlds * cars,
-            agents=cars,
-            independent_agents=True,
-            observations=groups,
-            action=continuous if config.actions == "continuous" else DiscreteAction(classes=len(self._choices)),
-            deployment={"dynamics": config.dynamics, "step_seconds": config.step_seconds},
-        )
+        self.spec = _spec(config, worlds, self._choices)
 
-        self._out = Outputs(
-            **{name: np.zeros((worlds, cars, *group.shape), np.float32) for name, group in groups.items()},
-            **{name: np.zeros((worlds, cars), bool) for name in ("terminated", "truncated", "valid")},
-            **{name: np.zeros((worlds, cars), np.float32) for name in ("reward", *METRICS)},
-        )
-        self._tensors = {name: torch.from_numpy(array).flatten(0, 1) for name, array in self._out._asdict().items()}
+        scripted = sum(math.floor(share * cars) + 1 for share in self.rules["traffic"][0] if share)
+        self.worlds = np.zeros(worlds, WORLD)
+        self.bodies = np.zeros((worlds, cars + max(scripted, self.maps.grids["tracks"].max())), BODY)
+        self.bodies["traits"] = self.rules["traits"][0, :, 0]  # The checkpoints of formats 1 to 3 have none.
+        nodes = max(len(each.junctions) for each in notes) + LANES if city else 0
+        self._actions = np.zeros((worlds, cars, 2), np.float32)
+        tables, shown = np.zeros((worlds, cars, 2, nodes), np.uint16), np.zeros(len(self.network.lines), int)
+        self._state = State(self.rules, self.worlds, self.bodies, tables, self._actions, shown)
+
+        slots, groups = self.spec.slots, self.spec.observations
+        self._own_obs = {name: torch.zeros(slots, *group.shape) for name, group in groups.items()}
+        self._no_group = np.zeros((slots, 0), np.float32)
+        self.observe_into({})
+        metrics = np.zeros((slots, len(METRICS + SIGNAL_METRICS)), np.float32)
+        self._out = Outcomes(np.zeros(slots, np.float32), *np.zeros((3, slots), bool), metrics)
+        self._outcomes = {name: torch.from_numpy(array) for name, array in self._out._asdict().items()}
+        self._metrics = dict(zip(METRICS + SIGNAL_METRICS * city, self._outcomes.pop("metrics").T, strict=False))
+
         with using_threads(torch.get_num_threads()):  # Starting Numba's threads resets OpenMP's count.
             numba.get_num_threads()
         self._most_threads = min(vars(numba.config)["NUMBA_NUM_THREADS"], worlds)
-        room = (self._most_threads, max(len(self.maps.edges), len(self.maps.markings), self.bodies.shape[1]) + 1)
-        cells = np.zeros((self._most_threads, CAR_CELLS**2), np.int32)
-        self._scratch = Scratch(np.empty(room, np.float32), np.empty(room, np.int32), cells)
-        self._arrays = (self.maps, self.rules, self.worlds, self.bodies, self._actions, self._scratch, self._out)
-        prepare_worlds(START, 1, *self._arrays)
-        self._require_room(names, config)
+        rows = max(config.partners, config.segments)
+        scratch = scratch_for(self.maps, self.network, self._most_threads, self.bodies.shape[1], rows, MOST_BUCKETS)
+        self._arrays = (*maps_of(self.maps, self.network), self._state, scratch)
+        prepare_worlds(START, 1, *self._arrays, self._destination, self._out)
+        self._require_room([each.name for each in notes], config)
+
+    def observe_into(self, obs: dict[str, Tensor]) -> None:
+        self._obs = self._own_obs | obs
+        arrays = (self._obs[name].numpy() if name in self._obs else self._no_group for name in Observations._fields)
+        self._destination = Observations._make(arrays)
 
     def reset(self, seed: int) -> Step:
         random, count = np.random.default_rng(seed), len(self.maps.grids)
@@ -111,12 +128,19 @@ class DriveEnv(Env):
             logger.warning("The maps differ from those of the checkpoint, so all trips start again.")
             return
         for name, table in {"worlds": self.worlds, "bodies": self.bodies}.items():
-            for key in table.dtype.names or ():
+            for key in state[name].keys() & set(table.dtype.names or ()):
                 table[key] = state[name][key]
-        self._run(OBSERVE)
+        self._run(RESTORE)
+
+    def summarize(self, episodes: Sequence[Sequence[Mapping[str, float]]]) -> dict[str, float]:
+        return summarize_trips(episodes)
 
     def render(self) -> np.ndarray:
-        return self._painter.paint(self.worlds[0], self.bodies[0])
+        shown = self._state.shown[:0]
+        if len(self.network.lines):
+            run_worlds(SHOW, 1, *self._arrays, self._destination, self._out)
+            shown = self._state.shown
+        return self._painter.paint(self.worlds[0], self.bodies[0], shown)
 
     def show(self) -> bool:
         return self._window.show(self.render())
@@ -129,7 +153,7 @@ class DriveEnv(Env):
     def _painter(self) -> "Painter":
         from hotlap.tasks.driving.drawing import Painter
 
-        return Painter(self.maps)
+        return Painter(self.maps, self.network)
 
     @cached_property
     def _checksum(self) -> list[int]:
@@ -139,29 +163,44 @@ class DriveEnv(Env):
         """Start, step or observe every world. It uses as many threads as PyTorch has, since the two take turns."""
         threads = min(torch.get_num_threads(), self._most_threads)
         numba.set_num_threads(threads)
-        run_worlds(task, threads, *self._arrays)
+        run_worlds(task, threads, *self._arrays, self._destination, self._out)
 
     def _outcome(self) -> Step:
-        tensors = self._tensors
-        obs = {name: tensors[name] for name in self.spec.observations}
-        return Step(
-            obs=obs,
-            reward=tensors["reward"],
-            terminated=tensors["terminated"],
-            truncated=tensors["truncated"],
-            valid=tensors["valid"],
-            # A slot sits out a step between trips, so its observation is still the final one.
-            final_obs=obs if self._out.truncated.any() else None,
-            metrics={name: tensors[name] for name in METRICS},
-        )
+        # A slot sits out a step after its time is up, so its observation is still the final one.
+        final_obs = self._obs if self._out.truncated.any() else None
+        return Step(obs=self._obs, final_obs=final_obs, metrics=self._metrics, **self._outcomes)
 
     def _require_room(self, names: list[str], config: DriveConfig) -> None:
         """Start a world on every map, and refuse a map on which no car can be placed."""
+        times = f", {goals} times over" if (goals := self.rules["goals"][0]) > 1 else ""
         for first in range(0, len(names), len(self.worlds)):
             self.worlds["map"] = (first + np.arange(len(self.worlds))) % len(names)
             self._run(START)
             for world in self.worlds[self.worlds["cars"] == 0]:
                 raise ConfigError(
                     f"Can't use the map {names[world['map']]}: it has no lane that a car fits on and can follow "
-                    f"for the {config.goal_distance[0]:g} m or more of env.goal_distance."
+                    f"for the {config.goal_distance[0]:g} m or more of env.goal_distance{times}."
                 )
+
+
+def _spec(config: DriveConfig, worlds: int, choices: np.ndarray) -> Spec:
+    widths = CITY_FEATURES if isinstance(config, CityConfig) else PLAIN_FEATURES
+    groups = {name: Group(shape=(width,)) for name, width in widths.items()} | {
+        "partners": Group(shape=(config.partners, widths["partners"]), unordered=True),
+        "road": Group(shape=(config.segments, widths["road"]), unordered=True, types=len(ROAD_TYPES)),
+    }
+    low, high = choices.min(0).tolist(), choices.max(0).tolist()
+    continuous = ContinuousAction(shape=(2,), low=low, high=high, offset=(0, 0), scale=SCALES[config.dynamics])
+    deployment: dict[str, Any] = {"dynamics": config.dynamics, "step_seconds": config.step_seconds}
+    if isinstance(config, CityConfig):
+        deployment[CONDITIONING] = [
+            {"key": key, **each._asdict(), "range": list(config.range_of(key))} for key, each in CONDITIONS.items()
+        ]
+    return Spec(
+        slots=worlds * config.cars[1],
+        agents=config.cars[1],
+        independent_agents=True,
+        observations=groups,
+        action=continuous if config.actions == "continuous" else DiscreteAction(classes=len(choices)),
+        deployment=deployment,
+    )

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hotlap.config.overrides import merge
+from hotlap.config.overrides import as_tree, merge
 from hotlap.config.recipes import Recipe
 from hotlap.envs.protocol import Env
 from hotlap.errors import require_extra
+from hotlap.tasks.driving.city_config import CONDITIONS, CityConfig
 from hotlap.tasks.driving.config import UNSEEN_TOWNS, DriveConfig
 
 
@@ -18,11 +19,11 @@ def make_drive_env(config: DriveConfig, worlds: int) -> Env:
 
 
 SMALL = {
-    "steps": 12_000_000,
+    "steps": 10_000_000,
     "num_envs": 32,
     "algo": {
         "horizon": 32,
-        "epochs": 2,
+        "epochs": 1,
         "minibatches": 16,
         "gamma": 0.98,
         "gae_lambda": 0.9,
@@ -46,6 +47,11 @@ SMALL = {
             "layer_norm": False,
         },
     },
+}
+CITY = {
+    "steps": 100_000_000,
+    "algo": {"gamma": 0.99, "lr": 1.5e-3, "entropy_coef": 0.008},
+    "model": {"sets": {"groups": ("partners", "road"), "types": {"road": 3}}},
 }
 # The network of PufferDrive's port of GIGAFLOW, with PufferDrive's observation sizes, batches and settings.
 PUBLISHED = {
@@ -97,18 +103,27 @@ EVALUATION = {
         "reversing": 0.025,
     },
 }
+# As in PufferDrive's evaluation, no driver is erratic, and lights keep fixed times.
+CITY_EVALUATION = merge(
+    {"town_seed": UNSEEN_TOWNS, "towns": 50},
+    {"traffic": {"blind": 0.0, "braking": 0.0}, "signals": {"green": 10.0, "yellow": 3.0, "all_red": 2.0}},
+    as_tree({key: each.usual for key, each in CONDITIONS.items()}),
+)
 
 
-def _recipe(description: str, settings: Mapping[str, Any]) -> Recipe:
+def _recipe(description: str, settings: Mapping[str, Any], city: bool = False) -> Recipe:
     return Recipe(
         description=description,
         make_env=make_drive_env,
-        env_config=DriveConfig,
+        env_config=CityConfig if city else DriveConfig,
         settings=merge({}, settings),
-        evaluation=merge({}, EVALUATION),
+        evaluation=merge({}, CITY_EVALUATION if city else EVALUATION),
         alternatives={name: {"env": {"actions": "discrete"}} for name in ("dqn", "pqn")},
     )
 
 
 DRIVE = _recipe("Cars learn to reach goals in traffic by self-play, on two cores (PPO; needs the driving extra)", SMALL)
+DRIVE_CITY = _recipe(
+    "drive with routes, traffic lights, other road users and styles of driving", merge(SMALL, CITY), city=True
+)
 DRIVE_GPU = _recipe("drive with the GIGAFLOW policy at its published sizes, for a GPU and many cores", PUBLISHED)

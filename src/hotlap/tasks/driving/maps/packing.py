@@ -14,7 +14,7 @@ from scipy.spatial import KDTree
 
 from hotlap.errors import ConfigError
 from hotlap.tasks.driving.config import ROAD_TYPES
-from hotlap.tasks.driving.maps.roadmap import LOG_FIELDS, RoadMap, distances_along, points_at
+from hotlap.tasks.driving.maps.roadmap import LOG_FIELDS, Pose, RoadMap, Signal, distances_along, points_at
 
 CELL = 8.0  # m
 LONGEST_SEGMENT = 12.0  # A segment is filed under its middle, so searches reach half of this further.
@@ -59,11 +59,26 @@ class PackedMaps(NamedTuple):
     """The FRAMEs of all tracks' logs, end to end."""
 
 
-def pack_maps(roadmaps: Iterable[RoadMap], road_types: Sequence[str]) -> tuple[PackedMaps, list[str]]:
-    """Return the packed maps and their names. Lanes and edges are kept whatever `road_types` says, for the rules."""
+class MapNotes(NamedTuple):
+    """What else is known of one packed map, in its own coordinates."""
+
+    name: str
+    junctions: np.ndarray
+    """For each of its nodes, the number of the junction that it lies in, or -1."""
+    signals: list[Signal]
+    parking: list[Pose]
+
+
+def pack_maps(
+    roadmaps: Iterable[RoadMap], road_types: Sequence[str], routes: bool = False
+) -> tuple[PackedMaps, list[MapNotes]]:
+    """Return the packed maps. Lanes and edges are kept whatever `road_types` says, for the rules.
+
+    Recorded scenes bring their own trips, so they get nodes only if cars follow `routes`.
+    """
     marked = [kind for kind in ROAD_TYPES if kind == "lane" or (kind in road_types and kind != "road_edge")]
     tracks: list[tuple] = []
-    names, grids, frames = [], [], [np.zeros(0, FRAME)]
+    notes, grids, frames = [], [], [np.zeros(0, FRAME)]
     # For edges, markings and nodes, this has each map's items and how many of them each cell holds.
     layers: list[list[tuple[np.ndarray, np.ndarray]]] = [[], [], []]
     cells = nodes_before = frames_before = 0
@@ -76,14 +91,18 @@ def pack_maps(roadmaps: Iterable[RoadMap], road_types: Sequence[str]) -> tuple[P
         lines = {kind: [line - origin for line in roadmap.lines.get(kind, [])] for kind in ROAD_TYPES}
         edges = _segments(lines, ["road_edge"], EDGE_TOLERANCE)
         markings = _segments(lines, marked, MARKING_TOLERANCE)
-        nodes = np.zeros(0, NODE) if roadmap.tracks else _nodes(lines["lane"])
+        nodes, lane_of = _nodes(lines["lane"] if routes or not roadmap.tracks else [])
+        junctions = np.array([roadmap.junctions.get(lane, -1) for lane in range(len(lines["lane"]))], np.int32)
         for layer, items in zip(layers, (edges, markings, nodes), strict=True):
             cell = _cells(items, columns, rows)
             order = np.argsort(cell, kind="stable")
             if items is nodes:
-                nodes["next"] = np.argsort(order)[nodes["next"]] + nodes_before
+                nodes["next"], lane_of = np.argsort(order)[nodes["next"]] + nodes_before, lane_of[order]
             layer.append((items[order], np.bincount(cell, minlength=columns * rows).astype(np.int32)))
-        names.append(roadmap.name)
+        signals = [each._replace(pose=_moved(each.pose, origin)) for each in roadmap.signals]
+        notes.append(
+            MapNotes(roadmap.name, junctions[lane_of], signals, [_moved(at, origin) for at in roadmap.parking])
+        )
         grids.append((columns, rows, cells, len(tracks), len(roadmap.tracks)))
         cells, nodes_before = cells + columns * rows, nodes_before + len(nodes)
         for track in roadmap.tracks:
@@ -98,7 +117,11 @@ def pack_maps(roadmaps: Iterable[RoadMap], road_types: Sequence[str]) -> tuple[P
     for layer in layers:
         parts, counts = zip(*layer, strict=True)
         tables += [np.concatenate(parts), np.concatenate([np.zeros(1, np.int32), *counts]).cumsum(dtype=np.int32)]
-    return PackedMaps._make([np.array(grids, GRID), *tables, np.array(tracks, TRACK), np.concatenate(frames)]), names
+    return PackedMaps._make([np.array(grids, GRID), *tables, np.array(tracks, TRACK), np.concatenate(frames)]), notes
+
+
+def _moved(pose: Pose, origin: np.ndarray) -> Pose:
+    return Pose(pose.x - origin[0], pose.y - origin[1], pose.z - origin[2], pose.heading)
 
 
 def _cells(items: np.ndarray, columns: int, rows: int) -> np.ndarray:
@@ -127,13 +150,14 @@ def _segments(lines: dict[str, list[np.ndarray]], kinds: Sequence[str], toleranc
     return np.concatenate(tables).astype(np.float32).view(SEGMENT)[:, 0]
 
 
-def _nodes(lanes: list[np.ndarray]) -> np.ndarray:
-    """Return NODEs along the lanes, each linked to those that follow it.
+def _nodes(lanes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Return NODEs along the lanes, each linked to those that follow it, and the number of each one's lane.
 
     Lanes are joined by where they lie, as JSON maps have no links and those of OpenDRIVE files are often missing.
     """
     tables, ends = [np.zeros(0, NODE)], []
-    for lane in lanes:
+    lane_of: list[int] = []
+    for number, lane in enumerate(lanes):
         if (length := distances_along(lane)[-1]) < 0.05:
             continue
         along = np.linspace(0, length, max(1, round(length / NODE_SPACING)), endpoint=False)
@@ -142,6 +166,7 @@ def _nodes(lanes: list[np.ndarray]) -> np.ndarray:
         table["x"], table["y"], table["z"] = points.T
         table["heading"], table["branches"][:-1] = np.arctan2(ahead[:, 1], ahead[:, 0]), 1
         tables.append(table)
+        lane_of += [number] * len(table)
         last = lane[-1] - points_at(lane, np.array([length - 0.1]))[0]
         ends.append((lane[-1], np.arctan2(last[1], last[0])))
     nodes, bounds = np.concatenate(tables), list(itertools.accumulate(map(len, tables)))
@@ -152,4 +177,4 @@ def _nodes(lanes: list[np.ndarray]) -> np.ndarray:
         near = firsts[starts.query_ball_point(point, JOIN_DISTANCE, return_sorted=True)]
         onward = near[(np.cos(nodes["heading"][near] - heading) > JOIN_COSINE) & (near != stop - 1)][:MAX_BRANCHES]
         nodes["branches"][stop - 1], nodes["next"][stop - 1, : len(onward)] = len(onward), onward
-    return nodes
+    return nodes, np.array(lane_of, int)

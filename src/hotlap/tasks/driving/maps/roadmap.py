@@ -1,6 +1,7 @@
 """A map as its readers return it, in metres. Lines are arrays [points, 3] of x, y and z."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,12 +34,31 @@ class Track:
     """Where the policy is to drive it. Without a goal, it follows its log."""
 
 
+class Pose(NamedTuple):
+    x: float
+    y: float
+    z: float
+    heading: float
+
+
+class Signal(NamedTuple):
+    """A traffic light or a stop sign, at the place in the middle of a lane where it applies."""
+
+    pose: Pose
+    is_light: bool
+
+
 @dataclass(frozen=True)
 class RoadMap:
     name: str
     lines: dict[str, list[np.ndarray]]
     """The lines by road type. A lane runs with its traffic, and an edge has the road on its left."""
     tracks: list[Track] = field(default_factory=list)
+    junctions: dict[int, int] = field(default_factory=dict)
+    """For each lane within a junction, by its place in `lines`, that junction's number."""
+    signals: list[Signal] = field(default_factory=list)
+    parking: list[Pose] = field(default_factory=list)
+    """The places at the kerb where a car may be parked."""
 
 
 def distances_along(line: np.ndarray) -> np.ndarray:

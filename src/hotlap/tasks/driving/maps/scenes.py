@@ -60,11 +60,13 @@ class SceneRoad(Part):
 
 
 class Scene(Part):
+    metadata: Any = None
     roads: list[SceneRoad] = Field(fail_fast=True)
     objects: list[SceneObject] = Field(default_factory=list, max_length=MAX_OBJECTS, fail_fast=True)
 
 
-def read_scene(path: Path) -> RoadMap:
+def read_scene(path: Path, recorder_alone: bool = False) -> RoadMap:
+    """With `recorder_alone`, only the car that recorded the scene gets a goal."""
     scene, lines = _parse(path), defaultdict(list)
     for road in scene.roads:
         points = [point.coordinates() for point in road.geometry if point.x != MISSING]
@@ -86,10 +88,13 @@ def read_scene(path: Path) -> RoadMap:
 
     goals = [_goal(each, log) for each, log in logs]
     moving = [goal and math.dist(goal[:2], log[0, :2]) > PARKED for goal, (_, log) in zip(goals, logs, strict=True)]
+    # Parked cars would score for nothing, so they are scenery, unless there is no other.
+    driven = [moves or not any(moving) for moves in moving]
+    if recorder_alone:
+        driven = [each is _recorder(scene) for each, _ in logs]
     tracks = [
-        # Parked cars would score for nothing, so they are scenery, unless there is no other.
-        Track(log, each.length, each.width, goal if moves or not any(moving) else None)
-        for (each, log), goal, moves in zip(logs, goals, moving, strict=True)
+        Track(log, each.length, each.width, goal if drives else None)
+        for (each, log), goal, drives in zip(logs, goals, driven, strict=True)
     ]
     places = [log[log[:, VALID] > 0, :3] for _, log in logs] + [np.array([goal]) for goal in goals if goal]
     size.enclose(np.concatenate(all_lines + places))
@@ -112,6 +117,13 @@ def _parse(path: Path) -> Scene:
         raise MapError(f"it is not a GPUDrive scene ({where}: {first['msg']})") from None
     except (ValueError, RecursionError) as error:
         raise MapError(f"it is cut off, or is not JSON ({error})") from None
+
+
+def _recorder(scene: Scene) -> SceneObject:
+    number = scene.metadata.get("sdc_track_index") if isinstance(scene.metadata, dict) else None
+    if isinstance(number, bool) or number not in range(len(scene.objects)):
+        raise MapError("its metadata.sdc_track_index does not say which of its objects recorded it")
+    return scene.objects[int(number)]
 
 
 def _log(number: int, logged: SceneObject) -> np.ndarray:

@@ -9,21 +9,40 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
 from hotlap.tasks.driving.maps.edges import road_edges
-from hotlap.tasks.driving.maps.roadmap import RoadMap
+from hotlap.tasks.driving.maps.roadmap import Pose, RoadMap
 
-BLOCK = (60.0, 110.0)  # Crossings are this many metres apart.
 JITTER = 9.0
 MISSING_ROADS = 0.2
-TWO_LANE_ROADS = 0.3
 DIVIDED_ROADS = 0.25
 CURVED_ROADS = 0.5
 ROUNDABOUTS = 0.1
 CORNER = (3.0, 9.0)  # A junction begins this many metres from the side of the crossing road.
 RING = (11.0, 17.0)
+WIDEST_AT_A_RING = 10.5  # A road that reaches more metres than this from its middle meets no roundabout.
+MOST_WIDENING = 2.0  # m
+TIGHTEST_BEND = 15.0  # A winding road's radius is about this many metres at the least.
+PARKING_WIDTH, PARKING_LENGTH, PARKING_CLEARANCE = 2.4, 6.5, 10.0  # The last is kept free at each end of a road.
+TURN = 0.8  # A way through a junction that bends by more radians than this is a turn.
 
 Node = tuple[int, int]
+
+
+class Style(NamedTuple):
+    """How varied towns are. The last three are shares of the roads."""
+
+    block: tuple[float, float]  # Crossings are this many metres apart.
+    turning_lanes: bool  # Whether only the lane on that side may turn left or right.
+    widening: float  # A lane is wider in a bend by this many m² over the radius, as a long car needs it to be.
+    lanes: tuple[float, ...]  # These shares of the roads have at least two lanes each way, and at least three.
+    winding: float  # This is of those with one lane each way.
+    parking: float
+
+
+PLAIN = Style(block=(60, 110), turning_lanes=False, widening=0, lanes=(0.3,), winding=0, parking=0)
+VARIED = Style(block=(70, 130), turning_lanes=True, widening=12, lanes=(0.35, 0.1), winding=0.35, parking=0.3)
 
 
 class Road(NamedTuple):
@@ -47,23 +66,26 @@ class Arm(NamedTuple):
         return self.point - 1j * self.outward * self.offsets[lane], self.outward
 
 
-def generate_town(random: np.random.Generator, blocks: int, lane_width: float) -> RoadMap:
+def generate_town(random: np.random.Generator, blocks: int, lane_width: float, style: Style) -> RoadMap:
     """Return a random town of `blocks` by `blocks` blocks."""
-    xs, ys = random.uniform(*BLOCK, (2, blocks + 1)).cumsum(1)
+    xs, ys = random.uniform(*style.block, (2, blocks + 1)).cumsum(1)
     nodes = itertools.product(range(blocks + 1), repeat=2)
     place = {(i, j): complex(xs[i], ys[j]) + complex(*random.uniform(-JITTER, JITTER, 2)) for i, j in nodes}
-    roads = [Road(ends, _lane_offsets(random, lane_width)) for ends in _connections(random, list(place))]
+    roads = [Road(ends, _lane_offsets(random, lane_width, style)) for ends in _connections(random, list(place))]
 
     setback = {}
     ring: dict[tuple[int, int], float] = {}
     for node in place:
         widths = [road.offsets[-1] + lane_width / 2 for road in roads if node in road.ends]
         setback[node] = max(widths) + random.uniform(*CORNER) * (random.uniform(1, 2) if len(widths) == 2 else 1)
-        if len(widths) > 2 and random.random() < ROUNDABOUTS and not any(_adjacent(node, other) for other in ring):
+        has_room = not any(_adjacent(node, other) for other in ring)
+        has_room &= max(widths) < WIDEST_AT_A_RING or not style.turning_lanes
+        if len(widths) > 2 and random.random() < ROUNDABOUTS and has_room:
             ring[node] = random.uniform(*RING)
             setback[node] = ring[node] + 10
 
-    lanes, arms = [], defaultdict(list)
+    lanes: list[np.ndarray] = []
+    arms, bays, junctions = defaultdict(list), [], {}
     for road in roads:
         span = place[road.ends[1]] - place[road.ends[0]]
         free = abs(span) - sum(setback[node] for node in road.ends)
@@ -74,12 +96,50 @@ def generate_town(random: np.random.Generator, blocks: int, lane_width: float) -
             ends.append(Arm(place[node] + outward * min(setback[node], 0.45 * abs(span)), outward, road.offsets))
             arms[node].append(ends[-1])
         middle = _curve(ends[0].point, ends[0].outward, ends[1].point, -ends[1].outward)
-        lanes += [_shifted(line, -offset) for line in (middle, middle[::-1]) for offset in road.offsets]
-    for node, own in arms.items():
-        lanes += _roundabout(own, place[node], ring[node], lane_width) if node in ring else _junction(own)
+        if len(road.offsets) == 1 and _happens(random, style.winding):
+            middle = _winding(random, middle)
+        for line in (middle, middle[::-1]):
+            lanes += [_shifted(line, -offset) for offset in road.offsets]
+            if _happens(random, style.parking) and len(line) > 5 * PARKING_CLEARANCE:
+                margin = round(PARKING_CLEARANCE * len(line) / abs(np.diff(line)).sum())
+                bays.append(_shifted(line, -road.offsets[-1] - (lane_width + PARKING_WIDTH) / 2)[margin:-margin])
+    for number, (node, own) in enumerate(arms.items()):
+        before = len(lanes)
+        lanes += _roundabout(own, place[node], ring[node], lane_width) if node in ring else _junction(own, style)
+        if node not in ring and len(own) > 2:
+            junctions |= dict.fromkeys(range(before, len(lanes)), number)
 
-    strips = [(_line(_shifted(lane, lane_width / 2)), _line(_shifted(lane, -lane_width / 2))) for lane in lanes]
-    return RoadMap("a generated town", {"lane": [_line(lane) for lane in lanes], "road_edge": road_edges(strips)})
+    paved = [(lane, lane_width + _widening(lane, style.widening)) for lane in lanes]
+    paved += [(bay, np.full(len(bay), PARKING_WIDTH)) for bay in bays]
+    strips = [(_line(_shifted(middle, width / 2)), _line(_shifted(middle, -width / 2))) for middle, width in paved]
+    lines = {"lane": [_line(lane) for lane in lanes], "road_edge": road_edges(strips)}
+    return RoadMap("a generated town", lines, junctions=junctions, parking=[at for bay in bays for at in _places(bay)])
+
+
+def _happens(random: np.random.Generator, chance: float) -> bool:
+    """What can't happen draws no number. A stored run's towns are generated again, and must stay the same."""
+    return chance > 0 and random.random() < chance
+
+
+def _widening(lane: np.ndarray, area: float) -> np.ndarray:
+    """Return the metres [points] that a lane gains in its bends, and for a car's length around them."""
+    direction = np.gradient(lane)
+    curvature = abs(np.gradient(np.unwrap(np.angle(direction)))) / abs(direction)
+    return uniform_filter1d(maximum_filter1d(np.minimum(area * curvature, MOST_WIDENING), 7), 5)
+
+
+def _winding(random: np.random.Generator, line: np.ndarray) -> np.ndarray:
+    """Bend a line to and fro, leaving its ends and their directions as they are."""
+    waves, t = random.uniform(0.5, 2.0), np.linspace(0, 1, len(line))
+    height = min(10.0, (abs(line[-1] - line[0]) / (2 * np.pi * (waves + 0.7))) ** 2 / TIGHTEST_BEND)
+    return _shifted(line, height * np.sin(2 * np.pi * (waves * t + random.random())) * np.sin(np.pi * t) ** 2)
+
+
+def _places(bay: np.ndarray) -> Iterator[Pose]:
+    """Yield the places for cars along the middle line of a parking bay."""
+    along = abs(np.diff(bay)).cumsum()
+    for index in np.searchsorted(along, np.arange(PARKING_LENGTH / 2, along[-1] - PARKING_LENGTH / 2, PARKING_LENGTH)):
+        yield Pose(bay[index].real, bay[index].imag, 0.0, float(np.angle(bay[index + 1] - bay[index])))
 
 
 def _adjacent(first: Node, second: Node) -> bool:
@@ -96,17 +156,26 @@ def _connections(random: np.random.Generator, nodes: list[Node]) -> list[tuple[N
     return kept
 
 
-def _lane_offsets(random: np.random.Generator, width: float) -> np.ndarray:
-    count = 1 + (random.random() < TWO_LANE_ROADS)
+def _lane_offsets(random: np.random.Generator, width: float, style: Style) -> np.ndarray:
+    count = 1 + np.count_nonzero(random.random() < np.array(style.lanes))
     median = random.uniform(1.5, 4.0) * (random.random() < DIVIDED_ROADS)
     return median / 2 + width * (np.arange(count) + 0.5)
 
 
-def _junction(arms: list[Arm]) -> Iterator[np.ndarray]:
+def _junction(arms: list[Arm], style: Style) -> Iterator[np.ndarray]:
     """Yield lanes from every road to every other, inner lane to inner lane and outer to outer."""
-    for source, target in itertools.permutations(arms, 2):
-        for entry, leave in sorted({(0, 0), (len(source.offsets) - 1, len(target.offsets) - 1)}):
-            yield _curve(*source.entry(entry), *target.exit(leave))
+    for source in arms:
+        turns = {place: np.angle(-arm.outward / source.outward) for place, arm in enumerate(arms) if arm is not source}
+        goes_straight = min(map(abs, turns.values())) < TURN
+        for place, turn in turns.items():
+            last, last_exit = len(source.offsets) - 1, len(arms[place].offsets) - 1
+            ways = {(lane, min(lane, last_exit)) for lane in range(last + 1)} | {(last, last_exit)}
+            if style.turning_lanes and len(arms) > 2 and abs(turn) >= TURN:
+                # With no way straight on, a middle lane turns left, or it would lead nowhere.
+                left = [0] if goes_straight else range(max(last, 1))
+                ways = {(lane, min(lane, last_exit)) for lane in left} if turn > 0 else {(last, last_exit)}
+            for entry, leave in sorted(ways):
+                yield _curve(*source.entry(entry), *arms[place].exit(leave))
 
 
 def _roundabout(arms: list[Arm], centre: complex, radius: float, width: float) -> Iterator[np.ndarray]:
@@ -131,7 +200,7 @@ def _curve(start: complex, heading: complex, end: complex, last_heading: complex
     return (1 - t) ** 3 * start + 3 * (1 - t) ** 2 * t * near + 3 * (1 - t) * t**2 * far + t**3 * end
 
 
-def _shifted(line: np.ndarray, left: float) -> np.ndarray:
+def _shifted(line: np.ndarray, left: float | np.ndarray) -> np.ndarray:
     direction = np.gradient(line, edge_order=2)
     return line + 1j * left * direction / abs(direction)
 

@@ -1,195 +1,210 @@
-"""One step of every world."""
+"""One step of one world."""
 
 import math
-import pickle
-import zlib
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numba
 import numpy as np
 
-from hotlap.tasks.driving.maps.packing import PackedMaps
 from hotlap.tasks.driving.maps.roadmap import LEVEL_GAP
-from hotlap.tasks.driving.simulator.dynamics import move_classic, move_jerk
-from hotlap.tasks.driving.simulator.geometry import clip, find_lane, mark_collisions, touches_edge
-from hotlap.tasks.driving.simulator.observing import observe_ego, observe_partners, observe_road
+from hotlap.tasks.driving.simulator import observing
+from hotlap.tasks.driving.simulator.dynamics import FASTEST, move_car, move_classic
+from hotlap.tasks.driving.simulator.geometry import clip, norm
+from hotlap.tasks.driving.simulator.incidents import mark_collisions, time_to_collision
 from hotlap.tasks.driving.simulator.records import (
     ABSENT,
     DRIVING,
+    GOAL_RADIUS,
+    GOAL_SPEED,
     IGNORE,
     LEAVING,
+    METRICS,
+    PARKED,
     REMOVE,
-    TERMS,
+    SCRIPTED,
     WRECKED,
-    Outputs,
+    Observations,
+    Outcomes,
     Record,
     Scratch,
+    inlined,
     kernel,
 )
-from hotlap.tasks.driving.simulator.spawning import LATER_TRIES, pick, replay, start_trip, start_world
+from hotlap.tasks.driving.simulator.rewards import GOAL, HARSH_JERK, charge_incidents, running_reward
+from hotlap.tasks.driving.simulator.routes import follow_route
+from hotlap.tasks.driving.simulator.searching import find_lane, touches_edge
+from hotlap.tasks.driving.simulator.signals import RED_LIGHTS_RUN, STOP_SIGNS_RUN, check_line, gap_to
+from hotlap.tasks.driving.simulator.spawning import begin_trip, find_goals, plan_routes, replay, start_trip
+from hotlap.tasks.driving.simulator.tables import Maps, list_bodies
+from hotlap.tasks.driving.simulator.traffic import renew_traffic, steer_traffic
 
-GOAL, PROGRESS, COLLISION, OFFROAD, COMFORT, WRONG_WAY, CENTRING, REVERSING = range(len(TERMS))
-PROGRESS_UNIT = 50.0  # m
-IMPACT_COST = 0.05  # per m/s
-HARSH = 3.0  # m/s²
-
-STEP, START, OBSERVE = range(3)  # These are the tasks that `run_worlds` can be given.
-
-
-@kernel
-def running_reward(car: Record, gained: float, seconds: float) -> float:
-    """Return the reward for progress, less the costs per second, of a step that `gained` metres on the goal."""
-    weights = car.weights
-    cost = weights[COMFORT] * ((abs(car.along) > HARSH) + (abs(car.across) > HARSH))
-    cost += weights[WRONG_WAY] * max(-car.lane_cos, 0.0) + weights[CENTRING] * abs(car.lane_offset)
-    cost += weights[REVERSING] * (car.speed < 0)
-    return weights[PROGRESS] * gained / PROGRESS_UNIT - cost * seconds
+WRONG_TURN = 25.0  # A step that lengthens a car's route loses at most this many metres of progress.
 
 
-@kernel
-def _passed_goal(car: Record, radius: float, dt: float) -> bool:
-    """Tell whether the car was within `radius` of its goal at any moment of the last tick."""
-    x, y = car.goal_x - car.x, car.goal_y - car.y
-    ago = clip(-(x * car.vx + y * car.vy) / max(car.vx**2 + car.vy**2, 1e-12), 0.0, dt)
-    return (x + ago * car.vx) ** 2 + (y + ago * car.vy) ** 2 <= radius**2 and abs(car.goal_z - car.z) <= LEVEL_GAP
+class World(NamedTuple):
+    """All that belongs to one world."""
+
+    state: Record
+    bodies: np.ndarray
+    """Its cars' slots come first. The others are scripted, or follow a log."""
+    tables: np.ndarray
+    """The route tables [slots, 2, nodes]."""
+    first_row: int
+    """Where its slots start among those of all worlds."""
 
 
 @kernel
-def _tick(
-    maps: PackedMaps, rules: Record, world: Record, bodies: np.ndarray, actions: np.ndarray, cells: np.ndarray
-) -> None:
-    """Move every body for one tick, and then check the cars for incidents and arrivals."""
-    grid = maps.grids[world.map]
-    world.ticks += 1
-    for slot, body in enumerate(bodies):
-        if body.status == DRIVING and rules.jerk:
-            move_jerk(body, actions[slot, 0], actions[slot, 1], rules.tick)
-        elif body.status == DRIVING:
-            move_classic(body, actions[slot, 0], actions[slot, 1], rules.tick)
-        elif grid.tracks and slot >= world.cars and body.track >= 0:
-            replay(maps, body, world.ticks * rules.tick)
-    mark_collisions(bodies, cells)
-    for car in bodies[: world.cars]:
-        if car.status != DRIVING:
-            continue
-        car.offroad |= touches_edge(maps, grid, car)
-        car.arrived = _passed_goal(car, rules.goal_radius, rules.tick)
-        if (car.collided or car.offroad) and rules.incidents != IGNORE:
-            car.status, car.steps = ABSENT if rules.incidents == REMOVE else WRECKED, 0
-        elif car.arrived:
-            car.status = ABSENT
-
-
-@kernel
-def _settle(maps: PackedMaps, rules: Record, world: Record, car: Record) -> float:
-    """Return the reward of a car that acted, and end its trip if time is up. Each kind of incident costs once."""
-    find_lane(maps, maps.grids[world.map], car)
-    before, car.distance = car.distance, math.hypot(car.goal_x - car.x, car.goal_y - car.y)
-    reward = running_reward(car, before - car.distance, rules.step_seconds)
-    if car.collided and not car.charged_collision:
-        reward -= car.weights[COLLISION] + IMPACT_COST * abs(car.speed)
-    if car.offroad and not car.charged_offroad:
-        reward -= car.weights[OFFROAD]
-    car.charged_collision, car.charged_offroad = car.collided, car.offroad
-    car.steps += 1
-    if car.status == WRECKED:
-        car.speed = car.vx = car.vy = 0.0
-    elif car.status == DRIVING and car.steps >= rules.trip_steps:
-        car.status = LEAVING
-    return reward + car.weights[GOAL] * car.arrived
-
-
-@kernel
-def _step(
-    maps: PackedMaps, rules: Record, world: Record, bodies: np.ndarray, actions: np.ndarray, cells: np.ndarray
-) -> bool:
-    """Move everything for one step, and start new trips. Return False if the world is over."""
+def step_world(maps: Maps, rules: Record, own: World, actions: np.ndarray, scratch: Scratch, out: Outcomes) -> bool:
+    """Move everything for one step, write the outcomes, and start new trips. Return False if the world is over."""
+    world, bodies = own.state, own.bodies
     refilling, active = world.ticks < rules.world_ticks and not maps.grids[world.map].tracks, False
     for car in bodies[: world.cars]:
-        car.acted = car.status == DRIVING
+        car.acted, car.jerks = car.status == DRIVING, 0.0
         active |= car.status == DRIVING
         car.steps += car.status == WRECKED
         if car.status == LEAVING or (car.status == WRECKED and car.steps > rules.wreck_steps):
             car.status = ABSENT
-    for _ in range(rules.ticks):
-        _tick(maps, rules, world, bodies, actions, cells)
-    for car in bodies[: world.cars]:
-        if refilling and car.status == ABSENT and not car.acted:
-            start_trip(maps, rules, world, bodies, car, LATER_TRIES)
+    if world.scripted:
+        steer_traffic(maps, rules, world, bodies, scratch, list_bodies(bodies, scratch.bodies, scratch.slots))
+    count = 0
+    for tick in range(rules.ticks):
+        _move(maps, rules, world, bodies, actions, scratch.slots, tick == 0)
+        count = list_bodies(bodies, scratch.bodies, scratch.slots)
+        mark_collisions(bodies, scratch, count)
+        _judge(maps, rules, world, bodies)
+    for slot in range(world.cars):
+        car, row, tables = bodies[slot], own.first_row + slot, own.tables[slot]
+        if car.acted:
+            car.seconds_to_collision += time_to_collision(car, scratch.bodies, count)
+            out.reward[row] = _settle(maps, rules, world, car, tables, scratch.queue)
+            if car.status != DRIVING or car.arrived:
+                _end_trip(car, out, row)
+            if car.status == DRIVING and car.arrived:
+                car.status = ABSENT
+                if refilling and find_goals(maps.nodes, rules, world, car, car.goal_nodes[car.goals_passed - 1]):
+                    begin_trip(maps, rules, world, car, tables, scratch.queue)
+            elif car.status == WRECKED:
+                car.speed = car.vx = car.vy = 0.0
+                car.steps = 1
+        elif refilling and car.status == ABSENT:
+            start_trip(maps, rules, world, bodies, car, tables, scratch.queue, False)
+    if world.scripted:
+        renew_traffic(maps, rules, world, bodies)
     return active or (refilling and world.cars > 0)
 
 
-@kernel
-def _run_world(
-    task: int, maps: PackedMaps, rules: Record, world: Record, bodies: np.ndarray, actions: np.ndarray,
-    scratch: Scratch, out: Outputs, number: int,
+@inlined
+def _move(
+    maps: Maps, rules: Record, world: Record, bodies: np.ndarray, actions: np.ndarray, statuses: np.ndarray,
+    is_first: bool,
 ) -> None:  # fmt: skip
-    """Do the task for world `number`, and write its rows of `out`. A world that is over starts again on a new map."""
-    if task == STEP and not _step(maps, rules, world, bodies, actions, scratch.cells):
-        world.map, task = pick(world, len(maps.grids)), START
-    if task == START:
-        start_world(maps, rules, world, bodies)
-    for slot in range(len(actions)):
-        car, at = bodies[slot], (number, slot)
-        acted = task == STEP and slot < world.cars and car.acted
-        out.reward[at] = _settle(maps, rules, world, car) if acted else 0.0
-        ended = acted and car.status != DRIVING
-        out.terminated[at], out.truncated[at] = ended and car.status != LEAVING, ended and car.status == LEAVING
-        out.valid[at] = car.status == DRIVING
-        out.score[at] = (car.arrived and not (car.collided or car.offroad)) if ended else math.nan
-        out.collision_rate[at] = car.collided if ended else math.nan
-        out.offroad_rate[at] = car.offroad if ended else math.nan
-        out.completion_rate[at] = car.arrived if ended else math.nan
-    for slot in range(world.cars):
-        if bodies[slot].status in (DRIVING, LEAVING):
-            observe_ego(bodies[slot], out.ego[number, slot])
-            observe_partners(bodies, slot, scratch, out.partners[number, slot])
-            observe_road(maps, maps.grids[world.map], rules, bodies[slot], scratch, out.road[number, slot])
+    """Move every body for one tick, and follow those that come to a stop line. `is_first` is true as a step begins."""
+    world.ticks, world.seconds = world.ticks + 1, world.seconds + rules.tick
+    lines, is_scene = maps.network.lines, maps.grids[world.map].tracks > 0
+    for slot in range(len(bodies)):  # Without a branch, the bodies all come from memory at once.
+        statuses[slot] = bodies[slot].status
+    for slot in range(len(bodies)):
+        body, status = bodies[slot], statuses[slot]
+        if status == DRIVING or (status == SCRIPTED and body.kind != PARKED):
+            watched = rules.city and body.line >= 0
+            gap, along, across = gap_to(lines[body.line], body) if watched else 0.0, body.along, body.across
+            if body.status == DRIVING:
+                move_car(rules, body, actions[slot, 0], actions[slot, 1])
+            else:
+                move_classic(body, body.pedal, body.wheel, 0.0, FASTEST, rules.tick)
+            if is_first:  # A classic car's accelerations jump as it acts, and those of the jerk model change evenly.
+                harsh = HARSH_JERK * (rules.tick if rules.jerk else rules.step_seconds)
+                body.jerks = (abs(body.along - along) > harsh) + (abs(body.across - across) > harsh)
+            body.metres += abs(body.speed) * rules.tick
+            if watched:
+                check_line(lines, rules, world, body, gap)
+        elif is_scene and slot >= world.cars and body.track >= 0:
+            replay(maps, body, world.ticks * rules.tick)
 
 
-def _compiled(sources: int) -> Any:
-    """Return the function that runs all worlds in parallel. `sources` is a checksum of the simulator's files.
-
-    Numba's cache watches only this file and the closure, so the checksum makes it watch the other files too.
-    """
-
-    @numba.njit(parallel=True)
-    def run_worlds(
-        task: int, threads: int, maps: PackedMaps, rules: np.ndarray, worlds: np.ndarray, bodies: np.ndarray,
-        actions: np.ndarray, scratch: Scratch, out: Outputs,
-    ) -> int:  # fmt: skip
-        for thread in numba.prange(threads):
-            _run_share(task, thread, threads, maps, rules, worlds, bodies, actions, scratch, out)
-        return sources
-
-    with suppress(RuntimeError):  # If Numba finds no folder that it can write to, each process compiles for itself.
-        run_worlds.enable_caching()
-    return run_worlds
+@inlined
+def _judge(maps: Maps, rules: Record, world: Record, bodies: np.ndarray) -> None:
+    """Check the cars for incidents and goals after a tick."""
+    for car in bodies[: world.cars]:
+        if car.status != DRIVING:
+            continue
+        car.offroad = car.offroad or touches_edge(maps.edges, maps.grids[world.map], car)
+        if _passed_goal(car, rules.tick) and (car.later_goals or abs(car.speed) <= car.traits[GOAL_SPEED]):
+            car.passed, car.arrived = True, not car.later_goals
+        if (car.collided or car.offroad or car.ran_signal) and rules.incidents != IGNORE:
+            car.status = ABSENT if rules.incidents == REMOVE else WRECKED
+        elif car.arrived and not rules.continues:
+            car.status = ABSENT
 
 
-def prepare_worlds(*arguments: Any) -> None:
-    """Compile `run_worlds` for these arguments, whatever state its cache is in."""
-    signature = tuple(map(numba.typeof, arguments))
-    with suppress(OSError):  # The disk may be too full for the cache, which is written only once the code is ready.
-        try:
-            run_worlds.compile(signature)
-        except (pickle.UnpicklingError, EOFError):
-            run_worlds.recompile()  # This empties the damaged cache.
-            run_worlds.compile(signature)
+@inlined
+def _passed_goal(car: Record, dt: float) -> bool:
+    """Tell whether the car was within its radius of its goal at any moment of the last tick."""
+    x, y, radius = car.goal_x - car.x, car.goal_y - car.y, car.traits[GOAL_RADIUS]
+    ago = clip(-(x * car.vx + y * car.vy) / max(car.vx**2 + car.vy**2, 1e-12), 0.0, dt)
+    return (x + ago * car.vx) ** 2 + (y + ago * car.vy) ** 2 <= radius**2 and abs(car.goal_z - car.z) <= LEVEL_GAP
+
+
+@inlined
+def _settle(maps: Maps, rules: Record, world: Record, car: Record, tables: np.ndarray, queue: np.ndarray) -> float:
+    """Return the reward of a car that acted. Turn it to its next goal, and end its trip if time is up."""
+    find_lane(maps.markings, maps.grids[world.map], car)
+    before, passed, driven = car.distance, car.passed, abs(car.speed) * rules.step_seconds
+    car.goals_passed, car.passed, car.steps = car.goals_passed + passed, False, car.steps + 1
+    if passed and car.later_goals:
+        goal = maps.nodes[car.goal_nodes[car.goals_passed]]
+        car.goal_x, car.goal_y, car.goal_z, car.later_goals = goal.x, goal.y, goal.z, car.later_goals - 1
+        plan_routes(maps, rules, world, car, tables, queue, 1)
+    if not rules.city:
+        car.distance = norm(car.goal_x - car.x, car.goal_y - car.y)
+        gained = before - car.distance
+    else:
+        if not car.arrived:
+            follow_route(maps, rules, world, car, tables)
+        # The distance jumps where a car is matched to another lane, which must not pay.
+        gained = driven if passed else clip(before - car.distance, -WRONG_TURN, 1.5 * driven + 0.5)
+    if car.status == DRIVING and car.steps >= rules.trip_steps and not car.arrived:
+        car.status = LEAVING
+    return running_reward(car, gained, rules.step_seconds) - charge_incidents(car) + car.weights[GOAL] * passed
+
+
+@inlined
+def _end_trip(car: Record, out: Outcomes, row: int) -> None:
+    out.terminated[row], out.truncated[row] = car.status != LEAVING, car.status == LEAVING
+    counts, metrics = car.signal_counts, out.metrics[row]
+    goals = car.goals_passed + car.later_goals + (not car.arrived)
+    metrics[0] = car.arrived and not (car.collided or car.offroad or car.ran_signal)
+    metrics[1], metrics[2], metrics[3], metrics[4] = car.collided, car.offroad, car.arrived, car.goals_passed / goals
+    metrics[5], metrics[6], metrics[7] = car.at_fault, car.seconds_to_collision / car.steps, car.metres / 1000
+    metrics[8] = car.collision_share + car.offroad + counts[RED_LIGHTS_RUN] + counts[STOP_SIGNS_RUN]
+    for index in range(len(counts)):
+        metrics[len(METRICS) + index] = counts[index]
+
+
+@inlined
+def clear_outcomes(out: Outcomes, first: int, stop: int) -> None:
+    for row in range(first, stop):
+        out.reward[row], out.terminated[row], out.truncated[row], out.valid[row] = 0.0, False, False, False
+        if not math.isnan(out.metrics[row, 0]):
+            for index in range(out.metrics.shape[1]):
+                out.metrics[row, index] = math.nan
 
 
 @kernel
-def _run_share(
-    task: int, thread: int, threads: int, maps: PackedMaps, rules: np.ndarray, worlds: np.ndarray, bodies: np.ndarray,
-    actions: np.ndarray, scratch: Scratch, out: Outputs,
-) -> None:  # fmt: skip
-    """Run one thread's share of the worlds."""
-    own = Scratch(scratch.squares[thread], scratch.found[thread], scratch.cells[thread])
-    for number in range(len(worlds) * int(thread) // threads, len(worlds) * (int(thread) + 1) // threads):
-        _run_world(task, maps, rules[0], worlds[number], bodies[number], actions[number], own, out, number)
-
-
-_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))  # Kernels also read constants of the maps and settings.
-run_worlds = _compiled(zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES)))
+def observe_world(
+    maps: Maps, rules: Record, own: World, scratch: Scratch, obs: Observations, valid: np.ndarray
+) -> None:
+    """Write the observations of a world's cars, and mark those that drive as valid."""
+    world, count = own.state, list_bodies(own.bodies, scratch.bodies, scratch.slots)
+    for column in range(count):
+        slot = scratch.slots[column]
+        car, row = own.bodies[slot], own.first_row + slot
+        if car.status != DRIVING and car.status != LEAVING:
+            continue
+        valid[row], table = car.status == DRIVING, own.tables[slot, car.goals_passed % 2]
+        observing.observe_ego(car, obs.ego[row])
+        observing.observe_partners(rules, car, scratch, count, column, obs.partners[row])
+        observing.observe_road(maps, maps.grids[world.map], rules, car, table, scratch, obs.road[row])
+        if rules.city:
+            observing.observe_route(maps.nodes, car, obs.route[row])
+            observing.observe_signal(maps.network.lines, rules, world, car, obs.signal[row])
+            observing.observe_conditioning(car, obs.conditioning[row])

@@ -26,6 +26,9 @@ class Lane(NamedTuple):
     """The directions of its traffic: 1 with s, and -1 against it."""
     heading: np.ndarray
     """The heading [points] of the reference line."""
+    s: np.ndarray
+    """The distance [points] along the reference line."""
+    id: float
 
 
 class Stations(NamedTuple):
@@ -105,7 +108,9 @@ class Layout:
                 raise MapError(f"lane {lane.get('id')} is {width.max():.3g} m wide")
             outer = inner + sign * width[:, None] * (level if flag(lane, "level") else banked)
             if _type(lane) in PAVED and not width.max() <= NARROWEST:
-                yield Lane(inner, outer, self._directions(lane, side, one_way_lanes), at.heading)
+                yield Lane(
+                    inner, outer, self._directions(lane, side, one_way_lanes), at.heading, at.s, number(lane, "id")
+                )
             inner, t = outer, t + sign * width
 
     def _stations(self, start: float, end: float, record_starts: list[np.ndarray]) -> Stations:

@@ -11,6 +11,7 @@ from lxml.etree import _Element as Element
 from hotlap.tasks.driving.maps.edges import Strip, road_edges
 from hotlap.tasks.driving.maps.opendrive.lanes import Lane, paved_lanes
 from hotlap.tasks.driving.maps.opendrive.reference_line import SHAPES
+from hotlap.tasks.driving.maps.opendrive.signals import SIGNAL_ELEMENTS, SignalReader
 from hotlap.tasks.driving.maps.roadmap import MapError, MapSize, RoadMap, TooLargeError, distances_along
 
 # The elements of a road that are read. The others, such as its markings and objects, are dropped as they arrive.
@@ -19,12 +20,18 @@ READ |= {"lanes", "laneOffset", "laneSection", "left", "right", "lane", "width",
 MAX_ROAD_ELEMENTS = 200_000  # One road may have this many of those elements.
 
 
-def read_opendrive(path: Path) -> RoadMap:
-    size, lines = MapSize(), []
+def read_opendrive(path: Path, with_signals: bool = False) -> RoadMap:
+    size, signals = MapSize(), SignalReader()
+    lines: list[np.ndarray] = []
     strips: list[Strip] = []
-    for road in _roads(path):
+    junctions: dict[int, int] = {}
+    junction_numbers: dict[str, int] = {}
+    for road in _roads(path, READ | SIGNAL_ELEMENTS if with_signals else READ):
+        first_line = len(lines)
         try:
             with np.errstate(all="ignore"):  # Whatever overflows is refused as a coordinate that is not finite.
+                if with_signals:
+                    signals.begin_road(road)
                 for lane in paved_lanes(road, size):
                     size.enclose(np.concatenate([lane.inner, lane.outer]))
                     # Half of the outline is the lane's length, and also counts one that is absurdly wide.
@@ -32,17 +39,21 @@ def read_opendrive(path: Path) -> RoadMap:
                     strips += _quarter_turns(lane)
                     middle = _without_loops((lane.inner + lane.outer) / 2, lane.heading)
                     lines += [middle[::direction] for direction in lane.directions]
+                    signals.add_lane(lane, size)
         except TooLargeError:
             raise
         except MapError as error:
             raise MapError(f"road {road.get('id')} at line {road.sourceline} is malformed ({error})") from None
+        if (junction := road.get("junction", "").strip()) not in ("", "-1"):
+            number = junction_numbers.setdefault(junction, len(junction_numbers))
+            junctions |= dict.fromkeys(range(first_line, len(lines)), number)
     if not lines:
         raise MapError("it has no driving lanes")
-    return RoadMap(str(path), {"lane": lines, "road_edge": road_edges(strips)})
+    return RoadMap(str(path), {"lane": lines, "road_edge": road_edges(strips)}, [], junctions, signals.found())
 
 
-def _roads(path: Path) -> Iterator[Element]:
-    """Yield each road without its namespace, and forget it afterwards."""
+def _roads(path: Path, read: set[str]) -> Iterator[Element]:
+    """Yield each road without its namespace and with only the elements in `read`, and forget it afterwards."""
     root, held = None, 0
     with path.open("rb") as file:
         try:
@@ -52,9 +63,9 @@ def _roads(path: Path) -> Iterator[Element]:
                     if _name(root) != "OpenDRIVE":
                         raise MapError(f"its root element is <{_name(root)}>, not <OpenDRIVE>")
                 element.tag, parent = _name(element), element.getparent()
-                if element.tag == "include" and _name(parent) in ("OpenDRIVE", "road", *READ):
+                if element.tag == "include" and _name(parent) in ("OpenDRIVE", "road", *read):
                     raise MapError(f"line {element.sourceline} includes another file. Put its content in that place")
-                held += element.tag in READ
+                held += element.tag in read
                 if held > MAX_ROAD_ELEMENTS:
                     raise MapError(f"one of its roads has more than the limit of {MAX_ROAD_ELEMENTS:,} records")
                 if parent is root:
@@ -63,7 +74,7 @@ def _roads(path: Path) -> Iterator[Element]:
                         yield element
                 # The parser still holds on to this element, so only the one before it may be removed.
                 before = element.getprevious()
-                if before is not None and (parent is root or before.tag not in READ):
+                if before is not None and (parent is root or before.tag not in read):
                     parent.remove(before)
         except etree.XMLSyntaxError as error:
             raise MapError(f"it is cut off, or is not XML ({error.msg})") from None
