@@ -27,7 +27,8 @@ PUFFERDRIVE = {"partners": 31, "segments": 232, "step_seconds": 0.1}
 PUFFERLIB = PUFFERDRIVE | {"partners": 63, "segments": 200}
 # The peer's own flags, and the strongest ones. The faster build counts.
 BUILDS = (["-O2", "-flto"], ["-O3", "-march=native", "-ffast-math"])
-KINDS = "none vehicle pedestrian cyclist lane road_line road_edge stop_sign crosswalk speed_bump driveway".split()
+KINDS = ("none", "vehicle", "pedestrian", "cyclist")
+KINDS += ("lane", "road_line", "road_edge", "stop_sign", "crosswalk", "speed_bump", "driveway")
 
 HARNESS = """
 #include "gpudrive.h"
@@ -60,7 +61,9 @@ def peer(source: Path, scene: Path, flags: list[str], folder: Path):
     raylib, built = source / "raylib-5.5_linux_amd64", folder / f"peer{flags[0]}.so"
     includes = [f"-I{source / 'pufferlib/ocean/gpudrive'}", f"-I{raylib / 'include'}"]
     command = ["gcc", "-w", "-shared", "-fPIC", "-fno-semantic-interposition", *flags, *includes, "-o", built]
-    subprocess.run([*command, "-xc", "-", "-xnone", raylib / "lib/libraylib.a", "-lm"], input=HARNESS.encode(), check=True)
+    subprocess.run(
+        [*command, "-xc", "-", "-xnone", raylib / "lib/libraylib.a", "-lm"], input=HARNESS.encode(), check=True
+    )
     library = ctypes.CDLL(built)
     cars = library.start(bytes(scene), CARS)
 
@@ -87,7 +90,9 @@ def as_json(scene: Path) -> str:
                 continue
             log = {"position": points, "velocity": [{"x": x, "y": y} for x, y in columns[3:5].T], "valid": valid}
             log |= {"heading": columns[6].tolist(), "goalPosition": dict(zip("xyz", goal, strict=True))}
-            objects.append(log | {"type": KINDS[kind], "width": width, "length": length, "mark_as_expert": bool(expert)})
+            objects.append(
+                log | {"type": KINDS[kind], "width": width, "length": length, "mark_as_expert": bool(expert)}
+            )
     return json.dumps({"objects": objects, "roads": roads})
 
 

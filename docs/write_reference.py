@@ -14,6 +14,7 @@ from hotlap.config.recipes import load_recipe
 from hotlap.config.run_config import Imitation, RunConfig
 from hotlap.experiments.seeds import SeedsSettings
 from hotlap.experiments.sweeping import SweepSettings
+from hotlap.tasks.driving.city_config import CityConfig
 from hotlap.tasks.locomotion.config import LeggedConfig
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -165,6 +166,10 @@ def reference():
                 task("g1-track"), lambda name: name not in LeggedConfig.model_fields or name == "rewards",
             ),
             section("Driving", "[driving](driving.md)", "env.", task("drive", "drive-gpu")),
+            section(
+                "Driving in a city", "[driving in a city](city.md). The other keys are those of driving", "env.",
+                task("drive-city"), lambda name: name in inspect.get_annotations(CityConfig),
+            ),
             section("Mahjong", "[mahjong](mahjong.md)", "env.", task("mahjong")),
         ]
     )  # fmt: skip

@@ -81,7 +81,7 @@ def facts():
     yield from keys("setting imitate.", Imitation)
     for name in recipe_names():
         yield f"recipe {name}"
-    for name in ("go1-walk", "drive", "mahjong"):
+    for name in ("go1-walk", "drive", "drive-city", "mahjong"):
         yield from keys(f"recipe {name} env.", load_recipe(name).env_config)
 
 

@@ -36,6 +36,7 @@ SHORTER_TASKS = {
     "profile mahjong": "num_envs=4 algo.horizon=16",
     "play runs/go1": "env.episode_seconds=0.1",
     "play runs/crawler": "env.episode_seconds=0.1",
+    "play runs/city": "env.towns=1 env.trip_seconds=1",
     "play runs/drive": "env.towns=1 env.trip_seconds=1",
 }
 USERS_CODE = """
@@ -142,7 +143,16 @@ def follow(page, command, shorten=shortened):
 QUICK = ("README.md", "usage.md", "environments.md", "migrating.md", "networks.md", "ppo.md", "off-policy.md")
 QUICK += ("concepts.md", "classic.md", "imitation.md", "reports.md", "compilation.md", "algorithms.md")
 QUICK += ("runs.md", "callbacks.md", "metrics.md", "symmetry.md", "exploration.md")
-SLOW = ("adapters.md", "driving.md", "games.md", "locomotion.md", "mahjong.md", "own-robot.md", "profiling.md")
+SLOW = (
+    "adapters.md",
+    "driving.md",
+    "city.md",
+    "games.md",
+    "locomotion.md",
+    "mahjong.md",
+    "own-robot.md",
+    "profiling.md",
+)
 SLOW += ("logs.md", "workers.md", "index.md", "evaluation.md", "experiments.md", "goals.md")
 SLOW += ("atari.md", "terms.md", "hardware.md", "terrain.md", "tracking.md")
 ELSEWHERE = ("quickstart.md", "scaling.md", "extending.md", "exports.md")

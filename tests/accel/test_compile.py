@@ -32,7 +32,7 @@ from hotlap.accel.compiler import Compiler
 from hotlap.accel.fingerprint import fingerprint
 from hotlap.accel.rewrites import CPU_REWRITES, elu
 from hotlap.accel.trace import trace
-from hotlap.nn.cost import is_mlp, reads_sets
+from hotlap.nn.cost import is_mlp, largest_set
 from hotlap.nn.policy import Policy
 
 
@@ -323,7 +323,8 @@ def test_auto_follows_from_shapes_and_hardware(monkeypatch):
     monkeypatch.delenv(hardware.EAGER_VARIABLE)
     for device, expected in (("cpu", ["off", "kernels", "kernels"]), ("cuda", ["off", "default", "off"])):
         assert [hardware.choose_compile_mode("auto", device, work) for work in (small, large, mlp)] == expected
-    assert hardware.choose_compile_mode("auto", "cpu", dataclasses.replace(large, sets=True)) == "default"
+    sets = [dataclasses.replace(large, mlp=True, set_elements=count) for count in (32, 33)]
+    assert [hardware.choose_compile_mode("auto", "cpu", work) for work in sets] == ["kernels", "default"]
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert {hardware.choose_compile_mode("auto", "cpu", work) for work in (large, mlp)} == {"off"}
     assert hardware.choose_threads("auto", small, cores=8) == 1
@@ -358,7 +359,7 @@ def test_cuda_learns_and_resumes(mode, precision, caplog):
         ({}, lambda: nn.Sequential(nn.Flatten(), nn.Linear(12, 4), nn.LayerNorm(4), nn.Tanh()), (True, False)),
         ({}, lambda: nn.Sequential(nn.Conv1d(3, 2, 2), nn.Flatten()), (False, False)),
         ({"memory": "gru"}, None, (False, False)),
-        ({"sets": {"groups": ["obs"]}}, None, (False, True)),
+        ({"sets": {"groups": ["obs"]}}, None, (True, 3)),
     ],
 )
 def test_auto_tells_an_mlp_from_other_networks(model, encoder, expected):
@@ -367,4 +368,4 @@ def test_auto_tells_an_mlp_from_other_networks(model, encoder, expected):
     )
     named = {"encoder": "own:Encoder", "encoder_groups": ["obs"]} if encoder else {}
     policy = Policy(spec, hotlap.ModelConfig(**model, **named), encoder)
-    assert (is_mlp(policy), reads_sets(policy)) == expected
+    assert (is_mlp(policy), largest_set(policy)) == expected

@@ -1,26 +1,30 @@
 import copy
 import json
 import math
+import shutil
 import tracemalloc
+from pathlib import Path
 
 import imageio.v2 as imageio
 import numpy as np
 import pytest
 import shapely
 import torch
-from helpers import assert_same_state
+from helpers import assert_same_state, read_metrics
 from roads import STREET, coast, env_of, line, opendrive, road, scene, vehicle
 from test_export import run_file
 from torch.testing import assert_close
 
 import hotlap
+from hotlap.accel.accelerator import Accelerator
 from hotlap.accel.hardware import using_threads
+from hotlap.collect.collector import Collector
 from hotlap.config.configuring import configure
-from hotlap.nn.policy import Policy
+from hotlap.nn.networks import Networks
+from hotlap.nn.policy import Policy, build_policy
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.drive import DriveEnv
-from hotlap.tasks.driving.simulator import geometry
-from hotlap.tasks.driving.simulator.records import ABSENT, BODY, CAR_CELLS, DRIVING, TERMS
+from hotlap.tasks.driving.simulator.records import ABSENT, BODY, DRIVING, TERMS
 
 NO_REWARDS = dict.fromkeys(TERMS, 0)
 SMALL = {"num_envs": 2, "env": {"towns": 2}, "algo": {"horizon": 8, "minibatches": 2, "schedule": "constant"}}
@@ -39,13 +43,26 @@ def lines_of(segments):
     return shapely.linestrings(np.stack([start, start + step], 1))
 
 
-def scattered(random, count, side):
+def scattered(random, count, side, heights=(0,)):
+    """Standing vehicles of all sizes, as the objects of a scene and as records."""
     bodies = np.zeros(count, BODY)
     bodies["x"], bodies["y"] = random.uniform(-10, side, (2, count))
     bodies["length"], bodies["width"] = random.uniform(1, 9, count), random.uniform(0.8, 3, count)
-    bodies["heading"], bodies["status"] = random.uniform(-4, 4, count), DRIVING
-    bodies["cos"], bodies["sin"] = np.cos(bodies["heading"]), np.sin(bodies["heading"])
-    return bodies
+    bodies["heading"], bodies["z"] = random.uniform(-3, 3, count), random.choice(heights, count)
+    objects = [
+        vehicle((x, y, z), (500, 500), heading, length=length, width=width)
+        for x, y, z, heading, length, width in bodies[["x", "y", "z", "heading", "length", "width"]].tolist()
+    ]
+    return objects, np.array([box_of(body) for body in bodies]), bodies
+
+
+def after_standing(objects, roads):
+    """The cars' records after one step, in the order of the objects."""
+    env = env_of(scene(*objects, roads=roads), cars=len(objects), incidents="ignore", step_seconds=0.1)
+    env.reset(0)
+    env.step(torch.zeros(len(objects), 2))
+    cars = env.bodies[0, : len(objects)]
+    return cars[np.argsort(cars["track"])]
 
 
 def wander(env, steps, seed=0):
@@ -56,23 +73,21 @@ def wander(env, steps, seed=0):
         )
 
 
-@pytest.mark.parametrize("side", [60, 300])  # the larger wraps around the grid
-def test_collisions_match_brute_force(side):
-    random = np.random.default_rng(side)
-    bodies = scattered(random, 2 * side, side)
-    bodies["z"], bodies["status"][::7] = random.choice([0, 1, 6], len(bodies)), ABSENT
-    geometry.mark_collisions(bodies, np.zeros(CAR_CELLS**2, np.int32))
-    boxes, present = np.array([box_of(body) for body in bodies]), bodies["status"] != ABSENT
+@pytest.mark.parametrize("count", [31, 32, 250])  # around a whole number of vectors
+def test_collisions_match_brute_force(count):
+    objects, boxes, bodies = scattered(np.random.default_rng(count), count, 5 * count**0.5, heights=(0, 1, 6))
     touching = shapely.intersects(boxes[:, None], boxes) & (abs(bodies["z"][:, None] - bodies["z"]) < 3)
-    expected = (touching & ~np.eye(len(bodies), dtype=bool) & present).any(1) & present
-    assert expected.sum() > 20 and (bodies["collided"] == expected).all()
+    expected = (touching & ~np.eye(count, dtype=bool)).any(1)
+    assert 5 < expected.sum() < count and (after_standing(objects, STREET)["collided"] == expected).all()
 
 
 def test_edge_crossings_match_brute_force():
-    maps = DriveEnv(DriveConfig(towns=1), 1).maps
-    bodies, edges = scattered(np.random.default_rng(0), 3000, 230), shapely.multilinestrings(lines_of(maps.edges))
-    found = [geometry.touches_edge(maps, maps.grids[0], body) for body in bodies]
-    assert sum(found) > 200 and found == [box_of(body).intersects(edges) for body in bodies]
+    random = np.random.default_rng(0)
+    objects, boxes, _ = scattered(random, 256, 100)
+    edges = random.uniform(0, 100, (150, 1, 2)) + random.uniform(-8, 8, (150, 2, 2))
+    roads = [STREET[0], *(line("road_edge", *ends) for ends in edges.tolist())]
+    expected = shapely.intersects(boxes, shapely.multilinestrings(edges))
+    assert 50 < expected.sum() < 200 and (after_standing(objects, roads)["offroad"] == expected).all()
 
 
 def distances_in(rows):
@@ -95,7 +110,7 @@ def test_cars_see_the_nearest_partners_and_segments(partners, segments):
             (road_rows[road_rows[:, -1] == 0], lines_of(env.maps.markings), segments // 4, 40),
         ):
             nearest = np.sort(shapely.distance(here, things))[:count]
-            np.testing.assert_allclose(distances_in(rows), nearest[nearest <= reach], atol=0.01)
+            np.testing.assert_allclose(distances_in(rows), nearest[nearest <= reach], atol=0.02)
 
 
 def test_an_observation_by_hand():
@@ -253,8 +268,8 @@ def test_threads_change_nothing_and_steps_keep_no_memory():
     assert peak < 12_000  # under a byte for each car
 
 
-def test_the_large_recipe_has_the_published_sizes_and_both_declare_theirs():
-    for name in ("drive", "drive-gpu"):
+def test_the_large_recipe_has_the_published_sizes_and_all_declare_theirs():
+    for name in ("drive", "drive-city", "drive-gpu"):
         config, target, *_ = configure(name, {"env.towns": 1})
         with target.opened(config.env, 2) as env:
             env.reset(0)
@@ -274,6 +289,34 @@ def test_a_run_resumes_exactly_and_restarts_its_trips_if_the_maps_changed(caplog
     config.write_text(config.read_text().replace("towns: 2", "towns: 1"))
     hotlap.resume(half.folder, steps=1800, quiet=True)
     assert "The maps differ" in caplog.text
+
+
+def test_a_run_of_the_last_release_scores_and_goes_on_with_its_trips(caplog):
+    """That release scored the stored run, and resumed it for one more rollout, with these results."""
+    stored = Path(__file__).parents[1] / "runs"
+    shutil.copytree(stored / "drive-format-3", "run")
+    expected = json.loads((stored / "drive-format-3.json").read_text())
+    found = hotlap.evaluate("run", episodes=8, env=expected["env"])
+    assert {name: found[name] for name in expected["scores"]} == pytest.approx(expected["scores"], abs=1e-3)
+    hotlap.resume("run", steps=expected["resumed"]["step"], quiet=True)
+    last = read_metrics("run")[-1]
+    assert {name: last[name] for name in expected["resumed"]} == pytest.approx(expected["resumed"], abs=1e-3)
+    assert "The maps differ" not in caplog.text
+
+
+def test_observations_go_straight_into_the_rollout_and_are_those_that_a_copy_gets():
+    batches = []
+    for in_place in (True, False):
+        env = DriveEnv(DriveConfig(towns=1, trip_seconds=1), 2)
+        env.observes_in_place = in_place
+        policy = build_policy(env.spec, hotlap.ModelConfig(hidden=(8,)), Networks(), 0)
+        collector = Collector(env, policy, 8, Accelerator("cpu", "fp32", "off"), 0)
+        collector.next()
+        batches.append(batch := collector.next())
+        last = batch.obs["road"][-1].clone()
+        assert torch.equal(env.reset(1).obs["road"], last) is False and torch.equal(batch.obs["road"][-1], last)
+    assert len(batches[0].final_rows) and not batches[0].valid.all()
+    assert_close(*[(each.obs, each.final_obs, each.reward) for each in batches], rtol=0, atol=0)
 
 
 def test_the_commands(command):

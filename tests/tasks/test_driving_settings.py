@@ -9,8 +9,11 @@ import torch
 from roads import opendrive, road, scene, vehicle
 
 from hotlap.config.overrides import as_tree, merge
+from hotlap.tasks.driving import drive
+from hotlap.tasks.driving.city_config import CONDITIONS, CityConfig, Traffic
 from hotlap.tasks.driving.config import DriveConfig, RewardWeights
 from hotlap.tasks.driving.drive import DriveEnv
+from hotlap.tasks.driving.maps import load_maps
 from hotlap.tasks.driving.recipes import DRIVE
 
 CHANGES = {
@@ -22,6 +25,7 @@ CHANGES = {
     "lane_per_car": 20,
     "goal_distance": (40, 60),
     "goal_radius": 45,
+    "after_trip": "continue",
     "trip_seconds": 1,
     "world_seconds": 1,
     "incidents": "remove",
@@ -62,10 +66,39 @@ def test_each_setting_changes_the_rollout_or_is_idle(context):
     crosswalk = '{"type": "crosswalk", "geometry": [{"x": 0, "y": 0, "z": 0}]}, '
     cars = scene(*(vehicle((x, 0), (x + 50, 0)) for x in (0, 4.1, 30)))
     Path("a.json").write_text(cars.replace('"roads": [', '"roads": [' + crosswalk))
-    assert {key.partition(".")[0] for key in CHANGES} == DriveConfig.model_fields.keys() - {"maps"}
+    assert {key.partition(".")[0] for key in CHANGES} == DriveConfig.model_fields.keys() - {"maps", "preset"}
     before = rollout(DriveConfig(**context))
     for key, value in CHANGES.items():
-        config = DriveConfig(**merge(context, as_tree({key: value})))
+        arrives = context | {"goal_radius": 45} if key == "after_trip" else context  # No car gets near its goal.
+        config = DriveConfig(**merge(arrives, as_tree({key: value})))
+        assert (rollout(config) == (before if arrives is context else rollout(DriveConfig(**arrives)))) == (
+            key in config.idle()
+        ), key
+
+
+CITY_CHANGES = {
+    **{key: 1.2 if key.startswith("gains") else 1.9 for key in CONDITIONS},
+    **{f"traffic.{kind}": 2 for kind in Traffic.model_fields},
+    **{
+        "signals.lights": 0.1,
+        "signals.stop_signs": 0.01,
+        "signals.green": 1,
+        "signals.yellow": 9,
+        "signals.all_red": 9,
+    },
+    **{"goals": 1, "start_speed": 0},
+}
+
+
+@pytest.mark.parametrize("context", [{"towns": 1}, {"maps": "a.json"}])
+def test_each_setting_of_the_city_changes_the_rollout_or_is_idle(context, monkeypatch):
+    Path("a.json").write_text(scene(*(vehicle((x, 0), (x + 50, 0)) for x in (0, 4.1, 30))))
+    maps = list(load_maps(CityConfig(**context)))
+    monkeypatch.setattr(drive, "load_maps", lambda config: maps)  # Making a town takes longer than the rollout.
+    assert {key.partition(".")[0] for key in CITY_CHANGES} >= CityConfig.model_fields.keys() - DriveConfig.model_fields
+    before = rollout(CityConfig(**context))
+    for key, value in CITY_CHANGES.items():
+        config = CityConfig(**merge(context, as_tree({key: value})))
         assert (rollout(config) == before) == (key in config.idle()), key
 
 
@@ -87,7 +120,7 @@ def test_evaluation_is_the_trained_task_in_other_towns():
 DRIVE_ONCE = """
 from hotlap.tasks.driving.config import DriveConfig
 from hotlap.tasks.driving.drive import DriveEnv
-from hotlap.tasks.driving.simulator.stepping import run_worlds
+from hotlap.tasks.driving.simulator.running import run_worlds
 print(DriveEnv(DriveConfig(towns=1, cars=3), 1).reset(0).valid.sum().item(), len(run_worlds.stats.cache_hits))
 """
 

@@ -98,7 +98,7 @@ def require_mode_fits(setting: str, device: str) -> None:
 
 
 def choose_compile_mode(setting: str, device: str, work: Workload) -> str:
-    """Take generated kernels for linear layers on the CPU, and otherwise compile if that saves more than Inductor takes.
+    """Take generated kernels for linear layers on the CPU, and otherwise compile if that repays Inductor's time.
 
     `auto` never takes CUDA graphs, as none has run on a GPU.
     """

@@ -71,19 +71,25 @@ def play(
 
 def export(
     run: Run,
-    encoder: Annotated[str | None, typer.Argument(metavar="model.encoder=MODULE:CLASS", help="A run's own.")] = None,
+    overrides: Overrides = None,
     format: Annotated[str, typer.Option(metavar="NAME", help="onnx, pt2, torchscript or unitree.")] = "onnx",
     output: Annotated[Path | None, typer.Option(metavar="PATH", help="Default: in the run folder.")] = None,
     checkpoint: Checkpoint = "last",
 ) -> None:
-    """Write the policy as a file that runs without hotlap, or as a Unitree robot's bundle, after checking it."""
+    """Write the policy as a file that runs without hotlap, or as a Unitree robot's bundle, after checking it.
+
+    It takes model.encoder=MODULE:CLASS for a run's own, and env.KEY=VALUE for what a policy is conditioned on.
+    """
     with quick_imports(for_good=True):
         from hotlap.config.modules import take_modules
         from hotlap.config.overrides import parse_overrides
         from hotlap.deploy import exporting
 
-    values = parse_overrides([encoder] if encoder else [])
+    values = parse_overrides(overrides or ())
     modules = take_modules(values)
-    if values:
-        raise ConfigError(f"export takes no setting but model.encoder=package.module:Class, unlike '{encoder}'.")
-    print(exporting.export(run, format, output, checkpoint=checkpoint, modules=modules))
+    if not isinstance(env := values.pop("env", {}), dict) or values:
+        other = next(iter(values), "env")
+        raise ConfigError(
+            f"export takes no setting but model.encoder=package.module:Class and env.KEY, unlike '{other}'."
+        )
+    print(exporting.export(run, format, output, checkpoint=checkpoint, modules=modules, env=env))

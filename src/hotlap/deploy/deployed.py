@@ -3,6 +3,7 @@
 import inspect
 import keyword
 import re
+from collections.abc import Mapping
 from importlib.metadata import version
 from types import MethodType
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hotlap.deploy.conditioning import conditioning_row
 from hotlap.envs.layouts import nested
-from hotlap.envs.spec import MASK, ContinuousAction, Group
+from hotlap.envs.spec import CONDITIONING, MASK, ContinuousAction, Group
 from hotlap.nn.policy import Policy
 
 STATE = "recurrent_state"
@@ -26,10 +28,15 @@ class Deployed(nn.Module):
     Exporters take no nested values, so its inputs and outputs are flat lists of tensors, each with a unique name.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, told: Mapping[str, float] | None = None) -> None:
+        """`told` has the values of the conditioning, by key. That group is then no input."""
         super().__init__()
         self.policy, spec = policy, policy.spec
         self.inputs = {name: spec.observations[name] for name in policy.actor_groups}
+        self.told = told
+        if told:
+            del self.inputs[CONDITIONING]
+            self.register_buffer("conditioning", torch.tensor([conditioning_row(policy, told)]))
         self.mask_input = MASK if spec.masked else None
         if spec.masked:
             self.inputs.setdefault(MASK, Group(shape=(spec.mask_width,), dtype="bool"))
@@ -47,11 +54,16 @@ class Deployed(nn.Module):
     def forward(self, *inputs: Tensor) -> Any:
         given, head = dict(zip(self.inputs, inputs, strict=True)), self.policy.head
         mask = given[self.mask_input].flatten(1).bool() if self.mask_input else None
-        parameters, state = self.policy(given, given.get(self.state_input or ""), mask=mask)
+        parameters, state = self.policy(self.with_conditioning(given), given.get(self.state_input or ""), mask=mask)
         control = head.control(parameters, head.mode(parameters))[0]
         parts = zip(control.values() if isinstance(control, dict) else [control], self.action_types(), strict=True)
         outputs = [part.to(getattr(torch, dtype)) for part, dtype in parts] + ([] if state is None else [state])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def with_conditioning(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self.told:
+            return given
+        return given | {CONDITIONING: self.get_buffer("conditioning").expand(next(iter(given.values())).shape[0], -1)}
 
     def action_types(self) -> list[str]:
         return ["float32" if "float" in part.dtype else part.dtype for part in self.policy.spec.action_parts.values()]
@@ -81,7 +93,7 @@ class Deployed(nn.Module):
         action_layout = spec.action_layout and nested(spec.action_layout, renamed)
         layouts = {"observation_layout": spec.observation_layout, "action_layout": action_layout}
         described = {"format": METADATA_FORMAT, "hotlap": version("hotlap"), "inputs": inputs, "outputs": outputs}
-        return described | layouts | {"deployment": spec.deployment}
+        return described | layouts | {"deployment": spec.deployment} | ({"told": self.told} if self.told else {})
 
     def _name_arguments(self) -> None:
         """Give `forward` a signature with the inputs' names, as PyTorch's exporters take them from there."""

@@ -33,7 +33,7 @@ def require_match(module: Deployed, runner: Runner, generator: torch.Generator) 
         for _ in range(STEPS):
             inputs = plausible_inputs(module, rows, generator)
             mask = inputs[module.mask_input].flatten(1).bool() if module.mask_input else None
-            parameters, state = policy(inputs, state, mask=mask)
+            parameters, state = policy(module.with_conditioning(inputs), state, mask=mask)
             if module.state_input and theirs is not None:
                 inputs[module.state_input] = theirs
             outputs = runner(*inputs.values())

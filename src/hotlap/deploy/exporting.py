@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from hotlap.config.modules import Modules
+from hotlap.deploy.conditioning import told_values
 from hotlap.deploy.conversion import Inputs, onnx_bytes, onnx_session, traced_program
 from hotlap.deploy.deployed import Deployed
 from hotlap.deploy.export_check import Runner, plausible_inputs, require_match
@@ -36,6 +37,7 @@ def export(
     *,
     checkpoint: str | int = "last",
     modules: Any = None,
+    env: Mapping[str, Any] | None = None,
 ) -> Path:
     """Write a run's deterministic policy as a file, or a robot's bundle, that runs without hotlap.
 
@@ -49,6 +51,8 @@ def export(
             That of a checkpoint chosen by its step has the step in its name, as in `policy-4096.onnx`.
         checkpoint: `last`, `best`, or the step of one that the run has kept.
         modules: The run's own encoder, as in `load`.
+        env: For a policy that is conditioned on `env.*` settings, the values to build in. The others take their usual
+            ones, and the file has no input for any of them.
 
     Returns:
         The path of the file or folder.
@@ -64,7 +68,8 @@ def export(
     name = f"{BUNDLE}{step}" if format == BUNDLE else f"policy{step}{FORMATS[format][0]}"
     path = folder.path / name if output is None else Path(output).expanduser()
     require_outside_runs(path, [folder])
-    module, generator = Deployed(policy).eval(), torch.Generator().manual_seed(0)
+    told = told_values(policy, env) if env else None
+    module, generator = Deployed(policy, told).eval(), torch.Generator().manual_seed(0)
     if format == BUNDLE:
         require_deployable(policy)
         with _silenced_exporters(), _naming_the_encoder(module, format):

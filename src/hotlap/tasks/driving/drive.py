@@ -81,7 +81,7 @@ class DriveEnv(Env):
         self._no_group = np.zeros((slots, 0), np.float32)
         self.observe_into({})
         metrics = np.zeros((slots, len(METRICS + SIGNAL_METRICS)), np.float32)
-        self._out = Outcomes(np.zeros(slots, np.float32), *np.zeros((3, slots), bool), metrics)
+        self._out = Outcomes._make([np.zeros(slots, np.float32), *np.zeros((3, slots), bool), metrics])
         self._outcomes = {name: torch.from_numpy(array) for name, array in self._out._asdict().items()}
         self._metrics = dict(zip(METRICS + SIGNAL_METRICS * city, self._outcomes.pop("metrics").T, strict=False))
 
@@ -136,11 +136,9 @@ class DriveEnv(Env):
         return summarize_trips(episodes)
 
     def render(self) -> np.ndarray:
-        shown = self._state.shown[:0]
         if len(self.network.lines):
-            run_worlds(SHOW, 1, *self._arrays, self._destination, self._out)
-            shown = self._state.shown
-        return self._painter.paint(self.worlds[0], self.bodies[0], shown)
+            self._run(SHOW)
+        return self._painter.paint(self.worlds[0], self.bodies[0], self._state.shown)
 
     def show(self) -> bool:
         return self._window.show(self.render())
@@ -160,8 +158,8 @@ class DriveEnv(Env):
         return [zlib.crc32(table.tobytes()) for table in self.maps]
 
     def _run(self, task: int) -> None:
-        """Start, step or observe every world. It uses as many threads as PyTorch has, since the two take turns."""
-        threads = min(torch.get_num_threads(), self._most_threads)
+        """Do one of the simulator's tasks. It uses as many threads as PyTorch has, since the two take turns."""
+        threads = 1 if task == SHOW else min(torch.get_num_threads(), self._most_threads)
         numba.set_num_threads(threads)
         run_worlds(task, threads, *self._arrays, self._destination, self._out)
 

@@ -120,7 +120,7 @@ def _parse(path: Path) -> Scene:
 
 
 def _recorder(scene: Scene) -> SceneObject:
-    number = scene.metadata.get("sdc_track_index") if isinstance(scene.metadata, dict) else None
+    number: Any = scene.metadata.get("sdc_track_index") if isinstance(scene.metadata, dict) else None
     if isinstance(number, bool) or number not in range(len(scene.objects)):
         raise MapError("its metadata.sdc_track_index does not say which of its objects recorded it")
     return scene.objects[int(number)]

@@ -85,7 +85,8 @@ def generate_town(random: np.random.Generator, blocks: int, lane_width: float, s
             setback[node] = ring[node] + 10
 
     lanes: list[np.ndarray] = []
-    arms, bays, junctions = defaultdict(list), [], {}
+    junctions: dict[int, int] = {}
+    arms, bays = defaultdict(list), []
     for road in roads:
         span = place[road.ends[1]] - place[road.ends[0]]
         free = abs(span) - sum(setback[node] for node in road.ends)

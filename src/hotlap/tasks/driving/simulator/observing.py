@@ -117,7 +117,7 @@ def observe_partners(rules: Record, car: Record, scratch: Scratch, bodies: int, 
         if rules.city:
             now, along = _on_path(car, others.x, others.y)
             soon, _ = _on_path(car, others.x + FORESIGHT * others.vx, others.y + FORESIGHT * others.vy)
-            store(rows, start * rows.shape[1], columns + (now, soon, now * 8 / (along + 4)))
+            store(rows, start * rows.shape[1], (*columns, now, soon, now * 8 / (along + 4)))
         else:
             store(rows, start * rows.shape[1], columns)
     _clear_from(rows, count)
@@ -163,9 +163,9 @@ def observe_road(
                 + (along / LONGEST_SEGMENT, (segments.length - along) / LONGEST_SEGMENT)
             )
             if rules.city:
-                store(rows, (filled + start) * rows.shape[1], columns + (0.0, 0.0, segments.type))
+                store(rows, (filled + start) * rows.shape[1], (*columns, 0.0, 0.0, segments.type))
             else:
-                store(rows, (filled + start) * rows.shape[1], columns + (segments.type,))
+                store(rows, (filled + start) * rows.shape[1], (*columns, segments.type))
         if number and rules.city:
             _add_distances(car, table, scratch.found[NODE_ROW], rows[filled : filled + count])
         filled += count

@@ -47,7 +47,8 @@ _PLACE = _record("x y z heading cos sin vx vy length width", "status track")
 BODY = _record(
     "speed steering along across "  # `along` and `across` are accelerations.
     "goal_x goal_y goal_z distance lane_cos lane_sin lane_offset jerks "  # `jerks` counts the harsh ones of a step.
-    "metres seconds_to_collision collision_share line_distance yellow_seconds "  # The first two are sums over the trip's steps.
+    "metres seconds_to_collision collision_share "  # The first two are sums over the trip's steps.
+    "line_distance yellow_seconds "
     "cruise pedal wheel pause",  # These are a scripted body's speed, controls, and seconds until it moves on.
     "steps kind seed collided at_fault offroad ran_signal arrived passed acted "
     "charged_collision charged_offroad charged_signal "

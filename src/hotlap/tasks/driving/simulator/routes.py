@@ -62,7 +62,7 @@ def plan(network: Network, first: int, goal: int, farthest: float, table: np.nda
 
 @kernel
 def match_node(nodes: Layer, grid: Record, place: Record, table: np.ndarray, expected: float) -> int:
-    """Return the node that a body is at, or -1. Where lanes overlap, one that is `expected` metres from the goal wins."""
+    """Return the node that a body is at, or -1. Among overlapping lanes, one `expected` metres from the goal wins."""
     best, node, first = EXCLUDED, -1, nodes.cells[grid.first_cell]
     low, stop, width = window(grid, place.x, place.y, NODE_REACH)
     for cell in range(low, stop, grid.columns):

@@ -62,7 +62,7 @@ class SignalReader:
         for mention in self._mentions[first : bisect_right(self._mentions, lane.s[-1] + SLACK, key=_position)]:
             size.add_points(1 + len(mention.lanes))
             for direction in (each for each in lane.directions if mention.applies_to(lane.id, each)):
-                at = min(np.searchsorted(lane.s, mention.s), len(lane.s) - 1)
+                at = min(int(np.searchsorted(lane.s, mention.s)), len(lane.s) - 1)
                 x, y, z = (lane.inner[at] + lane.outer[at]) / 2
                 self._placed.append((mention, Pose(x, y, z, lane.heading[at] + np.pi * (direction < 0))))
 
