@@ -25,7 +25,7 @@ MetresRange = Annotated[tuple[Metres, Metres], Listed, OneOrTwo, Ordered]
 class CityRewards(RewardWeights):
     """The weights of the reward's terms. Each car draws its own from these ranges for each trip, and observes them."""
 
-    collision: WeightRange = (0.0, 6.0)
+    collision: WeightRange = (0.0, 10.0)
     """The cost of a collision, to which each m/s of speed adds 0.05."""
     offroad: WeightRange = (1.0, 6.0)
     """The cost of touching the edge of the road."""
@@ -167,7 +167,7 @@ class Condition(NamedTuple):
 CONDITIONS = {
     "rewards.goal": Condition(1.0, 1.0, 1.0),
     "rewards.progress": Condition(1.0, 1.0, 1.0),
-    "rewards.collision": Condition(3.0, 3.0, 6.0),
+    "rewards.collision": Condition(5.0, 3.0, 10.0),
     "rewards.offroad": Condition(3.5, 2.5, 6.0),
     "rewards.comfort": Condition(0.01, 0.02, 0.01),
     "rewards.wrong_way": Condition(0.2, 0.2, 0.25),

@@ -49,8 +49,9 @@ SMALL = {
     },
 }
 CITY = {
-    "steps": 100_000_000,
+    "steps": 70_000_000,
     "algo": {"gamma": 0.99, "lr": 1.5e-3, "entropy_coef": 0.008},
+    "env": {"towns": 128},
     "model": {"sets": {"groups": ("partners", "road"), "types": {"road": 3}}},
 }
 # The network of PufferDrive's port of GIGAFLOW, with PufferDrive's observation sizes, batches and settings.

@@ -13,7 +13,7 @@ from hotlap.tasks.driving.map_files import MAX_FILE_BYTES, map_files
 from hotlap.tasks.driving.maps.opendrive.reading import read_opendrive
 from hotlap.tasks.driving.maps.roadmap import MapError, RoadMap
 from hotlap.tasks.driving.maps.scenes import read_scene
-from hotlap.tasks.driving.maps.towns import PLAIN, VARIED, generate_town
+from hotlap.tasks.driving.maps.towns import PLAIN, generate_town, varied_style
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def load_maps(config: DriveConfig) -> Iterator[RoadMap]:
         for number in range(config.towns):
             random = np.random.default_rng([config.town_seed, number])
             yield generate_town(
-                random, config.town_blocks, random.uniform(*config.lane_width), VARIED if city else PLAIN
+                random, config.town_blocks, random.uniform(*config.lane_width), varied_style(random) if city else PLAIN
             )
         return
     usable = 0

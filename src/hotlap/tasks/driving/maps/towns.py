@@ -14,15 +14,12 @@ from scipy.ndimage import maximum_filter1d, uniform_filter1d
 from hotlap.tasks.driving.maps.edges import road_edges
 from hotlap.tasks.driving.maps.roadmap import Pose, RoadMap
 
-JITTER = 9.0
 MISSING_ROADS = 0.2
 DIVIDED_ROADS = 0.25
-CURVED_ROADS = 0.5
 ROUNDABOUTS = 0.1
-CORNER = (3.0, 9.0)  # A junction begins this many metres from the side of the crossing road.
 RING = (11.0, 17.0)
 WIDEST_AT_A_RING = 10.5  # A road that reaches more metres than this from its middle meets no roundabout.
-MOST_WIDENING = 2.0  # m
+NARROWEST, WIDEST = 2.7, 4.8  # These metres bound what widening makes of a lane.
 TIGHTEST_BEND = 15.0  # A winding road's radius is about this many metres at the least.
 PARKING_WIDTH, PARKING_LENGTH, PARKING_CLEARANCE = 2.4, 6.5, 10.0  # The last is kept free at each end of a road.
 TURN = 0.8  # A way through a junction that bends by more radians than this is a turn.
@@ -31,18 +28,43 @@ Node = tuple[int, int]
 
 
 class Style(NamedTuple):
-    """How varied towns are. The last three are shares of the roads."""
+    """What a town is like. The last four are shares of its roads."""
 
     block: tuple[float, float]  # Crossings are this many metres apart.
+    jitter: float  # Each lies up to this many metres off the grid.
+    shear: float  # The grid leans by this much, so that roads meet at sharp angles too.
+    corner: tuple[float, float]  # A junction's bends begin this many metres from the side of the crossing road.
+    lead: float  # Its ways go straight for up to this many metres before that.
     turning_lanes: bool  # Whether only the lane on that side may turn left or right.
-    widening: float  # A lane is wider in a bend by this many m² over the radius, as a long car needs it to be.
+    widening: float  # In a bend, a lane is at least NARROWEST plus this many m² over the radius wide.
     lanes: tuple[float, ...]  # These shares of the roads have at least two lanes each way, and at least three.
+    curved: float
     winding: float  # This is of those with one lane each way.
     parking: float
 
 
-PLAIN = Style(block=(60, 110), turning_lanes=False, widening=0, lanes=(0.3,), winding=0, parking=0)
-VARIED = Style(block=(70, 130), turning_lanes=True, widening=12, lanes=(0.35, 0.1), winding=0.35, parking=0.3)
+PLAIN = Style(
+    block=(60, 110), jitter=9, shear=0, corner=(3, 9), lead=0, turning_lanes=False, widening=0,
+    lanes=(0.3,), curved=0.5, winding=0, parking=0,
+)  # fmt: skip
+
+
+def varied_style(random: np.random.Generator) -> Style:
+    """Draw the style of a town, from a planned grid of straight, narrow streets to one that has grown crooked."""
+    planned, wide = random.random() < 0.4, random.choice([0.0, 1.0, 1.5])
+    return Style(
+        block=(55 + 15 * wide, 120),
+        jitter=0 if planned else 9,
+        shear=random.uniform(-0.5, 0.5) * (random.random() < 0.3),
+        corner=(3, 5) if planned else (3, 9),
+        lead=random.uniform(0, 7),
+        turning_lanes=True,
+        widening=random.uniform(7, 11),
+        lanes=(0.35 * wide, 0.1 * wide),
+        curved=0 if planned else 0.6,
+        winding=0 if planned else 0.5,
+        parking=0.3,
+    )
 
 
 class Road(NamedTuple):
@@ -70,14 +92,16 @@ def generate_town(random: np.random.Generator, blocks: int, lane_width: float, s
     """Return a random town of `blocks` by `blocks` blocks."""
     xs, ys = random.uniform(*style.block, (2, blocks + 1)).cumsum(1)
     nodes = itertools.product(range(blocks + 1), repeat=2)
-    place = {(i, j): complex(xs[i], ys[j]) + complex(*random.uniform(-JITTER, JITTER, 2)) for i, j in nodes}
+    place = {(i, j): complex(xs[i], ys[j]) + complex(*random.uniform(-style.jitter, style.jitter, 2)) for i, j in nodes}
+    place = {node: at + style.shear * at.imag for node, at in place.items()}
     roads = [Road(ends, _lane_offsets(random, lane_width, style)) for ends in _connections(random, list(place))]
 
     setback = {}
     ring: dict[tuple[int, int], float] = {}
     for node in place:
         widths = [road.offsets[-1] + lane_width / 2 for road in roads if node in road.ends]
-        setback[node] = max(widths) + random.uniform(*CORNER) * (random.uniform(1, 2) if len(widths) == 2 else 1)
+        setback[node] = max(widths) + random.uniform(*style.corner) * (random.uniform(1, 2) if len(widths) == 2 else 1)
+        setback[node] = setback[node] * (1 + abs(style.shear)) + style.lead
         has_room = not any(_adjacent(node, other) for other in ring)
         has_room &= max(widths) < WIDEST_AT_A_RING or not style.turning_lanes
         if len(widths) > 2 and random.random() < ROUNDABOUTS and has_room:
@@ -90,7 +114,7 @@ def generate_town(random: np.random.Generator, blocks: int, lane_width: float, s
     for road in roads:
         span = place[road.ends[1]] - place[road.ends[0]]
         free = abs(span) - sum(setback[node] for node in road.ends)
-        bend = min(0.3, max(free, 0) / 120) * (random.random() < CURVED_ROADS)
+        bend = min(0.3, max(free, 0) / 120) * (random.random() < style.curved)
         ends = []
         for node, sign in zip(road.ends, (1, -1), strict=True):
             outward = sign * span / abs(span) * np.exp(1j * random.uniform(-bend, bend))
@@ -110,7 +134,7 @@ def generate_town(random: np.random.Generator, blocks: int, lane_width: float, s
         if node not in ring and len(own) > 2:
             junctions |= dict.fromkeys(range(before, len(lanes)), number)
 
-    paved = [(lane, lane_width + _widening(lane, style.widening)) for lane in lanes]
+    paved = [(lane, np.maximum(lane_width, _width_for_bends(lane, style.widening))) for lane in lanes]
     paved += [(bay, np.full(len(bay), PARKING_WIDTH)) for bay in bays]
     strips = [(_line(_shifted(middle, width / 2)), _line(_shifted(middle, -width / 2))) for middle, width in paved]
     lines = {"lane": [_line(lane) for lane in lanes], "road_edge": road_edges(strips)}
@@ -122,11 +146,11 @@ def _happens(random: np.random.Generator, chance: float) -> bool:
     return chance > 0 and random.random() < chance
 
 
-def _widening(lane: np.ndarray, area: float) -> np.ndarray:
-    """Return the metres [points] that a lane gains in its bends, and for a car's length around them."""
+def _width_for_bends(lane: np.ndarray, area: float) -> np.ndarray:
+    """Return the metres [points] that a long car needs in a lane's bends, and just before and after them."""
     direction = np.gradient(lane)
     curvature = abs(np.gradient(np.unwrap(np.angle(direction)))) / abs(direction)
-    return uniform_filter1d(maximum_filter1d(np.minimum(area * curvature, MOST_WIDENING), 7), 5)
+    return uniform_filter1d(maximum_filter1d(np.minimum(NARROWEST + area * curvature, WIDEST), 3), 5)
 
 
 def _winding(random: np.random.Generator, line: np.ndarray) -> np.ndarray:
@@ -176,7 +200,17 @@ def _junction(arms: list[Arm], style: Style) -> Iterator[np.ndarray]:
                 left = [0] if goes_straight else range(max(last, 1))
                 ways = {(lane, min(lane, last_exit)) for lane in left} if turn > 0 else {(last, last_exit)}
             for entry, leave in sorted(ways):
-                yield _curve(*source.entry(entry), *arms[place].exit(leave))
+                yield _with_leads(*source.entry(entry), *arms[place].exit(leave), style.lead)
+
+
+def _with_leads(start: complex, heading: complex, end: complex, last_heading: complex, lead: float) -> np.ndarray:
+    """Return a curve that goes straight for up to `lead` metres at each end."""
+    lead = min(lead, abs(end - start) / 4)
+    straight = np.linspace(0, lead, round(lead), endpoint=False)
+    if not len(straight):
+        return _curve(start, heading, end, last_heading)
+    bend = _curve(start + lead * heading, heading, end - lead * last_heading, last_heading)
+    return np.concatenate([start + straight * heading, bend, end - straight[::-1] * last_heading])
 
 
 def _roundabout(arms: list[Arm], centre: complex, radius: float, width: float) -> Iterator[np.ndarray]:

@@ -7,6 +7,9 @@ from hotlap.tasks.driving.maps.roadmap import LEVEL_GAP
 from hotlap.tasks.driving.simulator.records import Record, inlined
 from hotlap.tasks.driving.simulator.vectors import Floats
 
+CORNERS = ((0.5, 0.5), (0.5, -0.5), (-0.5, 0.5), (-0.5, -0.5))  # These are shares of a box's length and its width.
+TURNING = 0.15  # A path that leaves straight ahead by more than this slope is a turn, or a change of lane.
+
 
 @inlined
 def clip(value: Floats, low: Floats, high: Floats) -> Floats:
@@ -23,6 +26,20 @@ def norm(x: Floats, y: Floats) -> Floats:
 def in_frame(body: Record, x: Floats, y: Floats) -> tuple[Floats, Floats]:
     """Return a vector's components ahead of and to the left of a body or a segment."""
     return x * body.cos + y * body.sin, y * body.cos - x * body.sin
+
+
+@inlined
+def corner(box: Record, ahead: float, left: float) -> tuple[Floats, Floats]:
+    """Return the offset from a box's centre of the point at these shares of its length and its width."""
+    along, across = ahead * box.length, left * box.width
+    return along * box.cos - across * box.sin, along * box.sin + across * box.cos
+
+
+@inlined
+def indicate(body: Record, x: float, y: float) -> None:
+    """Set a body's indicator by a point some way ahead on its path."""
+    ahead, left = in_frame(body, x - body.x, y - body.y)
+    body.indicator = math.copysign(1.0, left) * (abs(left) > TURNING * ahead)
 
 
 @inlined

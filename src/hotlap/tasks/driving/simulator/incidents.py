@@ -4,10 +4,18 @@ import math
 
 import numpy as np
 
-from hotlap.tasks.driving.simulator.geometry import box_touches, boxes_overlap, in_frame, norm, on_level
+from hotlap.tasks.driving.simulator.geometry import (
+    CORNERS,
+    box_touches,
+    boxes_overlap,
+    corner,
+    in_frame,
+    norm,
+    on_level,
+)
 from hotlap.tasks.driving.simulator.records import DRIVING, Record, Scratch, inlined, kernel
 from hotlap.tasks.driving.simulator.tables import Segments, boxes_at, others_than
-from hotlap.tasks.driving.simulator.vectors import LANES, Floats, first_lane, smallest, where
+from hotlap.tasks.driving.simulator.vectors import LANES, first_lane, smallest, where
 
 STANDING = 0.2  # m/s
 BEHIND = math.cos(math.radians(150))  # A direction with a smaller cosine to a car's heading is straight behind it.
@@ -42,7 +50,7 @@ def is_at_fault(car: Record, other: Record) -> bool:
     ahead, left = in_frame(car, other.x - car.x, other.y - car.y)
     if ahead < BEHIND * norm(ahead, left):
         return False
-    x, y = _corner(car, 0.5, -0.5)
+    x, y = corner(car, 0.5, -0.5)
     bumper = Segments(car.x + x, car.y + y, other.z, -car.sin, car.cos, car.width, 0.0, 0.0)
     return box_touches(other, bumper) or car.lane_cos <= 0 or abs(car.lane_offset) > IN_LANE
 
@@ -66,18 +74,11 @@ def time_to_collision(car: Record, table: np.ndarray, count: int) -> float:
         counted &= distance - (car.length + car.width + others.length + others.width) / 2 < least * closing
         if counted:
             square = distance + 1e9
-            for ahead, left in ((0.5, 0.5), (0.5, -0.5), (-0.5, 0.5), (-0.5, -0.5)):
+            for ahead, left in CORNERS:
                 # In the car's frame, the nearest of its own corners is the one in the same quadrant.
-                out_x, out_y = _corner(others, ahead, left)
+                out_x, out_y = corner(others, ahead, left)
                 along, across = in_frame(car, x + out_x, y + out_y)
                 along, across = abs(along) - car.length / 2, abs(across) - car.width / 2
                 square = min(square, along * along + across * across)
             least = min(least, smallest(where(counted, math.sqrt(square) / closing, LONGEST_TIME)))
     return least
-
-
-@inlined
-def _corner(box: Record, ahead: float, left: float) -> tuple[Floats, Floats]:
-    """Return the offset from a box's centre of the point at these shares of its length and its width."""
-    along, across = ahead * box.length, left * box.width
-    return along * box.cos - across * box.sin, along * box.sin + across * box.cos

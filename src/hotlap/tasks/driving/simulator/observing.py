@@ -7,12 +7,22 @@ import numpy as np
 from hotlap.tasks.driving.city_config import CONDITIONS, MOST_GOALS
 from hotlap.tasks.driving.maps.network import ROUTE_UNIT
 from hotlap.tasks.driving.maps.packing import LONGEST_SEGMENT
-from hotlap.tasks.driving.simulator.geometry import clip, in_frame, nearest_point, on_level
+from hotlap.tasks.driving.simulator.geometry import CORNERS, clip, corner, in_frame, nearest_point, norm, on_level
 from hotlap.tasks.driving.simulator.records import AHEAD, GOAL_SPEED, SPEED_LIMIT, TERMS, Record, Scratch, inlined
 from hotlap.tasks.driving.simulator.searching import KEYS, LANE, add_candidates, keep_nearest, nearest_segments
 from hotlap.tasks.driving.simulator.signals import DARK, GREEN, RED, SIGN, YELLOW, shown_at
-from hotlap.tasks.driving.simulator.tables import BOX_ROWS, NODE_ROW, Maps, box_of, boxes_at, others_than, segments_at
-from hotlap.tasks.driving.simulator.vectors import LANES, Floats, store, where
+from hotlap.tasks.driving.simulator.tables import (
+    BOX_ROWS,
+    NODE_ROW,
+    Maps,
+    Segments,
+    box_of,
+    boxes_at,
+    lanes_before,
+    others_than,
+    segments_at,
+)
+from hotlap.tasks.driving.simulator.vectors import LANES, Floats, smallest, store, where
 
 PARTNER_RANGE, ROAD_RANGE = 50.0, 40.0  # m
 FARTHEST_LANE = 500.0  # A lane's distance to the goal is shown up to this many metres.
@@ -20,7 +30,12 @@ FORESIGHT = 1.5  # A car also sees how near to its path a partner will be after 
 CAR_FEATURES = 13
 # These are the widths of the groups' rows, in `drive` and in `drive-city`.
 PLAIN_FEATURES = {"ego": CAR_FEATURES + len(TERMS), "partners": 9, "road": 8}
-CITY_FEATURES = {"ego": CAR_FEATURES, "partners": 12, "road": 10, "route": 2 * len(AHEAD) + 3 * MOST_GOALS + 2}
+CITY_FEATURES = {
+    "ego": CAR_FEATURES + len(CORNERS),
+    "partners": 14,
+    "road": 10,
+    "route": 2 * len(AHEAD) + 3 * MOST_GOALS + 2,
+}
 CITY_FEATURES |= {"signal": 11, "conditioning": len(CONDITIONS)}
 # These units are fixed, so that a weight looks the same whatever range it was drawn from.
 WEIGHT_UNITS = tuple(
@@ -30,7 +45,7 @@ CENTRES, UNITS, _ = np.array(list(CONDITIONS.values())).T.copy()
 
 
 @inlined
-def observe_ego(car: Record, row: np.ndarray) -> None:
+def observe_ego(rules: Record, car: Record, row: np.ndarray) -> None:
     """Fill `row` with the car's goal, motion, size, place in its lane and incident, and in `drive` its weights."""
     row[0], row[1], _ = _position(car, car.goal_x - car.x, car.goal_y - car.y)
     row[2], row[3] = min(car.distance, 200.0) / 50, car.speed / 5
@@ -38,7 +53,7 @@ def observe_ego(car: Record, row: np.ndarray) -> None:
     row[6], row[7], row[8] = car.steering, car.along / 5, car.across / 10
     row[9], row[10], row[11] = car.lane_cos, 2 * car.lane_sin, car.lane_offset
     row[12] = car.collided or car.offroad or car.ran_signal
-    for term in range(len(row) - CAR_FEATURES):
+    for term in range(0 if rules.city else len(TERMS)):
         row[CAR_FEATURES + term] = car.weights[term] / WEIGHT_UNITS[term]
 
 
@@ -96,7 +111,8 @@ def _braking(excess: float, metres: float) -> float:
 def observe_partners(rules: Record, car: Record, scratch: Scratch, bodies: int, own: int, rows: np.ndarray) -> None:
     """Fill `rows` with the place, velocity, heading and size of the nearest of the scratch table's `bodies`.
 
-    In the city they are the nearest to a point ahead of the car, and each row also says how near to its path they are.
+    In the city they are the nearest to a point ahead of the car, and a row also has how near to its path one is, now and
+    soon, and its speed and indicator.
     """
     lead, vectors, count = rules.city * (4 + car.speed / 2), 0, 0
     limit = PARTNER_RANGE**2 * KEYS
@@ -115,9 +131,10 @@ def observe_partners(rules: Record, car: Record, scratch: Scratch, bodies: int, 
             + (others.length - 4.5, others.width - 1.9)
         )
         if rules.city:
+            speed = norm(others.vx, others.vy) / 5
             now, along = _on_path(car, others.x, others.y)
             soon, _ = _on_path(car, others.x + FORESIGHT * others.vx, others.y + FORESIGHT * others.vy)
-            store(rows, start * rows.shape[1], (*columns, now, soon, now * 8 / (along + 4)))
+            store(rows, start * rows.shape[1], (*columns, now, soon, now * 8 / (along + 4), speed, others.indicator))
         else:
             store(rows, start * rows.shape[1], columns)
     _clear_from(rows, count)
@@ -141,11 +158,13 @@ def _on_path(car: Record, x: Floats, y: Floats) -> tuple[Floats, Floats]:
 
 @inlined
 def observe_road(
-    maps: Maps, grid: Record, rules: Record, car: Record, table: np.ndarray, scratch: Scratch, rows: np.ndarray
-) -> None:
+    maps: Maps, grid: Record, rules: Record, car: Record, table: np.ndarray, scratch: Scratch, rows: np.ndarray,
+    ego: np.ndarray,
+) -> None:  # fmt: skip
     """Fill `rows` with the nearest segments of the road. In the city, a lane's row has its distance to the goal.
 
-    Edges have rows of their own, or the many lanes of a junction would crowd them out.
+    Edges have rows of their own, or the many lanes of a junction would crowd them out. In the city, the end of
+    `ego` gets how near each corner of the car is to one of those edges.
     """
     box, filled, moved = box_of(car), 0, abs(car.speed) * rules.step_seconds + 0.5
     for number in range(2):
@@ -168,8 +187,21 @@ def observe_road(
                 store(rows, (filled + start) * rows.shape[1], (*columns, segments.type))
         if number and rules.city:
             _add_distances(car, table, scratch.found[NODE_ROW], rows[filled : filled + count])
+        elif rules.city:
+            _add_clearances(box, scratch.found, count, ego[CAR_FEATURES:])
         filled += count
     _clear_from(rows, filled)
+
+
+@inlined
+def _add_clearances(car: Record, edges: np.ndarray, count: int, row: np.ndarray) -> None:
+    for index in range(len(CORNERS)):
+        (out_x, out_y), least = corner(car, CORNERS[index][0], CORNERS[index][1]), ROAD_RANGE**2
+        at = Segments(car.x + out_x, car.y + out_y, car.z, 0.0, 0.0, 0.0, 0.0, 0.0)
+        for start in range(0, count, LANES):
+            x, y, _, _ = nearest_point(at, segments_at(edges, start))
+            least = min(least, smallest(where(lanes_before(start, count), x * x + y * y, least)))
+        row[index] = 1 / (math.sqrt(least) + 0.4)
 
 
 @inlined

@@ -42,8 +42,9 @@ def _record(floats: str, integers: str, *arrays: tuple) -> np.dtype:
     return np.dtype([*fields, *arrays])
 
 
+# `indicator` is 1 before a turn to the left, -1 before one to the right, and otherwise 0.
 # All that a replayed body needs comes first, as reading each line of the cache takes longer than moving the body.
-_PLACE = _record("x y z heading cos sin vx vy length width", "status track")
+_PLACE = _record("x y z heading cos sin vx vy length width indicator", "status track")
 BODY = _record(
     "speed steering along across "  # `along` and `across` are accelerations.
     "goal_x goal_y goal_z distance lane_cos lane_sin lane_offset jerks "  # `jerks` counts the harsh ones of a step.

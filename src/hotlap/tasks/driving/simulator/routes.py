@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from hotlap.tasks.driving.maps.network import CHANGE_COST, ROUTE_UNIT, SHORTEST_LINK, Network
-from hotlap.tasks.driving.simulator.geometry import in_frame, norm, on_level, window
+from hotlap.tasks.driving.simulator.geometry import in_frame, indicate, norm, on_level, window
 from hotlap.tasks.driving.simulator.records import AHEAD, Record, inlined, kernel
 from hotlap.tasks.driving.simulator.searching import EXCLUDED, cheapest
 from hotlap.tasks.driving.simulator.signals import DARK, SIDEWAYS, YELLOW, approach, gap_to, shown_at
@@ -124,6 +124,7 @@ def follow_route(maps: Maps, rules: Record, world: Record, car: Record, tables: 
     for point in range(filled, len(AHEAD)):
         rest = AHEAD[point] - covered
         car.path[point, 0], car.path[point, 1] = x + rest * heading_x, y + rest * heading_y
+    indicate(car, car.path[3, 0], car.path[3, 1])
     _keep_line(network.lines, car, line)
     is_yellow = car.line >= 0 and shown_at(rules, world, network.lines[car.line]) == YELLOW
     car.yellow_seconds = is_yellow * (car.yellow_seconds + rules.step_seconds)

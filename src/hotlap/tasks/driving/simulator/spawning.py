@@ -192,6 +192,7 @@ def _start_scene(
         if body.track >= 0:
             logged = maps.tracks[body.track]
             body.length, body.width = logged.length, logged.width
+            body.indicator = 0.0
             point(body, 0.0)
             replay(maps, body, 0.0)
             if slot < world.cars:

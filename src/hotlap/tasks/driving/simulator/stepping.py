@@ -201,9 +201,9 @@ def observe_world(
         if car.status != DRIVING and car.status != LEAVING:
             continue
         valid[row], table = car.status == DRIVING, own.tables[slot, car.goals_passed % 2]
-        observing.observe_ego(car, obs.ego[row])
+        observing.observe_ego(rules, car, obs.ego[row])
         observing.observe_partners(rules, car, scratch, count, column, obs.partners[row])
-        observing.observe_road(maps, maps.grids[world.map], rules, car, table, scratch, obs.road[row])
+        observing.observe_road(maps, maps.grids[world.map], rules, car, table, scratch, obs.road[row], obs.ego[row])
         if rules.city:
             observing.observe_route(maps.nodes, car, obs.route[row])
             observing.observe_signal(maps.network.lines, rules, world, car, obs.signal[row])

@@ -9,9 +9,8 @@ from hotlap.tasks.driving.maps.packing import SEGMENT, PackedMaps
 from hotlap.tasks.driving.simulator.records import ABSENT, Record, Scratch, inlined, kernel
 from hotlap.tasks.driving.simulator.vectors import LANES, Floats, load
 
-FIELDS = 9  # Every table has this many rows.
 NODE_ROW = 8  # For a lane, this row of its table has the number, within its map, of the node at its middle.
-BOX_ROWS, SEEN_ROWS = (0, 1, 3, 4, 5, 6, 7, 8), (0, 1, 3, 4, 5, 7, NODE_ROW)  # Observations show no height.
+BOX_ROWS, SEEN_ROWS = (0, 1, 3, 4, 5, 6, 7, 8, 9), (0, 1, 3, 4, 5, 7, NODE_ROW)  # Observations show no height.
 FAR = 1e9  # The spare columns of the table of bodies lie this many metres above all others.
 
 
@@ -58,6 +57,7 @@ class Boxes(NamedTuple):
     width: Floats
     vx: Floats
     vy: Floats
+    indicator: Floats
 
 
 def maps_of(packed: PackedMaps, network: Network) -> Maps:
@@ -72,7 +72,7 @@ def maps_of(packed: PackedMaps, network: Network) -> Maps:
 
 
 def _layer(segments: np.ndarray, cells: np.ndarray) -> Layer:
-    table = np.zeros((FIELDS, len(segments) + LANES), np.float32)
+    table = np.zeros((NODE_ROW + 1, len(segments) + LANES), np.float32)
     for row, name in zip(table, Segments._fields, strict=False):
         row[: len(segments)] = segments[name]
     return Layer(table, cells)
@@ -90,8 +90,8 @@ def scratch_for(maps: PackedMaps, network: Network, threads: int, bodies: int, r
     return Scratch(
         keys=np.zeros((threads, vectors * LANES), np.float32),
         starts=np.zeros((threads, vectors), np.int32),
-        found=np.zeros((threads, FIELDS, rows + 2 * LANES), np.float32),
-        bodies=np.zeros((threads, FIELDS, bodies + LANES), np.float32),
+        found=np.zeros((threads, len(Boxes._fields), rows + 2 * LANES), np.float32),
+        bodies=np.zeros((threads, len(Boxes._fields), bodies + LANES), np.float32),
         slots=np.zeros((threads, bodies + LANES), np.int32),
         queue=np.zeros((threads, buckets + 2 * links + 4), np.int32),
     )
@@ -121,14 +121,14 @@ def segment_at(t: np.ndarray, i: int) -> Segments:
 def boxes_at(t: np.ndarray, start: int) -> Boxes:
     return Boxes(
         load(t[0], start), load(t[1], start), load(t[2], start), load(t[3], start), load(t[4], start),
-        load(t[5], start), load(t[6], start), load(t[7], start), load(t[8], start),
+        load(t[5], start), load(t[6], start), load(t[7], start), load(t[8], start), load(t[9], start),
     )  # fmt: skip
 
 
 @inlined
 def box_of(body: Record) -> Boxes:
     """Copy a body's box. It can stay in registers, where a record is read again after every write to any array."""
-    return Boxes(body.x, body.y, body.z, body.cos, body.sin, body.length, body.width, body.vx, body.vy)
+    return Boxes(body.x, body.y, body.z, body.cos, body.sin, body.length, body.width, body.vx, body.vy, body.indicator)
 
 
 @kernel
@@ -136,16 +136,12 @@ def list_bodies(bodies: np.ndarray, table: np.ndarray, slots: np.ndarray) -> int
     """Write the bodies that are present into a table of `Boxes`, and their slots into `slots`. Return their number."""
     count = 0
     for slot in range(len(bodies)):
-        body, at = bodies[slot], np.uint64(count)
+        body = bodies[slot]
         if body.status != ABSENT:
-            table[0, at], table[1, at], table[2, at], table[3, at], table[4, at] = (
-                body.x,
-                body.y,
-                body.z,
-                body.cos,
-                body.sin,
-            )
-            table[5, at], table[6, at], table[7, at], table[8, at] = body.length, body.width, body.vx, body.vy
+            column = table[:, np.uint64(count)]
+            column[0], column[1], column[2], column[3], column[4] = body.x, body.y, body.z, body.cos, body.sin
+            column[5], column[6], column[7], column[8] = body.length, body.width, body.vx, body.vy
+            column[9] = body.indicator
             slots[count] = slot
             count += 1
     for spare in range(count, count + LANES):

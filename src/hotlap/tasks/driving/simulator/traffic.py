@@ -8,7 +8,16 @@ from hotlap.tasks.driving.maps.packing import LONGEST_SEGMENT
 from hotlap.tasks.driving.simulator.chance import fixed_share, pick, uniform
 from hotlap.tasks.driving.simulator.districts import is_clear, node_in_district
 from hotlap.tasks.driving.simulator.dynamics import point
-from hotlap.tasks.driving.simulator.geometry import boxes_overlap, clip, in_frame, nearest_point, norm, on_level, window
+from hotlap.tasks.driving.simulator.geometry import (
+    boxes_overlap,
+    clip,
+    in_frame,
+    indicate,
+    nearest_point,
+    norm,
+    on_level,
+    window,
+)
 from hotlap.tasks.driving.simulator.records import (
     ABSENT,
     BLIND,
@@ -43,6 +52,7 @@ STAYING, RUNNING, RUNNING_SPEED = 0.45, 0.25, 4.0  # These shares of pedestrians
 KERB, KERB_REACH = 0.8, 6.0  # A pedestrian waits these metres off a road edge that is within these of a lane.
 CYCLE_LANE = 0.7  # A cyclist keeps this many metres to the right of the lane's middle.
 EASY_BRAKING, HARD_BRAKING, PULLING = 2.5, 6.0, 2.0  # m/s²
+INDICATING = 5  # A driver indicates a turn that is this many nodes beyond the one that it steers at.
 CORNER_SPEED = 4.0  # m/s
 BRAKINGS_PER_SECOND, BRAKING_SECONDS = 0.1, 3.0
 STANDING_GAP, SIDE_GAP = 2.0, 0.15  # These are the metres that a driver keeps to a body ahead, and beside.
@@ -94,7 +104,7 @@ def _place(maps: Maps, rules: Record, world: Record, bodies: np.ndarray, body: R
     ranges, network = KINDS[body.kind], maps.network
     body.length, body.width = uniform(world, ranges[0, 0], ranges[0, 1]), uniform(world, ranges[1, 0], ranges[1, 1])
     body.cruise, body.node = uniform(world, ranges[2, 0], ranges[2, 1]), node_in_district(maps, world)
-    body.speed = body.vx = body.vy = body.pedal = body.wheel = body.pause = body.metres = 0.0
+    body.speed = body.vx = body.vy = body.pedal = body.wheel = body.pause = body.metres = body.indicator = 0.0
     body.steps, body.seed = int(uniform(world, LIFETIME[0], LIFETIME[1]) / rules.step_seconds), pick(world, 2**62)
     approach(body, -1)
     node = maps.nodes[body.node]
@@ -139,7 +149,7 @@ def _walk(maps: Maps, world: Record, body: Record, table: np.ndarray, count: int
         body.steps = 0  # It has reached the other side.
     step = 0.6 + body.speed * 0.6
     x, y = body.x + step * body.cos, body.y + step * body.sin
-    ahead, blocked = Boxes(x, y, body.z, body.cos, body.sin, body.length, body.width, 0.0, 0.0), 0
+    ahead, blocked = Boxes(x, y, body.z, body.cos, body.sin, body.length, body.width, 0.0, 0.0, 0.0), 0
     for start in range(0, count, LANES):
         others = boxes_at(table, start)
         blocking = boxes_overlap(ahead, others, 0.2)
@@ -192,6 +202,10 @@ def _drive(maps: Maps, rules: Record, world: Record, body: Record, table: np.nda
         node, last_x, last_y = _after(nodes, body, node), x, y
         x, y = _beside(maps, node, aside)
         covered += norm(x - last_x, y - last_y)
+    node = body.node
+    for _ in range(INDICATING):
+        node = _after(nodes, body, node)
+    indicate(body, nodes[node].x, nodes[node].y)
     if body.line >= 0:
         line = maps.network.lines[body.line]
         gap, shown = gap_to(line, body), shown_at(rules, world, line)
