@@ -63,6 +63,7 @@ def follow_path(obs):
     ("signals", "expected"),
     [
         ([signal(100)], [(100, 1, LIGHT)]),
+        ([signal(100, "1.000.001")], [(100, 1, LIGHT)]),
         ([signal(100, "206", "-")], [(100, -1, STOP_SIGN)]),
         ([signal(100, " r1-1 ", "none")], [(100, -1, STOP_SIGN), (100, 1, STOP_SIGN)]),
         ([signal(100, inside='<validity fromLane="1" toLane="1"/>')], [(100, -1, LIGHT)]),
@@ -90,11 +91,25 @@ def test_a_malformed_signal_is_refused_only_where_signals_are_read():
     assert DriveEnv(DriveConfig(maps="map.xodr"), 1).reset(0).valid.any()
 
 
-def test_a_signal_at_the_start_of_a_way_through_a_junction_stands_before_it():
-    reference = '<signalReference id="7" s="0" orientation="+"/>'
+@pytest.mark.parametrize("s", [0, 0.6, 9])
+def test_a_signal_on_a_way_through_a_junction_stands_before_it(s):
+    reference = f'<signalReference id="7" s="{s}" orientation="+"/>'
     roads = [road(1, 0, 0, 0, 100), road(2, 100, 0, 0, 20, junction=5, signals=reference)]
     roads += [road(3, 120, 0, 0, 200, signals=signal(0, inside='<validity fromLane="0" toLane="0"/>', name=7))]
     assert city_of(opendrive(*roads), **ONE_CAR).network.lines["x"].tolist() == pytest.approx([98])
+
+
+def test_very_short_lanes_lead_only_forwards():
+    pieces = [road(number, 100 + 0.3 * number, 0, 0, 0.3) for number in range(3)]
+    nodes = city_of(opendrive(road(8, 0, 0, 0, 100), *pieces, road(9, 100.9, 0, 0, 200)), **ONE_CAR).maps.nodes
+    for node in nodes:
+        assert ((nodes["x"][node["next"][: node["branches"]]] - node["x"]) * np.cos(node["heading"]) > 0).all()
+    assert (nodes["branches"] == 0).sum() == 2
+
+
+def test_shares_of_signals_are_refused_where_the_map_has_its_own():
+    with pytest.raises(ConfigError, match=r"env\.signals\.lights has no effect"):
+        city_of(street(signal(100)), signals={"lights": 0.1})
 
 
 def test_a_light_keeps_its_times_and_crossing_roads_are_never_green_together():
@@ -157,7 +172,7 @@ def test_every_junction_of_a_real_town_without_signals_gets_a_line_on_each_road(
 
 
 def test_distances_to_the_goals_match_scipys_and_include_changes_of_lane():
-    env = DriveEnv(CityConfig(towns=1, town_seed=1, cars=4), 1)
+    env = DriveEnv(CityConfig(towns=1, town_seed=0, cars=4), 1)
     env.reset(0)
     network, count = env.network, len(env.maps.nodes)
     assert (network.waypoints["sides"] >= 0).sum() > 100

@@ -82,10 +82,17 @@ def test_rates_are_ratios_of_totals():
     zero = dict.fromkeys(METRICS + SIGNAL_METRICS, 0)
     first = zero | {"km": 1, "infractions": 1, "red_lights_met": 1, "red_lights_run": 1, "time_to_collision": 2}
     second = zero | {"km": 3, "red_lights_met": 3, "goal_rate": 1, "time_to_collision": 5}
-    found = summarize_trips([[first], [], [second, second]])
+    found = summarize_trips([[first], [], [second, second | {"stop_signs_crossed": 1}]])
     names = ("red_light_rate", "km_per_infraction", "goal_rate", "time_to_collision", "red_lights_met")
     assert [found[name] for name in names] == pytest.approx([1 / 7, 7, 2 / 3, 4, 7])
     assert all(found[f"{name}_low"] < found[name] < found[f"{name}_high"] for name in names[:4])
+
+
+def test_a_scene_that_is_played_again_narrows_no_interval():
+    trip = dict.fromkeys(METRICS, 0) | {"goal_rate": 1, "km": 1, "time_to_collision": 4}
+    once, again = summarize_trips([[trip]]), summarize_trips([[trip, trip]] * 50)
+    names = ("goal_rate_low", "km_per_infraction_low", "time_to_collision_low", "time_to_collision_high")
+    assert [again[name] for name in names] == pytest.approx([once[name] for name in names])
 
 
 CARS = [vehicle((x, 0), (x + 20, 0), speed=5, frames=91) for x in (0, 30, 60)]

@@ -22,7 +22,7 @@ def over_seeds(tallies: Mapping[int, Tally]) -> dict[str, Any]:
     for name, each in values.items():
         if (error := f"{name.removesuffix('_mean')}_sem") in values:
             means[error] = standard_error(each)
-        if f"{name}_low" in values:
+        if f"{name}_low" in values and all(tally.has_intervals for tally in tallies.values()):
             _, means[f"{name}_low"], means[f"{name}_high"] = estimate_mean(each)
     estimate = estimate_mean(values["return_mean"])
     own = {"runs": len(runs), "episodes": values["episodes"][0], "return_mean": estimate.mean}

@@ -36,11 +36,12 @@ class Tally:
     Attributes:
         returns: Each episode's return, in the order in which they ended.
         judges_success: Whether the environment has said of any episode if it was a success.
+        has_intervals: Whether the task's results, once they have been asked for, come with NAME_low and NAME_high.
     """
 
     def __init__(self) -> None:
         self.returns: list[float] = []
-        self.judges_success = False
+        self.judges_success = self.has_intervals = False
         self._by_env: list[list[Episode]] = []
         self._agent_episodes = self._steps = self._successes = 0.0
         self._of_learner = np.zeros(2)  # its rewards and episodes, where the task keeps a score of its own
@@ -131,6 +132,7 @@ class Tally:
         own |= {"learner_return_mean": rewards / episodes} if episodes else {}
         summary = self._env.summarize([[each.metrics for each in episodes] for episodes in self._by_env])
         if summary is not None:
+            self.has_intervals = True
             return own | renamed(summary, own, "env/")
         return own | _task_results(self._sums, self._env, own)
 

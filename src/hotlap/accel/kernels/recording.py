@@ -100,7 +100,7 @@ def _linear_by_element(x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     PyTorch would join the first two axes, and the rows could then not stay in their tiles from layer to layer.
     """
     result = x.transpose(0, 1).bmm(weight.T.expand(x.shape[1], -1, -1)).transpose(0, 1)
-    return result if bias is None else result + bias.to(result.dtype)
+    return (result if bias is None else result + bias.to(result.dtype)).contiguous()
 
 
 @cache

@@ -13,6 +13,7 @@ MOST_GOALS = 3
 
 Gain = Annotated[Real, Field(ge=0.25, le=1.5)]
 Speed = Annotated[Real, Field(ge=0, le=30)]
+StartSpeed = Annotated[Real, Field(ge=0, le=12)]  # A car could not stop from more within the path that it sees.
 Offset = Annotated[Real, Field(ge=-2, le=2)]
 Duration = Annotated[Real, Field(ge=0.1, le=300)]
 PerCar = Annotated[Real, Field(ge=0, le=2)]
@@ -115,7 +116,7 @@ class CityConfig(DriveConfig):
     """A trip's time limit."""
     world_seconds: Seconds = 900.0
     """How long new trips start before a world empties and takes another map."""
-    start_speed: SpeedRange = (0.0, 10.0)
+    start_speed: Annotated[tuple[StartSpeed, StartSpeed], Listed, OneOrTwo, Ordered] = (0.0, 10.0)
     """The range of a car's first speed, in m/s. It starts slower before a bend, a stop line or another road user."""
     speed_limit: SpeedRange = (8.0, 14.0)
     """The range of the speed limit that a car is told, in m/s."""

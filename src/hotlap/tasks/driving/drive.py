@@ -62,6 +62,10 @@ class DriveEnv(Env):
         config, city = config.with_preset(), isinstance(config, CityConfig)
         self.maps, notes = pack_maps(load_maps(config), config.road_types, routes=city)
         self.network = build_network(self.maps, notes if city else [])
+        if isinstance(config, CityConfig) and all(each.signals for each in notes):
+            for key in config.signals.model_dump(include={"lights", "stop_signs"}, exclude_defaults=True):
+                raise ConfigError(f"env.signals.{key} has no effect, as every map has signals of its own.")
+        self._staggers = config.preset is None
         self.rules, cars = rules_of(config), config.cars[1]
         self.frames_per_second = 2 / config.step_seconds  # Videos play at twice real time, as steps are long.
         self._choices = np.array(list(itertools.product(*CHOICES[config.dynamics])), np.float32)
@@ -77,7 +81,9 @@ class DriveEnv(Env):
         self._state = State(self.rules, self.worlds, self.bodies, tables, self._actions, shown)
 
         slots, groups = self.spec.slots, self.spec.observations
-        self._own_obs = {name: torch.zeros(slots, *group.shape) for name, group in groups.items()}
+        self._own_obs = {
+            name: torch.from_numpy(np.zeros((slots, *group.shape), np.float32)) for name, group in groups.items()
+        }
         self._no_group = np.zeros((slots, 0), np.float32)
         self.observe_into({})
         metrics = np.zeros((slots, len(METRICS + SIGNAL_METRICS)), np.float32)
@@ -106,7 +112,7 @@ class DriveEnv(Env):
         self._run(START)
         # Worlds of one age would all be emptying at the same time. Scenes keep their clocks, for their logs.
         ages = random.integers(self.rules["world_ticks"][0] // 2 + 1, size=len(self.worlds))
-        self.worlds["ticks"] = np.where(self.maps.grids["tracks"][self.worlds["map"]], 0, ages)
+        self.worlds["ticks"] = np.where(self.maps.grids["tracks"][self.worlds["map"]], 0, ages * self._staggers)
         return self._outcome()
 
     def step(self, action: Tensor) -> Step:
@@ -183,9 +189,12 @@ class DriveEnv(Env):
 
 def _spec(config: DriveConfig, worlds: int, choices: np.ndarray) -> Spec:
     widths = CITY_FEATURES if isinstance(config, CityConfig) else PLAIN_FEATURES
+    types = len(ROAD_TYPES)
+    if isinstance(config, CityConfig):  # Each type is an input of the network, so it gets no more than it sees.
+        types = 1 + max(map(ROAD_TYPES.index, ("road_edge", *config.road_types)))
     groups = {name: Group(shape=(width,)) for name, width in widths.items()} | {
         "partners": Group(shape=(config.partners, widths["partners"]), unordered=True),
-        "road": Group(shape=(config.segments, widths["road"]), unordered=True, types=len(ROAD_TYPES)),
+        "road": Group(shape=(config.segments, widths["road"]), unordered=True, types=types),
     }
     low, high = choices.min(0).tolist(), choices.max(0).tolist()
     continuous = ContinuousAction(shape=(2,), low=low, high=high, offset=(0, 0), scale=SCALES[config.dynamics])

@@ -28,6 +28,7 @@ SMALL = {
         "gamma": 0.98,
         "gae_lambda": 0.9,
         "lr": 2e-3,
+        "entropy_coef": 0.005,
         "optimizer": "muon",
         "granularity": "trajectory",
         "priority": 0.8,
@@ -41,7 +42,7 @@ SMALL = {
         "normalize_obs": False,
         "sets": {
             "groups": ("ego", "partners", "road"),
-            "hidden": (32,),
+            "hidden": (24,),
             "features": 32,
             "activation": "relu",
             "layer_norm": False,
@@ -52,7 +53,7 @@ CITY = {
     "steps": 70_000_000,
     "algo": {"gamma": 0.99, "lr": 1.5e-3, "entropy_coef": 0.008},
     "env": {"towns": 128},
-    "model": {"sets": {"groups": ("partners", "road"), "types": {"road": 3}}},
+    "model": {"sets": {"groups": ("partners", "road"), "hidden": (32,)}},
 }
 # The network of PufferDrive's port of GIGAFLOW, with PufferDrive's observation sizes, batches and settings.
 PUBLISHED = {

@@ -91,7 +91,7 @@ def pack_maps(
         lines = {kind: [line - origin for line in roadmap.lines.get(kind, [])] for kind in ROAD_TYPES}
         edges = _segments(lines, ["road_edge"], EDGE_TOLERANCE)
         markings = _segments(lines, marked, MARKING_TOLERANCE)
-        nodes, lane_of = _nodes(lines["lane"] if routes or not roadmap.tracks else [])
+        nodes, lane_of = _nodes(lines["lane"] if routes or not roadmap.tracks else [], routes)
         junctions = np.array([roadmap.junctions.get(lane, -1) for lane in range(len(lines["lane"]))], np.int32)
         for layer, items in zip(layers, (edges, markings, nodes), strict=True):
             cell = _cells(items, columns, rows)
@@ -150,7 +150,7 @@ def _segments(lines: dict[str, list[np.ndarray]], kinds: Sequence[str], toleranc
     return np.concatenate(tables).astype(np.float32).view(SEGMENT)[:, 0]
 
 
-def _nodes(lanes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _nodes(lanes: list[np.ndarray], routes: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return NODEs along the lanes, each linked to those that follow it, and the number of each one's lane.
 
     Lanes are joined by where they lie, as JSON maps have no links and those of OpenDRIVE files are often missing.
@@ -175,6 +175,11 @@ def _nodes(lanes: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     starts = KDTree(np.column_stack([nodes[name][firsts] for name in "xyz"]))
     for (point, heading), stop in zip(ends, bounds[1:], strict=True):
         near = firsts[starts.query_ball_point(point, JOIN_DISTANCE, return_sorted=True)]
-        onward = near[(np.cos(nodes["heading"][near] - heading) > JOIN_COSINE) & (near != stop - 1)][:MAX_BRANCHES]
+        onward = near[(np.cos(nodes["heading"][near] - heading) > JOIN_COSINE) & (near != stop - 1)]
+        if routes:  # Lanes that are shorter than JOIN_DISTANCE would lead back to each other, and trap a driver.
+            x, y = (nodes[axis][onward] - nodes[axis][stop - 1] for axis in "xy")
+            ahead = x * np.cos(heading) + y * np.sin(heading)
+            onward = onward[np.argsort(ahead, kind="stable")][np.sort(ahead) > 0.01]
+        onward = onward[:MAX_BRANCHES]
         nodes["branches"][stop - 1], nodes["next"][stop - 1, : len(onward)] = len(onward), onward
     return nodes, np.array(lane_of, int)

@@ -16,7 +16,8 @@ STOP_LINE = np.dtype(
 )
 SAME_WAY = np.cos(np.radians(35))  # Two directions with a greater cosine than this are those of one road.
 FEWEST_ROADS = 3  # Where fewer roads lead in, lanes only merge or part, as at a roundabout, and get no signal.
-ONE_JUNCTION = 40.0  # A file's lights that are within this many metres of each other take turns.
+ONE_JUNCTION = 40.0  # Lights that stand before no junction take turns if they are within this many metres.
+LONGEST_WAY = 100  # No way through a junction has more nodes.
 REPEAT = 8  # A signal within this many nodes before another is the same one, as on a pole and overhead.
 
 
@@ -55,22 +56,33 @@ def _of_signals(nodes: np.ndarray, links: np.ndarray, notes: MapNotes) -> tuple[
     """Return the node of each of the file's signals, with its kind and the number of the group that it is in."""
     tree = KDTree(place_keys(nodes["x"], nodes["y"], nodes["z"], nodes["heading"]))
     at = tree.query(place_keys(*np.array([each.pose for each in notes.signals]).T))[1]
-    # Many files repeat a signal at the start of each way through a junction. Its line belongs before they part.
-    moved, (before, after) = np.arange(len(nodes)), _entries(links, notes)
-    moved[after] = before
-    kinds = {node: LIGHT if each.is_light else STOP_SIGN for node, each in zip(moved[at], notes.signals, strict=True)}
-    for node in list(kinds):
+    # Many files repeat a signal on each way through a junction. Its line belongs before they part.
+    earlier = np.arange(len(nodes))
+    earlier[links[1]] = links[0]
+    for _ in range(LONGEST_WAY):
+        at = np.where(notes.junctions[at] >= 0, earlier[at], at)
+    kinds: dict[int, int] = {}
+    for node, each in zip(at.tolist(), notes.signals, strict=True):  # A stop sign beside a light is for when it fails.
+        kinds[node] = min(kinds.get(node, STOP_SIGN), LIGHT if each.is_light else STOP_SIGN)
+    junctions = dict.fromkeys(kinds, -1)
+    for node in junctions:
         ahead = node
         for _ in range(REPEAT):
-            if nodes["branches"][ahead] != 1 or (ahead := nodes["next"][ahead, 0]) == node:
+            if not nodes["branches"][ahead] or (ahead := int(nodes["next"][ahead, 0])) == node:
+                break
+            if (junction := notes.junctions[ahead]) >= 0:
+                junctions[node] = junction
                 break
             if ahead in kinds:
-                kinds[ahead] = min(kinds[ahead], kinds.pop(node))  # A stop sign beside a light is for when that fails.
+                kinds[ahead] = min(kinds[ahead], kinds.pop(node))
                 break
     at = np.array(list(kinds))
-    pairs = KDTree(tree.data[at, :3]).query_pairs(ONE_JUNCTION, output_type="ndarray").T
-    near = coo_array((np.ones(pairs.shape[1]), pairs), (len(at), len(at)))
-    return at, np.array(list(kinds.values())), connected_components(near, directed=False)[1]
+    groups = np.array([junctions[node] for node in kinds])
+    if len(alone := np.flatnonzero(groups < 0)):
+        pairs = KDTree(tree.data[at[alone], :3]).query_pairs(ONE_JUNCTION, output_type="ndarray").T
+        near = coo_array((np.ones(pairs.shape[1]), pairs), (len(alone), len(alone)))
+        groups[alone] = groups.max() + 1 + connected_components(near, directed=False)[1]
+    return at, np.array(list(kinds.values())), groups
 
 
 def _entries(links: np.ndarray, notes: MapNotes) -> np.ndarray:

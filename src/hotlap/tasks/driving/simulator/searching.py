@@ -98,7 +98,7 @@ def nearest_segments(
         if count >= wanted or radius == reach:
             break
     kept, bound = keep_nearest(layer.table, SEEN_ROWS, scratch, vectors, count, wanted, limit)
-    return kept, math.sqrt(bound / KEYS)
+    return kept, math.sqrt(max(bound, 0.0) / KEYS)
 
 
 @inlined

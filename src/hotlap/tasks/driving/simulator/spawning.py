@@ -75,7 +75,7 @@ def start_trip(
             continue
         if not touches_edge(maps.edges, grid, car) and find_goals(maps.nodes, rules, world, car, start):
             car.speed = car.steering = car.along = car.across = 0.0
-            car.line = -1
+            car.line, car.yellow_seconds = -1, 0.0
             begin_trip(maps, rules, world, car, tables, queue)
             if rules.city:
                 drawn = uniform(world, rules.start_speed[0], rules.start_speed[1])

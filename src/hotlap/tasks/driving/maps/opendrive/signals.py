@@ -46,6 +46,7 @@ class SignalReader:
         self._mentions = []
         for element in (*road.iterfind("signals/signal"), *road.iterfind("signals/signalReference")):
             name, kind, is_light = element.get("id", "").strip(), element.get("type", "").strip().upper(), None
+            kind = kind.replace(".", "")  # Some catalogues write 1.000.001.
             if element.tag == "signal":
                 if kind not in LIGHTS | STOP_SIGNS:
                     continue
