@@ -11,7 +11,9 @@ from riichienv import RiichiEnv
 from hotlap.tasks.mahjong.bots import greedy
 from hotlap.tasks.mahjong.config import MahjongConfig
 from hotlap.tasks.mahjong.features import ABORT, CHI, KAN, PASS, WIN
+from hotlap.tasks.mahjong.logs import games_in
 from hotlap.tasks.mahjong.recipes import make_mahjong_env
+from hotlap.tasks.mahjong.recorded import RecordedTable
 from hotlap.tasks.mahjong.table import MahjongTable
 
 
@@ -115,6 +117,10 @@ def as_lines(events):
 def replay(log, number=0, **config):
     """log: events, or the bytes of a file. number: of the hand or the game in it."""
     Path("game.mjson").write_bytes(log if isinstance(log, bytes) else as_lines(log).encode())
-    (table,) = make_mahjong_env(MahjongConfig(logs="game.mjson", **config), 1).tables
+    make_mahjong_env(config := MahjongConfig(logs="game.mjson", **config), 1)  # This checks the log.
+    games = list(games_in(Path("game.mjson")))
+    table = RecordedTable(
+        config, ([[hand] for game in games for hand in game] if config.mode == "single" else games).__getitem__
+    )
     table.start(number)
     return watched(table, lambda table: table.recorded_move())

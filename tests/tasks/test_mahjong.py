@@ -17,7 +17,7 @@ from hotlap.config.configuring import configure
 from hotlap.tasks.mahjong import features
 from hotlap.tasks.mahjong.bots import at_random, greedy, greedy_probabilities
 from hotlap.tasks.mahjong.config import MahjongConfig
-from hotlap.tasks.mahjong.logs import read_hands
+from hotlap.tasks.mahjong.logs import games_in
 from hotlap.tasks.mahjong.recipes import make_mahjong_env
 from hotlap.tasks.mahjong.scoring import rank
 from hotlap.tasks.mahjong.table import MahjongTable
@@ -58,7 +58,7 @@ def test_results_rewards_and_narration_agree_with_the_engines_log(mode, games, b
         wins, hands = [each for each in events if each["type"] == "hora"], table.log().count('"start_kyoku"')
         assert hands >= {"single": 1, "east": 1, "half": 2}[mode]
         for seat, score in enumerate(table.engine.scores()):
-            won, dealt_in, _ = table.results(seat)
+            won, dealt_in, *_ = table.results(seat)
             assert round(won * hands) == sum(each["actor"] == seat for each in wins)
             assert bool(dealt_in) == any(each["target"] == seat != each["actor"] for each in wins)
             assert table.returns()[seat] == pytest.approx((score - 25_000) / 10_000)
@@ -102,7 +102,7 @@ def test_features_keep_the_engines_numbers_and_the_teacher_is_the_greedy_bot(nam
         given = np.frombuffer(table.view.encode() + table.view.encode_discard_history_decay(), np.float32)
         kept = min(channels, 78)
         assert planes.shape == (channels, 34)
-        assert np.abs(planes[:kept] / features.SCALES[:kept] - given.reshape(78, 34)[:kept]).max() < 0.02
+        assert np.abs(planes[:kept] / features.SCALES.reshape(-1, 34)[:kept] - given.reshape(78, 34)[:kept]).max() < 0.02
         shares = greedy_probabilities(planes[None], info["action_mask"][None])[0]
         assert shares[move] == shares.max() and shares.sum() == pytest.approx(1)
 
@@ -154,7 +154,7 @@ def test_the_clone_plays_like_greedy_and_can_be_watched_and_exported(command):
     assert 0.1 < results["win_rate"] < 0.3 and 0.05 < results["deal_in_rate"] < 0.3 and 2.2 < results["rank_mean"] < 2.8
     assert all(0 < results[name] < 0.1 for name in ("win_rate_sem", "deal_in_rate_sem", "rank_sem"))
     shown = command("play", "run", "--log", "hands.mjson.gz", "--episodes", 2).stdout
-    assert shown.count("Final scores") == 2 == len(read_hands(Path("hands.mjson.gz")))
+    assert shown.count("Final scores") == 2 == len(list(games_in(Path("hands.mjson.gz"))))
     assert command("play", "run", "--video", "hand.mp4").returncode == 2
     assert hotlap.export("run").exists()
 

@@ -19,7 +19,8 @@ from hotlap import ConfigError
 from hotlap.distributed import heartbeat
 from hotlap.tasks.mahjong.bots import greedy
 from hotlap.tasks.mahjong.features import CHI, KAN, PASS, PON, RIICHI, WIN
-from hotlap.tasks.mahjong.logs import read_hands
+from hotlap.tasks.mahjong.logs import games_in
+from hotlap.tasks.mahjong.logs.stream import LogStream
 
 OUTCOMES = ("hora", "ryukyoku")
 
@@ -115,7 +116,7 @@ def read(log):
     Path("game.mjson").write_bytes(log if isinstance(log, bytes) else as_lines(log).encode())
     return [
         [(hand.start, hand.wall, hand.moves[::3], hand.moves[1::3], *hand[5:]) for hand in game]
-        for game in read_hands(Path("game.mjson")).games
+        for game in games_in(Path("game.mjson"))
     ]
 
 
@@ -217,7 +218,7 @@ def test_three_seats_win_where_the_rules_pay_them_all():
     ]
     game = replay(written("0 tsumo 4z", "0 dahai 4z", *wins, hands=READY))
     assert [turn.move for turn in game.turns] == [30, WIN, WIN, WIN] and game.returns == [-0.6, 0.2, 0.2, 0.2]
-    assert game.results == [(0, 1, 4), (1, 0, 2), (1, 0, 2), (1, 0, 2)]
+    assert [each[:3] for each in game.results] == [(0, 1, 4), (1, 0, 2), (1, 0, 2), (1, 0, 2)]
 
 
 def test_the_logs_own_points_count_and_not_the_engines():
@@ -293,7 +294,7 @@ GOOD = as_lines([{"type": "start_game"}, *written(*TURN), {"type": "end_game"}])
 )  # fmt: skip
 def test_a_log_that_cannot_be_replayed_is_refused_with_its_file_and_line(log, message):
     with pytest.raises(ConfigError, match=rf"game\.mjson(, )?{message}"):
-        read(log)
+        read(log) or LogStream(Path("game.mjson"), "single")
 
 
 def test_whole_games_need_all_their_hands(logs):

@@ -184,7 +184,7 @@ def _rate_of_one_env(eager: Pass, target: Target, modules: Modules, seconds: flo
     config, policy, opponent = (
         eager.config,
         copy.deepcopy(eager.policy),
-        Opponent(eager.config.opponent, modules.encoder),
+        Opponent(eager.config.opponent, modules.encoder, league=eager.config.league),
     )
     with target.opened(config.env, 1, opponent=opponent) as env, using_threads(int(config.threads)):
         if env.spec.num_envs > 1:

@@ -30,6 +30,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": policies.evaluate,
     "play": policies.play,
     "export": policies.export,
+    "mjai": policies.mjai,
     "profile": analysis.profile,
     "check": analysis.check,
     "report": analysis.report,

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from hotlap.cli.arguments import Checkpoint, Json, Overrides, Run, repeating_the_command
-from hotlap.errors import ConfigError
+from hotlap.errors import ConfigError, require_extra
 from hotlap.importing import quick_imports
 
 POLICY_HELP = "A run, a folder of seeds, a sweep, an exported file, or a baseline as package.module:function."
@@ -22,6 +22,7 @@ def evaluate(
     checkpoint: Checkpoint = "last",
     against: Annotated[str | None, typer.Option(metavar="OTHER", help="Compare with this, episode by episode.")] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a row for each episode.")] = None,
+    duplicate: Annotated[bool, typer.Option("--duplicate", help="In a game, play each deal from every seat.")] = False,
     as_json: Json = False,
 ) -> None:
     """Score a deterministic policy. It takes seed=N, opponent=X, target=X and env.KEY=VALUE.
@@ -45,7 +46,8 @@ def evaluate(
         values["options"] = parse_options(*options)
     # Whatever an environment prints stays out of the result.
     with contextlib.redirect_stdout(sys.stderr), repeating_the_command():
-        results = evaluate_policies([run] if against is None else [run, against], None, values, checkpoint, csv=csv)
+        policies = [run] if against is None else [run, against]
+        results = evaluate_policies(policies, None, values, checkpoint, csv=csv, duplicate=duplicate)
     print(json.dumps(results) if as_json else as_text(results))
 
 
@@ -93,3 +95,16 @@ def export(
             f"export takes no setting but model.encoder=package.module:Class and env.KEY, unlike '{other}'."
         )
     print(exporting.export(run, format, output, checkpoint=checkpoint, modules=modules, env=env))
+
+
+def mjai(
+    run: Run,
+    seat: Annotated[int | None, typer.Option(min=0, max=3, metavar="N", help="Default: start_game's id.")] = None,
+    checkpoint: Checkpoint = "last",
+) -> None:
+    """Play mahjong with a run's policy, by the MJAI protocol on standard input and output."""
+    require_extra("mahjong", "riichienv")
+    with quick_imports(for_good=True):
+        from hotlap.tasks.mahjong.mjai.bot import serve
+
+    serve(run, seat, checkpoint, sys.stdin.buffer, lambda reply: print(reply, flush=True))

@@ -30,8 +30,15 @@ RESTARTING = (
 
 
 def position_only(state: dict[str, Any]) -> dict[str, Any]:
-    """Return only how far a source had come, for one that divides the environments otherwise and must restart them."""
-    return {"env": None, "episodes": None, "env_steps": state["env_steps"], "noise": state["noise"]}
+    """Return how far a source had come and any league, for one that divides the environments otherwise and must restart them."""
+    position = {"env": None, "episodes": None, "env_steps": state["env_steps"], "noise": state["noise"]}
+    return position | ({"league": league} if (league := first_league(state)) else {})
+
+
+def first_league(state: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the league of a source's first collector, if it has one. It serves collectors that are divided otherwise."""
+    inner = state.get("workers") or state.get("learners")
+    return first_league(inner[0]) if inner else state.get("league")
 
 
 def _compiler_for(device: str, accel: Accelerator) -> Compiler:

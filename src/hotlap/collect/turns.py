@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotlap.collect.actor import Named
-from hotlap.collect.base import BaseCollector
+from hotlap.collect.base import BaseCollector, first_league
 from hotlap.collect.collector import Collector
 from hotlap.collect.episodes import EpisodeTracker, Totals
 from hotlap.collect.fused import tensor_collector
@@ -50,6 +50,8 @@ class TurnCollector(BaseCollector):
         env = self.env
         noises, games, results = self._noises(generator), 0, np.zeros(len(env.results))
         successes = 0.0
+        if env.league is not None:
+            env.league.begin_batch(self._policy)
         while self._held.ready <= self._horizon:
             self._view = guard.step_env(env, self._decide(next(noises), generator), self._env_steps + 1)
             self._env_steps += 1
@@ -65,6 +67,7 @@ class TurnCollector(BaseCollector):
         batch = self._batch(self._held.take(self._horizon), {"success_rate": [games, successes]} if judged else {})
         means = dict(zip(env.tables[0].result_names, (results / games).tolist(), strict=True)) if games else {}
         metrics = batch.metrics | means | {"deadlocks": env.deadlocks, "decisions": env.decisions}
+        metrics |= {} if env.league is None else env.league.metrics()
         batch = side_by_side([batch], self._accel.device, self._accel.offload)
         batch.metrics = metrics
         return batch
@@ -147,10 +150,14 @@ class TurnCollector(BaseCollector):
         self._states = state["states"]
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"counts": [self.env.deadlocks, self.env.decisions]}
+        league = {} if self.env.league is None else {"league": self.env.league.save()}
+        return super().state_dict() | {"counts": [self.env.deadlocks, self.env.decisions]} | league
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+        if self.env.league is not None and (league := first_league(state)):
+            self.env.league.restore(league, self._policy)
+        restorable = state["env"] is not None and self.env.can_restore(state["env"])
+        super().load_state_dict(state if restorable else state | {"env": None})
         self.env.deadlocks, self.env.decisions = state.get("counts", (0, 0))  # a pool has none of its own
 
 

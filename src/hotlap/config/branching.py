@@ -120,11 +120,11 @@ def _environment(origin: Origin, source: Target, given: Tree) -> Tree:
     if old.data and (source.name == old.target or NO_TARGET in (source.name, old.target)):
         inherited |= {"data": old.data, "held_out": old.held_out}
     if source.name == old.target and source.name is not None:
-        inherited |= {"opponent": old.opponent, "subprocesses": old.subprocesses}
+        inherited |= {"opponent": old.opponent, "league": old.league.model_dump(), "subprocesses": old.subprocesses}
         if old.cluster is None and not {"num_envs", "cluster", "learners"} & given.keys():
             inherited["workers"] = old.workers
     elif source.name is None and old.target is None:
-        inherited["opponent"] = old.opponent
+        inherited |= {"opponent": old.opponent, "league": old.league.model_dump()}
     return inherited
 
 

@@ -15,7 +15,7 @@ from hotlap.config.imports import with_functions_named
 from hotlap.config.modules import Modules, algorithm_in, named_settings, shares_tuning, take_eval_env, take_modules
 from hotlap.config.overrides import SettingsFile, as_tree, merge, own_fields, yaml_path
 from hotlap.config.recorded import with_data_settled
-from hotlap.config.run_config import PREVIOUS, WHOLE_RUN_KEYS, RunConfig
+from hotlap.config.run_config import LEAGUE, PREVIOUS, WHOLE_RUN_KEYS, RunConfig
 from hotlap.config.stages import LAST_STAGE_KEYS, LEARNING_KEYS, StageSettings, Tree, naming_stage, settings_by_stage
 from hotlap.config.targets import RecipeTarget, Target, resolve_target
 from hotlap.errors import ConfigError
@@ -226,7 +226,7 @@ def _make_runs_absolute(values: Tree, has_previous: bool) -> None:
     for stage in (values, _section(values, "imitate")):
         for section, key in ((stage, "opponent"), (_section(stage, "algo"), "teacher")):
             name = section.get(key)
-            if name == PREVIOUS and has_previous:
+            if (name == PREVIOUS and has_previous) or (key, name) == ("opponent", LEAGUE):
                 continue
             if isinstance(name, str) and (Path(name).expanduser() / MARKER).is_file():
                 section[key] = str(Path(name).expanduser().absolute())

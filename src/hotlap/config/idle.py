@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from hotlap.config.changes import changed_keys
 from hotlap.config.imports import with_functions_named
 from hotlap.config.overrides import merge
-from hotlap.config.run_config import RunConfig
+from hotlap.config.run_config import LEAGUE, RunConfig
 from hotlap.config.targets import RecipeTarget, Target
 from hotlap.distributed.learners import torchrun_world_size
 from hotlap.envs.spec import ContinuousAction
@@ -36,6 +36,7 @@ def require_run_settings_used(config: RunConfig) -> None:
         | idle_unless(group, "learner_timeout cluster_learners", "it needs learners above 1")
         | idle_unless(config.cluster, "cluster_learners cluster_timeout max_restarts", "it needs cluster")
         | idle_unless(config.has_start, "algo.anchor", "it needs the first weights of init or imitate, or of branch")
+        | idle_unless(config.opponent == LEAGUE, "league.every league.size", "it needs opponent=league")
         | idle_unless(config.branch, "keep_replay", "it needs branch"),
     )
 
@@ -80,7 +81,8 @@ def require_learning_settings_used(config: RunConfig, policy: Policy, start: Pol
         acting = "workers worker_cores worker_gpus worker_device worker_timeout max_restarts opponent algo.warmup_steps"
         acting += " cluster cluster_timeout" * (not config.cluster_learners)
         _refuse(config, idle_unless(False, acting, "the run learns only from data, and never acts"))
-    idle |= idle_unless(config.offline or config.imitates_data, "held_out", "it needs data, and algo=bc or algo=iql")
+    holds_out = config.offline or config.imitates_data or policy.spec.recorded
+    idle |= idle_unless(holds_out, "held_out", "it needs data, and algo=bc or algo=iql")
     _refuse(config, idle | idle_unless(not policy.spec.recorded, "opponent", "recorded games fill every seat"))
 
 

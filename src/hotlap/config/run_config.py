@@ -100,6 +100,18 @@ class Imitation(Settings):
         return algo
 
 
+LEAGUE = "league"
+
+
+class LeagueConfig(Settings):
+    """The `league.*` settings, for `opponent=league`."""
+
+    every: Count = 10
+    """The iterations between two checkpoints that join the league."""
+    size: Annotated[Count, Field(le=256)] = 8
+    """The most checkpoints in it. The one that the learner beats most often makes room."""
+
+
 class RunConfig(Settings):
     """The settings that config.yaml holds. The run folder is not among them, so the file can start another run."""
 
@@ -119,9 +131,10 @@ class RunConfig(Settings):
     data: Annotated[str, Field(min_length=1)] | None = None
     """Recorded episodes to learn from, or to fill replay with: `FILE.npz` or `minari:ID`."""
     held_out: Annotated[Fraction, Field(lt=1)] = 0.1
-    """The share of those episodes that an algorithm which never acts is only measured on."""
+    """The share of those episodes, or of recorded games, that an algorithm which never acts is only measured on."""
     opponent: str = "self"
-    """Who takes the other seats of a turn-based game: `self`, a bot or a run folder."""
+    """Who takes the other seats of a turn-based game: `self`, `league`, a bot or a run folder."""
+    league: LeagueConfig = LeagueConfig()
     init: Annotated[Literal["previous"] | File | None, Field(union_mode="left_to_right")] = None
     """A run folder whose last weights to start from, or `previous` for those of the stage before."""
     branch: str | None = None

@@ -19,7 +19,7 @@ MAX_STAGES = 32
 LAST_STAGE_KEYS = ("imitate", "eval_env")
 # These say what a stage learns. An override of one is for the last stage, and an override of any other key is for all.
 LEARNING_KEYS = (
-    *("steps", "num_envs", "algo", "model", "env", "data", "held_out", "opponent", "init"),
+    *("steps", "num_envs", "algo", "model", "env", "data", "held_out", "opponent", "league", "init"),
     *("eval_every", "eval_episodes"),
     *LAST_STAGE_KEYS,
 )

@@ -21,6 +21,8 @@ class Table(ABC):
     repeatable = False  # whether a seed and the moves so far give the same position again
     recorded = False  # whether it replays a recorded game, and so makes `recorded_move` whatever `play` is given
     keeps_log = False  # set before a game whose narration or log will be asked for
+    is_duplicate = False  # set before a game whose chance events should depend on the play as little as they can
+    has_nested_planes = False  # whether a policy that was trained on fewer planes of the observation reads the first
 
     over: bool
     seat: int | None  # the seat to act; None in a game that is not over means a deadlock
@@ -44,6 +46,10 @@ class Table(ABC):
     @abstractmethod
     def results(self, seat: int) -> Sequence[float]:
         """Return a seat's number for each of `result_names`, once the game is over."""
+
+    def standings(self) -> Sequence[float]:
+        """Return the numbers that rank the seats, with the highest first, once the game is over."""
+        return self.returns()
 
     def info(self, seat: int) -> Mapping[str, Any] | None:
         """Return a seat's latest info. Its numbers are logged at the seat's decisions, and at the game's end."""

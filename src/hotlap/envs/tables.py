@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any, NamedTuple, Protocol
 
@@ -38,6 +38,25 @@ class Network(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
+class League(Network, Protocol):
+    """Opponents of which each game draws its own, when `forget` is called."""
+
+    def bot_at(self, slot: int) -> Callable[[Any, Random], Any] | None:
+        """Return the table's opponent if that is a bot, and None if it is a network."""
+
+    def rate(self, slot: int, standings: Sequence[float], learner: int) -> None:
+        """Count a game that has ended."""
+
+    def begin_batch(self, policy: Any) -> None:
+        """Be shown the learner's policy before each batch."""
+
+    def metrics(self) -> dict[str, float]: ...
+    def save(self) -> dict[str, Any]:
+        """Return its members and ratings, which outlast a restart of the games."""
+
+    def restore(self, state: dict[str, Any], policy: Any) -> None: ...
+
+
 class Ending(NamedTuple):
     """A game that ended in the last step."""
 
@@ -60,6 +79,8 @@ class Tables(Adapter):
         self.spec = self.spec.model_copy(update={"turn_based": True, "recorded": first.recorded})
         self.bot: Callable[[Any, Random], Any] | None = None
         self.network: Network | None = None
+        self.league: League | None = None  # If there is one, it is the `network` too.
+        self._on_duplicate: Callable[[int, int, Table, int], None] | None = None
         self.first_seat = 0  # where the learner sits in the first table's first game after a reset
         self._on_end: Callable[[Table, int], None] | None = None
         self.seat, self.earned = np.zeros(slots, np.int64), np.zeros(slots)
@@ -74,11 +95,32 @@ class Tables(Adapter):
         """From the next reset on, `on_end` gets each finished game and the learner's seat in it."""
         self._on_end = on_end
 
+    def play_duplicates(self, on_end: Callable[[int, int, Table, int], None]) -> None:
+        """From the next reset on, each table plays each deal once with the learner in every seat.
+
+        `on_end` gets the slot, the number of its deal, the table and the learner's seat, after each finished game.
+        """
+        self._on_duplicate = on_end
+
+    def take_share(self, reader: int, readers: int, held_out: float) -> None:
+        """If the games are recorded, replay only this reader's share of them, and none of the share `held_out`."""
+
+    def held_out_tables(self) -> Iterator[Table]:
+        """Yield a table at the start of each of some recorded games that are held out."""
+        return iter(())
+
+    def can_restore(self, state: dict[str, Any]) -> bool:
+        """Tell whether the games of that state can go on. If not, all start anew."""
+        return True
+
+    def games_ended(self, slot: int) -> int:
+        return self._games[slot] - 1
+
     def reset(self, seed: int) -> Step:
-        self._seed, self._random, slots = seed, Random(seed), range(len(self.tables))
+        self._seed, self.random, slots = seed, Random(seed), range(len(self.tables))
         self._games, self._unasked = [0 for _ in slots], [0 for _ in slots]  # games begun: in all, and since a decision
         self._moves: list[list[Any]] = [[] for _ in slots]
-        self._paid = [0.0 for _ in slots]
+        self._paid, self._randoms = [0.0 for _ in slots], [self.random for _ in slots]  # the latter for the bots
         for slot in slots:
             self._start(slot)
         self._advance()
@@ -125,20 +167,15 @@ class Tables(Adapter):
         """Play on until a network must decide, show it the position, and return whether it is the learner."""
         while True:
             table, learner = self.tables[slot], self._learner_seat(slot)
+            bot = self.bot if self.league is None else self.league.bot_at(slot)
+            self._play_unasked(slot, bot, learner)
             if table.over:
                 self._finish(slot)
             elif len(self._moves[slot]) >= table.max_turns:
                 self._rebuild(slot, f"passed its cap of {table.max_turns:,} turns")
             elif table.seat is None:
                 self._rebuild(slot, "has no seat to act")
-            elif (move := table.forced_move()) is not None:
-                self._play(slot, move)
-            elif self.bot is not None and table.seat != learner:
-                if (move := self.bot(table, self._random)) is None:
-                    self._rebuild(slot, "has no legal action")
-                else:
-                    self._play(slot, move)
-            elif not self._show(slot):
+            elif (bot is not None and table.seat != learner) or not self._show(slot):
                 self._rebuild(slot, "has no legal action")
             elif self.network is not None and table.seat != learner:
                 return False
@@ -150,6 +187,18 @@ class Tables(Adapter):
                 if info := table.info(table.seat):
                     self._note_info(slot, numbers_in(info), ended=False)
                 return True
+
+    def _play_unasked(self, slot: int, bot: Callable[[Any, Random], Any] | None, learner: int) -> None:
+        """Make the forced moves and the bot's, until the game ends, stalls or needs a network. Most moves are these."""
+        table, moves, random = self.tables[slot], self._moves[slot], self._randoms[slot]
+        before = len(moves)
+        while not table.over and table.seat is not None and len(moves) < table.max_turns:
+            move = table.forced_move()
+            if move is None and (bot is None or table.seat == learner or (move := bot(table, random)) is None):
+                break
+            table.play(move)
+            moves.append(move)
+        self.decisions += len(moves) - before
 
     def _show(self, slot: int) -> bool:
         """Write the table's position into its slot, and return whether there is a legal action."""
@@ -172,7 +221,8 @@ class Tables(Adapter):
 
     def _deal(self, slot: int) -> int:
         """Return the seed of the table's game. It is hashed, as some engines deal alike from neighbouring seeds."""
-        return int(np.random.SeedSequence([self._seed, slot, self._games[slot]]).generate_state(1, np.uint64)[0])
+        number = self._games[slot] if self._on_duplicate is None else self.games_ended(slot) // self.tables[slot].seats
+        return int(np.random.SeedSequence([self._seed, slot, number]).generate_state(1, np.uint64)[0])
 
     def _start(self, slot: int) -> None:
         self._games[slot], self._moves[slot], self._paid[slot] = self._games[slot] + 1, [], 0.0
@@ -182,6 +232,8 @@ class Tables(Adapter):
         if self.network is not None:
             self.network.forget(slot)
         self.tables[slot].keeps_log = self._on_end is not None
+        if self._on_duplicate is not None:  # The bots' luck is repeated too.
+            self.tables[slot].is_duplicate, self._randoms[slot] = True, Random(self._deal(slot))
         self.tables[slot].start(self._deal(slot))
         beat()
 
@@ -200,6 +252,10 @@ class Tables(Adapter):
             self.endings.append(Ending(slot, returns))
             if self._on_end is not None:
                 self._on_end(table, learner)
+        if self.league is not None:
+            self.league.rate(slot, table.standings(), learner)
+        if self._on_duplicate is not None:
+            self._on_duplicate(slot, self.games_ended(slot) // table.seats, table, learner)
         self._recent.append(False)
         self._start(slot)
 
@@ -230,7 +286,7 @@ class Tables(Adapter):
             return None
         return {
             "seed": self._seed,
-            "random": np.array(self._random.getstate()[1]),
+            "random": np.array(self.random.getstate()[1]),
             "games": list(self._games),
             "moves": [np.array(moves, np.int64) for moves in self._moves],
             "paid": list(self._paid),
@@ -238,7 +294,7 @@ class Tables(Adapter):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._random.setstate((Random.VERSION, tuple(state["random"].tolist()), None))
+        self.random.setstate((Random.VERSION, tuple(state["random"].tolist()), None))
         self._seed, self._games, self._paid = state["seed"], state["games"], state["paid"]
         self._moves = [moves.tolist() for moves in state["moves"]]
         if self.network is not None:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hotlap.deploy.agent import Agent
 from hotlap.deploy.run_folders import runs_inside
 from hotlap.errors import ConfigError
+from hotlap.evaluation.duplicate import score_duplicates
 from hotlap.evaluation.entrants import is_folder, open_entrant, require_folder_for
 from hotlap.evaluation.results import over_seeds, paired
 from hotlap.evaluation.rows import episode_rows, paired_rows, prepare_table
@@ -34,6 +36,7 @@ def evaluate(
     checkpoint: str | int = "last",
     rows: bool = False,
     csv: PathLike | None = None,
+    duplicate: bool = False,
 ) -> dict[str, Any]:
     """Play whole episodes with the deterministic policy, and return their mean results.
 
@@ -51,6 +54,7 @@ def evaluate(
         checkpoint: Which checkpoint of a run folder to use: `last`, `best` or its step.
         rows: Whether to add `rows` to the results, a list with a dict for each episode.
         csv: A file to write those rows to.
+        duplicate: In a turn-based game, whether to play each deal from every seat, and give each result its interval.
 
     Returns:
         `episodes`, `return_mean`, its standard error `return_sem`, `length_mean`, and the task's own metrics. For a
@@ -58,7 +62,7 @@ def evaluate(
         each run's own.
     """
     values = _values(episodes=episodes, seed=seed or None, seeds=seeds, options=options, env=env, opponent=opponent)
-    return evaluate_policies([agent], make_env, values, checkpoint, modules, rows, csv)
+    return evaluate_policies([agent], make_env, values, checkpoint, modules, rows, csv, duplicate)
 
 
 def compare(
@@ -99,9 +103,14 @@ def evaluate_policies(
     modules: Any = None,
     rows: bool = False,
     csv: PathLike | None = None,
+    duplicate: bool = False,
 ) -> dict[str, Any]:
     """Evaluate one policy or compare two, with the settings in a dict, as the command line has them."""
     settings, scenarios, modules = _plan(values, make_env, modules, is_paired=len(policies) == 2)
+    if duplicate and len(policies) == 2:
+        raise ConfigError("--duplicate seats its opponents at the same table. Give the other run as opponent=RUN.")
+    if duplicate and scenarios is not None:
+        raise ConfigError("--duplicate draws its own deals, so it takes no seeds or options. Give seed=N.")
     require_folder_for(checkpoint, policies)
     runs = runs_inside(policies[0]) if len(policies) == 1 and is_folder(policies[0]) else None
     given = list(runs.values()) if runs else policies
@@ -112,7 +121,8 @@ def evaluate_policies(
         inputs = [each for each in (*policies, values.get("options")) if isinstance(each, str | os.PathLike)]
         prepare_table(csv := Path(csv).expanduser(), inputs)
 
-    tallies = [score_entrant(each, make_env, settings, scenarios) for each in entrants]
+    score = score_duplicates if duplicate else partial(score_entrant, scenarios=scenarios)
+    tallies = [score(each, make_env, settings) for each in entrants]
 
     tables = episode_rows(tallies, scenarios) if rows or csv is not None else [[] for _ in tallies]
     results: dict[str, Any]

@@ -1,6 +1,7 @@
 """Scoring a policy on recorded episodes that it never learned from."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from hotlap.data.recorded.dataset import Dataset
 from hotlap.envs.spec import MASK, ContinuousAction
+from hotlap.envs.tables import Tables
 from hotlap.nn.policy import Policy
 
 ERROR, ACCURACY = "held_out_error", "held_out_accuracy"
@@ -70,3 +72,30 @@ class HeldOut:
             chosen = order[start : start + self._rows]
             for step in range(lengths[chosen[0]]):
                 yield starts[chosen[lengths[chosen] > step]] + step, step == 0
+
+
+def held_out_games(env: Tables) -> Dataset | None:
+    """Return the decisions of the recorded games that an environment holds out, with an episode for each seat."""
+    episodes: list[list[tuple[np.ndarray, np.ndarray, int]]] = []
+    for table in env.held_out_tables():
+        seats: dict[int | None, list[tuple[np.ndarray, np.ndarray, int]]] = defaultdict(list)
+        while not table.over:
+            if table.forced_move() is None:
+                obs, info = table.observe()
+                seats[table.seat].append((obs, info[MASK], table.recorded_move()))
+            table.play(table.recorded_move())
+        episodes += seats.values()
+    if not episodes:
+        return None
+    obs, masks, moves = map(np.array, zip(*(row for episode in episodes for row in episode), strict=True))
+    lengths = np.array([len(episode) for episode in episodes])
+    return Dataset(
+        obs={"obs": obs, MASK: masks},
+        action={"action": moves[:, None]},
+        reward=np.zeros(len(moves)),
+        starts=lengths.cumsum() - lengths,
+        lengths=lengths,
+        terminated=np.ones(len(lengths), bool),
+        final_obs={},
+        place="decision {}".format,
+    )

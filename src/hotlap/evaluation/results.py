@@ -20,10 +20,11 @@ def over_seeds(tallies: Mapping[int, Tally]) -> dict[str, Any]:
             values.setdefault(name, []).append(value)
     means: dict[str, Any] = {name: float(np.mean(each)) for name, each in values.items()}
     for name, each in values.items():
-        if (error := f"{name.removesuffix('_mean')}_sem") in values:
+        stem = name.removesuffix("_mean")
+        if (error := f"{stem}_sem") in values:
             means[error] = standard_error(each)
-        if f"{name}_low" in values and all(tally.has_intervals for tally in tallies.values()):
-            _, means[f"{name}_low"], means[f"{name}_high"] = estimate_mean(each)
+        if f"{stem}_low" in values and all(tally.has_intervals for tally in tallies.values()):
+            _, means[f"{stem}_low"], means[f"{stem}_high"] = estimate_mean(each)
     estimate = estimate_mean(values["return_mean"])
     own = {"runs": len(runs), "episodes": values["episodes"][0], "return_mean": estimate.mean}
     own_too = {"return_sem": means["return_sem"], "return_low": estimate.low, "return_high": estimate.high}

@@ -27,7 +27,7 @@ from hotlap.ops.global_generators import seeded_generators
 from hotlap.ops.randomness import derive_seed
 from hotlap.training.loop import Loop
 from hotlap.training.memory import Budget, naming_what_to_lower, own_weights
-from hotlap.training.recorded import RecordedLoop, Recording, well_mixed
+from hotlap.training.recorded import RecordedLoop, Recording, measure_on_held_out_games, well_mixed
 from hotlap.training.resolving import fit_algorithm, place, resolve
 from hotlap.training.signals import StopRequest
 from hotlap.training.sources import Environments, opened_environments, start_source
@@ -73,7 +73,7 @@ def assemble(
         if recording and config.offline:
             envs = recording.as_environments(config, placement, target, group)
         else:
-            opponent = Opponent(config.opponent, modules.encoder)
+            opponent = Opponent(config.opponent, modules.encoder, league=config.league)
             envs = stack.enter_context(
                 opened_environments(config, placement, target, opponent, group, cluster, budget, stop.is_requested)
             )
@@ -105,11 +105,13 @@ def assemble(
         if algo.needs.goals:
             algo = algo.with_goals(stack.enter_context(opened_task(envs.inline, partial(target.opened, config.env))))
         algorithm = build_algorithm(algorithm_class, policy.to(config.device), algo, accel, envs.seed, *needed)
-        loop = (RecordedLoop if recording else Loop)(
+        loop = (RecordedLoop if recording or envs.whole.recorded else Loop)(
             config, source, algorithm, accel, envs.whole.slots, stop, evaluator
         )
         if recording and isinstance(loop, RecordedLoop):
             recording.attach(loop)
+        elif isinstance(loop, RecordedLoop) and not group.rank:
+            measure_on_held_out_games(loop, target)
         del recording  # Once replay has the data, nothing keeps a second copy.
         yield loop
 

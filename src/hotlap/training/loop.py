@@ -315,7 +315,7 @@ class Loop:
         except BaseException as error:  # Collecting changes nothing in the learner, so that can still be saved.
             if stop.signal is None:
                 apart = self.config.workers or self._group.world_size > 1
-                if apart and isinstance(error, HotlapError):
+                if (apart or self.algorithm.policy.spec.recorded) and isinstance(error, HotlapError):
                     self.save(folder)
                     raise type(error)(f"{error}\n{self._how_to_continue(folder)}") from None
                 raise

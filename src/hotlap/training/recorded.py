@@ -16,8 +16,9 @@ from hotlap.data.recorded.spaces import described, fitted, has_masks, inferred_s
 from hotlap.data.recorded.tape import Tape
 from hotlap.distributed.group import LearnerGroup
 from hotlap.envs.spec import INFERRED, Spec
+from hotlap.envs.tables import Tables
 from hotlap.errors import ConfigError
-from hotlap.evaluation.held_out import ERROR, HeldOut
+from hotlap.evaluation.held_out import ERROR, HeldOut, held_out_games
 from hotlap.nn.policy import Policy, resolve_model
 from hotlap.ops.randomness import derive_seed
 from hotlap.store.folder import RunFolder
@@ -133,6 +134,20 @@ def check_data(config: RunConfig, target: Target) -> str:
     return recording.summary(spec)
 
 
+def measure_on_held_out_games(loop: "RecordedLoop", target: Target) -> None:
+    """Have the loop of a stage that replays recorded games measure its accuracy on some that it never reads."""
+    config, policy = loop.config, loop.algorithm.policy
+    with target.opened(config.env, 1) as env:
+        assert isinstance(env, Tables)
+        env.take_share(0, 1, config.held_out)
+        games = held_out_games(env)
+    if games is None:
+        loop.summary = "No game is held out." + " There are too few." * bool(config.held_out)
+    else:
+        loop.held_out = HeldOut(games, policy, loop.algorithm.accel.device)
+        loop.summary = f"Holding out {config.held_out:.0%} of the games, and measuring on {games.steps:,} decisions."
+
+
 class Preloading:
     """A source that first gives an algorithm's empty replay buffer all of the recorded batches.
 
@@ -162,7 +177,7 @@ class Preloading:
 
 
 class RecordedLoop(Loop):
-    """The loop of a stage with `data`. Without evaluations, a clone's best checkpoint has the least held-out error.
+    """The loop of a stage with recorded data. Without evaluations, a clone's best checkpoint has the least held-out error.
 
     Any other algorithm departs from poor recorded actions as it improves. It has no score, so its best is its last.
     """

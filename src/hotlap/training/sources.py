@@ -20,6 +20,7 @@ from hotlap.distributed.processes import LocalWorkerGroup, WorkerGroup
 from hotlap.envs.goals.opening import opened_for_goals
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec, side_by_side_spec
+from hotlap.envs.tables import Tables
 from hotlap.evaluation.opponents import Opponent
 from hotlap.nn.policy import Policy
 from hotlap.ops.randomness import derive_seed
@@ -60,6 +61,7 @@ def opened_environments(
             open_some = partial(budget.opened, open_some, num_envs=num_envs)
         if config.algo.needs.goals:
             open_some = partial(opened_for_goals, open_some)
+        open_share = partial(_opened_share, open_some, config.held_out)
         inline, pool, collects = None, None, sharded or group.rank == 0
         if collects and workers:
             numbers = range(workers)[group.shard_slice(workers) if sharded else slice(None)]
@@ -67,16 +69,28 @@ def opened_environments(
                 stack.enter_context(cluster.connected())
             start = partial(_start_workers, config, placement, cluster, [f"Collector {number}" for number in numbers])
             pool = stack.enter_context(closing(Pool(start, config.worker_timeout, stopping)))
-            pool.open([partial(open_some, shard_size_of(num_envs, each, workers)) for each in numbers], seed)
+            pool.open(
+                [partial(open_share, shard_size_of(num_envs, each, workers), each, workers) for each in numbers], seed
+            )
         elif collects:
             with group.watchdog():
-                inline = stack.enter_context(open_some(group.shard_size(num_envs) if sharded else num_envs))
+                share = (group.shard_size(num_envs), group.rank, group.world_size) if sharded else (num_envs, 0, 1)
+                inline = stack.enter_context(open_share(*share))
         own = inline if pool is None else pool
         described = None if own is None else (own.spec, own.agent_time_limit)
         found = [each for each in group.all_gather(described) if each]
         whole = side_by_side_spec([spec for spec, _ in found])
         spec = whole if own is None else own.spec
         yield Environments(inline=inline, pool=pool, spec=spec, whole=whole, agent_time_limit=found[0][1], seed=seed)
+
+
+@contextmanager
+def _opened_share(open_some: Opener, held_out: float, num_envs: int, reader: int, readers: int) -> Iterator[Env]:
+    """Open the environments of one of several readers, which divide any recorded games among them."""
+    with open_some(num_envs) as env:
+        if isinstance(env, Tables):
+            env.take_share(reader, readers, held_out)
+        yield env
 
 
 def start_source(

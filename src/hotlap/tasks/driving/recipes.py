@@ -50,7 +50,7 @@ SMALL = {
     },
 }
 CITY = {
-    "steps": 70_000_000,
+    "steps": 50_000_000,
     "algo": {"gamma": 0.99, "lr": 1.5e-3, "entropy_coef": 0.008},
     "env": {"towns": 128},
     "model": {"sets": {"groups": ("partners", "road"), "hidden": (32,)}},

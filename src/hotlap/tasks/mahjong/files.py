@@ -1,6 +1,8 @@
 """Finding the MJAI logs in a folder."""
 
 import os
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from hotlap.distributed.heartbeat import beat
@@ -11,17 +13,17 @@ SUFFIXES = (".json", ".jsonl", ".ndjson", ".mjson", ".mjai", ".log", ".gz")
 OTHER_COMPRESSION = (".bz2", ".xz", ".zst", ".zip")
 
 
-def log_files(path: Path) -> list[Path]:
-    """Return `path` if it is a file, and otherwise the logs below it, sorted by name.
+def log_files(path: Path) -> Iterator[Path]:
+    """Yield `path` if it is a file, and otherwise the logs below it, sorted by name.
 
     Links are followed, and keep their own names. Hidden files and folders are left out, and a file or folder that
     can be reached in several ways counts once.
     """
-    files: list[Path] = []
     try:
         if not path.is_dir():
             path.stat()
-            return [path]
+            yield path
+            return
         # A link to a folder that holds `path` is a cycle, and would also bring in whatever lies beside the logs.
         seen, waiting = {_identity(above.stat()) for above in path.resolve().parents}, [path]
         while waiting:
@@ -29,17 +31,17 @@ def log_files(path: Path) -> list[Path]:
             beat()
             if _identity(status) in seen:
                 continue
-            if entry.is_dir():
+            if stat.S_ISDIR(status.st_mode):
                 seen.add(_identity(status))
-                waiting += sorted((each for each in entry.iterdir() if not each.name.startswith(".")), reverse=True)
-            elif entry.is_file() and _is_log(entry):
+                names = sorted((each.name for each in entry.iterdir()), reverse=True)
+                waiting += [entry / name for name in names if not name.startswith(".")]
+            elif stat.S_ISREG(status.st_mode) and _is_log(entry):
                 seen.add(_identity(status))
-                files.append(entry)
+                yield entry
     except OSError as error:
         broken = isinstance(error, FileNotFoundError) and Path(error.filename).is_symlink()
         cause = "it is a link that leads nowhere" if broken else error.strerror
         raise ConfigError(f"Can't read {error.filename}: {cause}.") from None
-    return files
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

@@ -1,8 +1,6 @@
 """Mahjong recipes."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,31 +8,27 @@ import numpy as np
 from hotlap.config.overrides import merge
 from hotlap.config.recipes import Recipe
 from hotlap.envs.protocol import Env
-from hotlap.envs.table import Table
-from hotlap.envs.tables import Tables
 from hotlap.errors import require_extra
 from hotlap.tasks.mahjong.config import MahjongConfig
 
 
 def make_mahjong_env(config: MahjongConfig, tables: int) -> Env:
     require_extra("mahjong", "riichienv")
-    from hotlap.tasks.mahjong.logs import read_hands
-    from hotlap.tasks.mahjong.recorded import RecordedTable
-    from hotlap.tasks.mahjong.table import MahjongTable
+    from hotlap.tasks.mahjong.tables import LogTables, MahjongTables
 
-    make_table: Callable[[], Table] = partial(MahjongTable, config)
-    if config.logs is not None:
-        logs = read_hands(Path(config.logs))
-        if config.mode != "single":
-            logs.require_whole_games(config.mode)
-        make_table = partial(RecordedTable, config, logs)
-    return Tables([make_table() for _ in range(tables)], make_table)
+    return MahjongTables(config, tables) if config.logs is None else LogTables(config, tables)
 
 
 def greedy_teacher(planes: np.ndarray, mask: np.ndarray) -> np.ndarray:
     from hotlap.tasks.mahjong.bots import greedy_probabilities
 
     return greedy_probabilities(planes, mask)
+
+
+def careful_teacher(planes: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    from hotlap.tasks.mahjong.bots import careful_probabilities
+
+    return careful_probabilities(planes, mask)
 
 
 COMMON = {
@@ -87,6 +81,20 @@ DQN = {
         "anchor": 0.0003,
     },
 }
+LEAGUE = {
+    "steps": 1_200_000,
+    "num_envs": 128,  # Each opponent's network then decides at several tables at once.
+    "opponent": "league",
+    "league": {"every": 4},
+    "imitate": {
+        "steps": 150_000,
+        "num_envs": 32,
+        "algo": {"teacher": "careful", "epochs": 2},
+        "env": {"mode": "single", "reward": "score"},
+    },
+    "algo": {"horizon": 192, "epochs": 2, "gamma": 0.95, "gae_lambda": 0.85, "lr": 5e-4, "anchor": 0.02},
+    "env": {"mode": "half", "features": "efficiency", "reward": "expected_rank", "progress": 0.0},
+}
 # The network of RiichiEnv's own trainer.
 LARGE = {
     "steps": 200_000_000,
@@ -101,7 +109,7 @@ LARGE = {
 EVALUATION = {"progress": 0.0, "logs": None}
 
 
-def _recipe(description: str, *layers: Mapping[str, Any]) -> Recipe:
+def _recipe(description: str, *layers: Mapping[str, Any], envs_per_worker: int = 16) -> Recipe:
     settings = merge(COMMON, *layers)
     return Recipe(
         description=description,
@@ -110,8 +118,8 @@ def _recipe(description: str, *layers: Mapping[str, Any]) -> Recipe:
         settings=settings,
         evaluation=merge(EVALUATION),
         alternatives={"ppo": merge(PPO), "dqn": merge(DQN), "bc": merge(settings["imitate"])},
-        teachers={"greedy": greedy_teacher},
-        envs_per_worker=16,
+        teachers={"greedy": greedy_teacher, "careful": careful_teacher},
+        envs_per_worker=envs_per_worker,
     )
 
 
@@ -119,4 +127,7 @@ MAHJONG = _recipe(
     "Riichi mahjong: imitate a greedy bot, then beat it, on two cores (PPO; needs the mahjong extra)", PPO
 )
 MAHJONG_DQN = _recipe("mahjong with DQN in place of PPO", DQN)
+MAHJONG_LEAGUE = _recipe(
+    "mahjong in half games, for rank, against its own past and the bots", PPO, LEAGUE, envs_per_worker=64
+)
 MAHJONG_GPU = _recipe("mahjong with a large residual network, for a GPU and many cores", PPO, LARGE)

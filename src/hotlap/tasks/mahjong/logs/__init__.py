@@ -8,51 +8,33 @@ from typing import Any
 from hotlap.distributed.heartbeat import beat
 from hotlap.errors import ConfigError
 from hotlap.tasks.mahjong.features import SEATS
-from hotlap.tasks.mahjong.files import SUFFIXES, log_files
 from hotlap.tasks.mahjong.logs.events import Deal, End, LogError, Place, read_events
 from hotlap.tasks.mahjong.logs.replay import Hand, Start
 from hotlap.tasks.mahjong.logs.settlement import opens_game, settle, start_after, start_of
 from hotlap.tasks.mahjong.logs.transcript import HANDLERS, Transcript
 
 
-class Logs(Sequence[Hand]):
-    """Recorded hands, in the order of their files. `games` holds the same hands, game by game."""
-
-    def __init__(self, games: list[list[Hand]]) -> None:
-        self.games, self._hands = games, [hand for game in games for hand in game]
-
-    def __len__(self) -> int:
-        return len(self._hands)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._hands[index]
-
-    def require_whole_games(self, mode: str) -> None:
-        """Refuse logs in which a game can't be replayed from its first deal to its last."""
-        for game in self.games:
-            for before, hand in pairwise(game):
-                if hand.start.scores != before.last_scores:
-                    problem = (
-                        f"the hand before left the scores at {list(before.last_scores)}, so one may be missing. "
-                        f"env.mode={mode} replays whole games, and env.mode=single each hand by itself."
-                    )
-                    raise LogError.at(hand.file, hand.place, problem)
-        # A game ends with its first hand only if a seat has lost all its points.
-        if len(self.games) == len(self) and all(min(hand.last_scores) >= 0 for hand in self):
-            raise ConfigError(
-                f"env.mode={mode} replays whole games, but logs such as {self[0].file} hold only single hands. "
-                "Set env.mode=single for them, or imitate.env.mode=single."
+def require_no_hand_missing(game: Sequence[Hand], mode: str) -> None:
+    """Refuse a game that can't be replayed from its first deal to its last."""
+    for before, hand in pairwise(game):
+        if hand.start.scores != before.last_scores:
+            problem = (
+                f"the hand before left the scores at {list(before.last_scores)}, so one may be missing. "
+                f"env.mode={mode} replays whole games, and env.mode=single each hand by itself."
             )
+            raise LogError.at(hand.file, hand.place, problem)
 
 
-def read_hands(path: Path) -> Logs:
-    """Read and check a file, or every log in a folder and those within it."""
-    if not (games := [game for file in log_files(path) for game in _games(file)]):
-        raise ConfigError(f"{path} holds no hand. In a folder, logs end in {', '.join(SUFFIXES)}.")
-    return Logs(games)
+def require_whole_games(games: Sequence[Sequence[Hand]], mode: str) -> None:
+    """Refuse logs of single hands. A game ends with its first hand only if a seat has lost all its points."""
+    if all(len(game) == 1 and min(game[0].last_scores) >= 0 for game in games):
+        raise ConfigError(
+            f"env.mode={mode} replays whole games, but logs such as {games[0][0].file} hold only single hands. "
+            "Set env.mode=single for them, or imitate.env.mode=single."
+        )
 
 
-def _games(file: Path) -> Iterator[list[Hand]]:
+def games_in(file: Path) -> Iterator[list[Hand]]:
     """Yield the hands of each game in a file, with the scores before and after each hand worked out."""
     game: list[Hand] = []
     expected: Start | None = None

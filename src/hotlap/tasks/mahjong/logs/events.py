@@ -135,7 +135,8 @@ def read_events(file: Path) -> Iterator[tuple[Place, Event]]:
                 elif text:
                     yield number, _EVENT.validate_json(text)
     except ValidationError as error:
-        raise _explained(file, number, error) from None
+        event, problem = explained(error)
+        raise LogError.at(file, number if event is None else f"{number}, event {event}", problem) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise LogError.at(file, number + 1, f"the gzip file is cut off or damaged ({error}).") from None
     except OSError as error:
@@ -153,13 +154,13 @@ def _remembered_event(line: bytes) -> Event:
     return _EVENT.validate_json(line)
 
 
-def _explained(file: Path, number: int, error: ValidationError) -> LogError:
-    """Turn pydantic's error into one that names the line, and says in the game's terms what is wrong."""
-    first, place = error.errors()[0], str(number)
+def explained(error: ValidationError) -> tuple[int | None, str]:
+    """Return the number of the bad event if it is in an array, and what is wrong in the game's terms."""
+    first, event = error.errors()[0], None
     # The path has an index if the event is in an array, then its type, and then the field.
     path, given = list(first["loc"]), first["input"]
     if path and isinstance(index := path[0], int):
-        place, path = f"{number}, event {index + 1}", path[1:]
+        event, path = index + 1, path[1:]
     field, tag = path[1] if len(path) > 1 else None, first.get("ctx", {}).get("tag")
     if first["type"] == "json_invalid":
         problem = "this is not one whole JSON event in UTF-8, nor an array of them. The log may be cut off."
@@ -175,4 +176,4 @@ def _explained(file: Path, number: int, error: ValidationError) -> LogError:
         problem = "the event has no 'type', so it is not of MJAI. Logs of Tenhou and Mahjong Soul need converting."
     else:
         problem = f"the event {f'has a bad {field!r}' if field else 'is not of MJAI'} ({first['msg'][:300]})."
-    return LogError.at(file, place, problem)
+    return event, problem

@@ -9,6 +9,7 @@ PLAIN = [tile + (tile in REDS) for tile in range(0, 136, 4)]  # This has the fir
 
 TILES = dict(zip([f"{number}{suit}" for suit in "mps" for number in range(1, 10)] + list(HONOURS), PLAIN, strict=True))
 TILES |= dict(zip(("5mr", "5pr", "5sr"), sorted(REDS), strict=True))
+NAMES = {tile: name for name, tile in TILES.items()}
 # Converters from Tenhou and Mahjong Soul sometimes keep those sites' names for red fives and honours.
 TILES |= {f"0{suit}": TILES[f"5{suit}r"] for suit in "mps"}
 TILES |= {f"{number}z": TILES[name] for number, name in enumerate(HONOURS, 1)}

@@ -1,0 +1,1 @@
+"""Playing at another program's table, by the MJAI protocol."""
