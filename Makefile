@@ -91,7 +91,7 @@ bench: .venv-bench/installed peers
 	.venv-bench/bin/python benchmarks/off_policy.py
 	.venv-bench/bin/python benchmarks/workers.py
 	.venv-bench/bin/python benchmarks/replay.py
-	.venv-bench/bin/python benchmarks/driving_speed.py
+	.venv-bench/bin/python benchmarks/filtering.py
 	.venv-bench/bin/python benchmarks/driving.py
 	.venv-bench/bin/python benchmarks/mahjong_speed.py
 	.venv-bench/bin/python benchmarks/mahjong.py

@@ -96,6 +96,7 @@ nav:
       - tracking.md
       - hardware.md
       - driving.md
+      - city.md
       - mahjong.md
   - Reference:
       - reference.md

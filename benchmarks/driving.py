@@ -1,99 +1,74 @@
-"""The drive recipe: its scores beside two baselines, and the time to a score of 0.7 for each way to feed PPO."""
+"""The driving recipes: their time, their scores in unseen towns and on real maps, and the effect of conditioning."""
 
 import argparse
-import itertools
-import resource
 import sys
 import tempfile
-import time
+from pathlib import Path
 
-import numpy as np
 import torch
-from common import describe_machine, in_fresh_process, print_header, print_row
+from common import describe_machine, environment_with_cache, print_header, print_row, run_timed
 
 import hotlap
-from hotlap.evaluation.counting import EpisodeCounter
-from hotlap.tasks.driving.config import DriveConfig
-from hotlap.tasks.driving.drive import METRICS, DriveEnv
-from hotlap.tasks.driving.recipes import EVALUATION
 
-TRIPS, WORLDS, GOAL = 5000, 50, 0.7
-TRANSITIONS = {"granularity": "transition", "priority": 0, "vtrace": False}
-FEEDS = {
-    "unfiltered": TRANSITIONS,
-    "filtered": TRANSITIONS | {"advantage_filter": 0.02},
-    "prioritised": {},  # the recipe's own
+TRIPS = 3000
+RESULTS = {
+    "drive": ("score", "collision_rate", "offroad_rate"),
+    "drive-city": ("goal_rate", "at_fault_rate", "red_light_rate", "collision_rate", "offroad_rate"),
 }
-BASELINES = {
-    "random": lambda cars: (2 * torch.rand(cars, 2) - 1) * torch.tensor([4.0, 1.0]),
-    "full throttle": lambda cars: torch.tensor([4.0, 0.0]).expand(cars, 2),
-}
+COUNTS = ("km_per_infraction", "time_to_collision", "lights_crossed", "red_lights_met", "stop_signs_crossed")
 
 
-def cells(results) -> str:
-    return ", ".join(f"{results[name]:.3f}" for name in METRICS[:3])
+def trained(recipe: str, seed: int, out: Path, source: Path | None = None) -> float:
+    """Return the seconds of a whole process, with a warm compile cache. `source` has another version of hotlap."""
+    variables = environment_with_cache(out.parent / "cache") | ({"PYTHONPATH": str(source)} if source else {})
+    command = [sys.executable, "-m", "hotlap", "train", recipe, f"seed={seed}"]
+    if not (warming := out.parent / f"warming-{recipe}-{bool(source)}").exists():
+        run_timed(
+            [*command, "steps=1", "compile=default" if source else "compile=kernels", f"out={warming}"], variables
+        )
+    return run_timed([*command, f"out={out}"], variables)[0]
 
 
-def baseline(driver, maps: str | None) -> dict[str, float]:
-    """On the trips that `hotlap eval` would count."""
-    env = DriveEnv(DriveConfig(**EVALUATION, maps=maps), WORLDS)
-    step, counter, totals = (
-        env.reset(0),
-        EpisodeCounter(env.spec, np.full(WORLDS, TRIPS // WORLDS)),
-        dict.fromkeys(METRICS, 0.0),
-    )
-    torch.manual_seed(0)
-    while not counter.complete:
-        valid, step = step.valid.numpy().copy(), env.step(driver(env.spec.slots))
-        ended = counter.advance(valid, (step.terminated | step.truncated).numpy())[1]
-        totals = {name: total + step.metrics[name][ended].sum().item() / TRIPS for name, total in totals.items()}
-    return totals
+def cells(run: Path, recipe: str, **env) -> list[str]:
+    found = hotlap.evaluate(run, episodes=TRIPS, env=env)
+    rates = [
+        f"{found[name]:.3f} ({found[name + '_low']:.3f} to {found[name + '_high']:.3f})" for name in RESULTS[recipe]
+    ]
+    return rates + [f"{found[name]:.4g}" for name in COUNTS if recipe == "drive-city"]
 
 
-def train(seed: int, out: str) -> float:
-    hotlap.train("drive", seed=seed, out=out, quiet=True)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def scores(seeds: range, maps: list[str]) -> None:
-    print_header("Driver", "Generated towns", *maps, "Whole process", "Memory")
-    for name, driver in BASELINES.items():
-        print_row(name, *(cells(baseline(driver, each)) for each in (None, *maps)), "", "")
+def quick(folder: Path, seeds: list[int], earlier: Path | None) -> None:
+    print_header("Version", "Seed", "Whole process", *RESULTS["drive"])
     for seed in seeds:
-        with tempfile.TemporaryDirectory() as out:
-            started = time.perf_counter()
-            peak, seconds = in_fresh_process(train, seed, out), time.perf_counter() - started
-            results = (hotlap.evaluate(out, episodes=TRIPS, env={"maps": each}) for each in (None, *maps))
-            print_row(f"seed {seed}", *map(cells, results), f"{seconds:.0f} s", f"{peak / 1e9:.2f} GB")
+        for name, source in (("This", None), ("Earlier", earlier))[: 1 + bool(earlier)]:
+            seconds = trained("drive", seed, run := folder / f"drive-{name}-{seed}", source)
+            print_row(name, seed, f"{seconds:.0f} s", *cells(run, "drive"))
 
 
-def time_to_goal(feed: str, seed: int) -> str:
-    """Training's own score, with its exploration noise, as the mean of the last five rollouts."""
-    seen = []
-
-    def short_of_goal(metrics) -> bool:
-        seen.append(metrics)
-        return np.mean([each.get("score", 0) for each in seen[-5:]]) < GOAL
-
-    with tempfile.TemporaryDirectory() as out:
-        hotlap.train("drive", algo=FEEDS[feed], seed=seed, out=out, quiet=True, callback=short_of_goal)
-    return f"{seen[-1]['seconds']:.0f} s, {seen[-1]['step'] / 1e6:.1f}M steps"
-
-
-def feeds(seeds: range) -> None:
-    print_header("Seed", *FEEDS)
-    for seed in seeds:
-        print_row(seed, *itertools.starmap(in_fresh_process, ((time_to_goal, feed, seed) for feed in FEEDS)))
+def city(run: Path, maps: list[Path]) -> None:
+    print_header("Where", *RESULTS["drive-city"], *COUNTS)
+    print_row("Unseen towns", *cells(run, "drive-city"))
+    print_row("The same, at a collision cost of 0", *cells(run, "drive-city", rewards={"collision": 0}))
+    for path in maps:
+        print_row(path.stem, *cells(run, "drive-city", maps=str(path)))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--maps", nargs="*", default=[], help="real maps to evaluate on as well")
-    parser.add_argument("--parts", nargs="+", choices=("scores", "feeds"), default=("scores", "feeds"))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--maps", nargs="*", type=Path, default=[], help="real maps to score drive-city on as well")
+    parser.add_argument("--recipes", nargs="+", choices=tuple(RESULTS), default=tuple(RESULTS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[21, 22, 23])
+    parser.add_argument("--earlier", type=Path, help="the src folder of an earlier hotlap, whose drive takes turns")
+    parser.add_argument("--city", type=Path, help="a run of drive-city to score, in place of training one")
     arguments = parser.parse_args()
     describe_machine()
-    if "scores" in arguments.parts:
-        scores(range(1, arguments.seeds + 1), arguments.maps)
-    if "feeds" in arguments.parts:
-        feeds(range(1, arguments.seeds + 1))
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        if "drive" in arguments.recipes:
+            quick(Path(scratch), arguments.seeds, arguments.earlier)
+        if "drive-city" in arguments.recipes and arguments.city:
+            city(arguments.city, arguments.maps)
+        elif "drive-city" in arguments.recipes:
+            for seed in arguments.seeds:
+                print(f"\nSeed {seed}: {trained('drive-city', seed, run := Path(scratch, f'city-{seed}')):.0f} s\n")
+                city(run, arguments.maps)

@@ -48,7 +48,7 @@ def refereed(ask, in_process, seed, mode, arrays, kind=MahjongTable, others=call
             continue
         *earlier, reply = tell()
         log, view = table.engine.mjai_log, table.view
-        assert all(each == {"type": "none"} for each in earlier), earlier
+        assert all(each == {"type": "none"} for each in earlier), (earlier, log[-len(earlier) - 3 :])
         if reply != {"type": "none"}:
             assert reply.keys() == {"type", "actor", *FIELDS[reply["type"]].split()} and reply["actor"] == seat, reply
             assert reply.get("target", log[-1].get("actor")) == log[-1].get("actor")

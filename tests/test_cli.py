@@ -45,7 +45,7 @@ def test_a_module_in_the_working_folder_is_a_target(command, monkeypatch):
 
 def test_list_names_the_recipes(command):
     names = [line.split()[0] for line in command("list").stdout.splitlines()]
-    assert names == sorted(names) and len(names) == 25 and {"cartpole-ppo", "drive", "go1-walk", "mahjong"} < set(names)
+    assert names == sorted(names) and len(names) == 26 and {"cartpole-ppo", "drive", "go1-walk", "mahjong"} < set(names)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ SHORTER_TASKS = {
     "train my_task": "num_envs=8",
     "train drive": "num_envs=2 env.towns=2",
     "train mahjong": "workers=0 num_envs=4 algo.horizon=16",
+    "train mahjong-league": "env.mode=single",
     "profile mahjong": "num_envs=4 algo.horizon=16",
     "play runs/go1": "env.episode_seconds=0.1",
     "play runs/crawler": "env.episode_seconds=0.1",

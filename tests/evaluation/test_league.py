@@ -1,10 +1,14 @@
 from collections import Counter
 
 import pytest
+import torch
 from helpers import read_metrics
 
 import hotlap
 from hotlap import ConfigError
+from hotlap.collect.base import position_only
+from hotlap.collect.episodes import EpisodeTracker
+from hotlap.collect.pool import Pool
 from hotlap.config.run_config import LeagueConfig
 from hotlap.envs.adapters.aec import AECTables
 from hotlap.evaluation.league import League
@@ -63,6 +67,13 @@ def test_connect_four_keeps_its_league_when_its_games_restart():
     assert names == [f"league/rating/{name}" for name in ("random", "checkpoint-0", "checkpoint-2", "checkpoint-4")]
     found = hotlap.evaluate(run, episodes=9, duplicate=True)
     assert (found["episodes"], found["deals"]) == (10, 5) and found["win_rate_low"] <= found["win_rate"]
+
+
+def test_a_pool_that_has_lost_its_workers_saves_the_league_that_it_last_had():
+    pool = Pool(None, 1, bool)
+    pool._shares, pool._horizon, pool._episodes = [1], 1, EpisodeTracker(1, torch.device("cpu"))
+    pool._league, pool._failure = {"batches": 7}, RuntimeError()
+    assert position_only(pool.state_dict())["league"] == {"batches": 7}
 
 
 def test_the_league_and_duplicates_are_refused_where_they_mean_nothing():

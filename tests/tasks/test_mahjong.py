@@ -102,7 +102,7 @@ def test_features_keep_the_engines_numbers_and_the_teacher_is_the_greedy_bot(nam
         given = np.frombuffer(table.view.encode() + table.view.encode_discard_history_decay(), np.float32)
         kept = min(channels, 78)
         assert planes.shape == (channels, 34)
-        assert np.abs(planes[:kept] / features.SCALES.reshape(-1, 34)[:kept] - given.reshape(78, 34)[:kept]).max() < 0.02
+        assert np.abs(planes[:kept].ravel() / features.SCALES[: 34 * kept] - given[: 34 * kept]).max() < 0.02
         shares = greedy_probabilities(planes[None], info["action_mask"][None])[0]
         assert shares[move] == shares.max() and shares.sum() == pytest.approx(1)
 

@@ -139,9 +139,9 @@ def test_a_duplicate_game_deals_each_round_alike_however_the_play_goes():
 
 
 def test_a_league_run_resumes_exactly_and_logs_its_ratings():
-    settings = SMALL | {"env.mode": "single", "league": {"every": 1, "size": 2}}
-    whole, half = (hotlap.train("mahjong-league", **settings, steps=steps) for steps in (288, 144))
-    assert_same_state(hotlap.resume(half.folder, steps=288, quiet=True), whole)
+    settings = SMALL | {"env.mode": "east", "league": {"every": 1, "size": 2}, "algo": SMALL["algo"] | {"horizon": 48}}
+    whole, half = (hotlap.train("mahjong-league", **settings, steps=steps) for steps in (864, 432))
+    assert_same_state(hotlap.resume(half.folder, steps=864, quiet=True), whole)
     last = read_metrics(whole.folder)[-1]
     assert last["league/rating/greedy"] == 0 and last["league/rating"] != 0 and "league/rating/checkpoint-5" in last
     assert sum(name.startswith("league/score/checkpoint") for name in last) == 2

@@ -1,10 +1,13 @@
 import io
+import itertools
 import json
 from collections import Counter
+from functools import partial
+from random import Random
 
 import pytest
 import torch
-from mahjong_games import StackedTable, play, restless
+from mahjong_games import StackedTable, caller, play, restless
 from mjai_referee import as_seen, refereed
 
 import hotlap
@@ -12,10 +15,12 @@ from hotlap import ConfigError
 from hotlap.deploy.agent import guarded_control
 from hotlap.nn.networks import Networks
 from hotlap.nn.policy import build_policy
+from hotlap.tasks.mahjong.bots import greedy
 from hotlap.tasks.mahjong.config import MahjongConfig
-from hotlap.tasks.mahjong.features import KAN, RIICHI, WIN
+from hotlap.tasks.mahjong.features import KAN, PASS, RIICHI, WIN, encode
 from hotlap.tasks.mahjong.mjai.bot import Bot, serve
-from hotlap.tasks.mahjong.mjai.messages import ProtocolError
+from hotlap.tasks.mahjong.mjai.following import FollowedHand
+from hotlap.tasks.mahjong.mjai.messages import ProtocolError, events_in
 from hotlap.tasks.mahjong.recipes import make_mahjong_env
 
 TINY = {
@@ -56,7 +61,7 @@ def asking(bot):
 def test_its_replies_are_legal_complete_and_the_moves_that_it_makes_in_process(policy, arrays):
     ask, kinds = asking(Bot(policy)), Counter()
     kinds.update(refereed(ask, moves_of(policy), 1 + arrays, "east", arrays)[0])
-    for seed in range(40 * arrays, 40 + 40 * arrays):
+    for seed in range(40, 80):
         kinds.update(refereed(ask, moves_of(policy), seed, "single", arrays, StackedTable, restless)[0])
     assert kinds.keys() >= {"dahai", "none", "reach", "hora", "pon", "chi", "ankan"}, kinds
 
@@ -90,9 +95,9 @@ def test_it_needs_only_its_own_tiles_and_can_count_the_scores(policy, log):
     [
         (b'{"type": "dah', "not one whole JSON event"),
         (b"\xff\xfe{}", "not one whole JSON event"),
-        (b"[" * 5000, "not one whole JSON event"),
+        (b'{"a":' * 5000, "not one whole JSON event"),
         (b'{"type": "dahai", "actor": 0, "pai": "11m"}', "'11m' in 'pai' is not a tile"),
-        (b'[{"type": "none"}, {"type": "tsumo", "actor": 7, "pai": "?"}]', "event 2: .* bad 'actor'"),
+        (b'{"type": "tsumo", "actor": 7, "pai": "?"}', "bad 'actor'"),
         (b'{"actor": 0}', "no 'type'"),
         (b"12", "not of MJAI"),
     ],
@@ -116,6 +121,8 @@ def test_a_line_that_cannot_be_read_changes_nothing(policy, log, line, cause):
         ({"type": "ankan", "actor": 0, "consumed": ["E"] * 4}, "does not hold E E E E"),
         ({"type": "ankan", "actor": 0, "consumed": ["E", "S"]}, "make no ankan"),
         ({"type": "kakan", "actor": 0, "pai": "E"}, "no pon of E"),
+        ({"type": "reach_accepted", "actor": 0}, "no riichi to pay for"),
+        ([{"type": "none"}, {"type": "tsumo", "actor": 7, "pai": "?"}], "event 2: .* bad 'actor'"),
     ],
 )
 def test_after_an_impossible_event_it_makes_no_move_until_the_next_deal(policy, log, event, cause):
@@ -125,7 +132,7 @@ def test_after_an_impossible_event_it_makes_no_move_until_the_next_deal(policy, 
         bot.reply(json.dumps(event).encode())
     with pytest.raises(ProtocolError, match="before the next start_kyoku"):
         bot.reply(json.dumps(log[3]).encode())
-    assert bot.reply(json.dumps(log[1:3]).encode()) == move
+    assert bot.reply(json.dumps(log[3:5] + log[1:3]).encode()) == move
 
 
 def test_a_lost_event_is_noticed_or_leaves_the_reply_legal(policy, log):
@@ -133,6 +140,45 @@ def test_a_lost_event_is_noticed_or_leaves_the_reply_legal(policy, log):
     for lost in (number for number in range(2, end - 3) if log[number]["type"] in ("tsumo", "dahai")):
         with pytest.raises(ProtocolError):
             Bot(policy, 0).reply(json.dumps(log[:lost] + log[lost + 1 : end]).encode())
+
+
+def masks_agree(table, seat, choose):
+    """Play a hand, and require the same legal moves from following it as the engine gives. Return those masks."""
+    hand, told, masks = None, 0, []
+    while not table.over:
+        if table.seat == seat:
+            for event in events_in(json.dumps(table.engine.mjai_log[told:]).encode()):
+                if event["type"] == "start_kyoku":
+                    hand = FollowedHand(event, seat)
+                elif hand is not None:
+                    decision = hand.follow(event)
+            told = len(table.engine.mjai_log)
+            assert decision.mask == table.mask
+            assert (encode(decision.view, decision.view.hand, table.mask, "shanten") == table.observe()[0]).all()
+            masks.append(table.mask)
+        table.play(choose(table))
+    return masks
+
+
+def shy(table, random):
+    """Greedy, but it lets most winning discards go by."""
+    return PASS if table.mask[PASS] and random.random() < 0.7 else greedy(table, random)
+
+
+def test_missed_wins_and_robbed_kans_give_the_engines_legal_moves():
+    robbed = declined = 0
+    for (seed, bot), seat in itertools.product([(27, caller), *((seed, shy) for seed in range(25))], range(4)):
+        (table := StackedTable(MahjongConfig())).start(seed)
+        masks = masks_agree(table, seat, partial(bot, random=Random(seed)))
+        robbed += ("kakan", "hora") in itertools.pairwise(event["type"] for event in table.engine.mjai_log)
+        declined += sum(mask[WIN] for mask in masks[:-1])
+    assert robbed and declined > 10
+
+
+def test_a_greeting_is_answered_and_an_event_that_is_only_told_is_not(policy, log):
+    ask = asking(Bot(policy, 0))
+    assert ask('{"type": "hello", "protocol": "mjsonp"}')["type"] == "join"
+    assert ask(json.dumps([*log[:2], log[2] | {"can_act": False}])) == {"type": "none"}
 
 
 def test_the_seat_must_be_known_and_its_tiles_shown(policy, log):

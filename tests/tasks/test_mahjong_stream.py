@@ -10,7 +10,7 @@ from mahjong_games import as_lines, play
 import hotlap
 from hotlap import ConfigError, RunError
 from hotlap.store.folder import RunFolder
-from hotlap.tasks.mahjong import config
+from hotlap.tasks.mahjong import files
 from hotlap.tasks.mahjong.logs import stream
 from hotlap.tasks.mahjong.logs.stream import LogStream
 
@@ -27,7 +27,7 @@ def texts():
 @pytest.fixture
 def logs(texts, monkeypatch):
     """A file for each game, which are too many to copy."""
-    monkeypatch.setattr(config, "MAX_COPIED_FILES", 10)
+    monkeypatch.setattr(files, "FEW_BYTES", 10_000)
     Path("logs").mkdir()
     for number, text in enumerate(texts):
         Path(f"logs/{number:02}.mjson").write_text(text)
@@ -44,7 +44,7 @@ def test_readers_divide_the_games_and_none_reads_those_held_out(logs, texts, in_
     first, second = (LogStream(Path("all.mjson") if in_one_file else logs, "single") for _ in range(2))
     first.take_share(0, 2, 0.2)
     second.take_share(1, 2, 0.2)
-    shares = [set(walls(first, 30)), set(walls(second, 30)), {hand.wall for (hand,) in first.held_out_episodes()}]
+    shares = [set(walls(first, 150)), set(walls(second, 150)), {hand.wall for (hand,) in first.held_out_episodes()}]
     assert sum(map(len, shares)) == len(set.union(*shares)) == 44 and min(map(len, shares)) > 3
 
 
@@ -73,6 +73,14 @@ def test_a_bad_file_saves_the_run_and_stops_it_and_the_run_goes_on_once_it_is_me
     Path("logs/43.mjson").unlink()
     hotlap.resume("run", steps=saved + 1, quiet=True)
     assert read_metrics("run")[-1]["step"] > saved
+
+
+def test_a_few_logs_are_all_checked_before_a_run_copies_them(logs, texts, monkeypatch):
+    monkeypatch.setattr(files, "FEW_BYTES", 10**6)
+    Path("logs/43.mjson").write_text(texts[43][:-50])
+    with pytest.raises(ConfigError, match=r"43\.mjson, line"):
+        hotlap.train("mahjong", **SMALL, out="run")
+    assert not Path("run").exists()
 
 
 def test_a_run_reports_its_held_out_accuracy_and_resumes_exactly(logs, caplog):

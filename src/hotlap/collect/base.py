@@ -30,13 +30,13 @@ RESTARTING = (
 
 
 def position_only(state: dict[str, Any]) -> dict[str, Any]:
-    """Return how far a source had come and any league, for one that divides the environments otherwise and must restart them."""
+    """Return how far a source had come, and any league, for one that must restart its environments."""
     position = {"env": None, "episodes": None, "env_steps": state["env_steps"], "noise": state["noise"]}
     return position | ({"league": league} if (league := first_league(state)) else {})
 
 
 def first_league(state: dict[str, Any]) -> dict[str, Any] | None:
-    """Return the league of a source's first collector, if it has one. It serves collectors that are divided otherwise."""
+    """Return any league of a source's first collector, which serves for collectors that are divided otherwise."""
     inner = state.get("workers") or state.get("learners")
     return first_league(inner[0]) if inner else state.get("league")
 

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from hotlap.accel.accelerator import Accelerator
-from hotlap.collect.base import RESTARTING, position_only
+from hotlap.collect.base import RESTARTING, first_league, position_only
 from hotlap.collect.episodes import EpisodeTracker, Totals, joined_totals
 from hotlap.collect.worker import Worker
 from hotlap.data.batch import Batch, Memories
@@ -48,6 +48,7 @@ class Pool:
         self._batches = self._version = 0  # the batches handed over, and that count when weights were last sent
         self._history = CallHistory()
         self._resumed_envs: dict[int, Any] = {}  # the state that each worker's environment resumed from
+        self._league: dict[str, Any] | None = None  # as it was last saved or loaded, for when a worker is lost
         self._in_flight = self._continues = False
 
     def open(self, openers: Sequence[Callable[[], AbstractContextManager[Env]]], seed: int) -> None:
@@ -75,7 +76,8 @@ class Pool:
 
         def replacement_requests(number: int, restarts: int) -> list[Request]:
             seed = derive_seed(self._seed, f"collector {number} from batch {self._batches}", restarts)
-            catch_up = encode(call_method("catch_up", self._resumed_envs.get(number), self._history.calls()))
+            env_state = self._resumed_envs.get(number)
+            catch_up = encode(call_method("catch_up", env_state, self._history.calls(), self._league))
             return [encode(host_object(Worker)), *preparation([seed]), self._openings[number], starting(seed), catch_up]
 
         masked = set(self._ask(starting(derive_seed(self._seed, "collector", number)) for number in range(self.size)))
@@ -164,10 +166,13 @@ class Pool:
             ahead = {"version": self._version, "rollouts": rollouts}
         position = {"env": None, "env_steps": self._batches * self._horizon, "noise": self._batches}
         own = {"workers": workers, "shares": self._shares, "ahead": ahead}
+        self._league = first_league(own) or self._league
+        own |= {"league": self._league} if self._league and not workers else {}
         return position | {"episodes": self._episodes.state_dict()} | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._batches, workers = state["noise"], state.get("workers")  # another kind of source has no workers
+        self._league = first_league(state)
         if state["episodes"] is not None:
             self._episodes.load_state_dict(state["episodes"])
         self._episodes.restart()  # the workers keep the episodes in progress

@@ -22,6 +22,7 @@ from hotlap.distributed.outcomes import outcome_of
 from hotlap.distributed.serving import Server
 from hotlap.envs.protocol import Env
 from hotlap.envs.spec import Spec
+from hotlap.envs.tables import Tables
 from hotlap.nn.policy import Policy
 
 
@@ -47,6 +48,7 @@ class Worker:
             self._server.resources.enter_context(gpu_switches(accel["precision"]))
         accelerator.compile.announce = self._server.report
         policy.spec = policy.spec.model_copy(update={"slots": self._env.spec.slots})
+        self._policy = policy
         self._weights = list(policy.to(accelerator.device).acting_state().values())
         self._collector = make_collector(self._env, policy, horizon, accelerator, seed, segment, self._server.beat)
         return policy.spec.masked
@@ -62,14 +64,18 @@ class Worker:
         """Make an encoded call of the environments' method, and return its outcome."""
         return outcome_of(lambda: self._env.call_envs(*decode(call)))
 
-    def catch_up(self, env_state: dict[str, Any] | None, calls: list[bytes]) -> None:
+    def catch_up(self, env_state: dict[str, Any] | None, calls: list[bytes], league: dict[str, Any] | None) -> None:
         """Bring a replacement's environment to where the lost one was in its curriculum."""
+        if isinstance(self._env, Tables):
+            if league is not None and self._env.league is not None:
+                self._env.league.restore(league, self._policy)
+            env_state = env_state if env_state and self._env.can_restore(env_state) else None
         if env_state is not None:
             self._env.load_state_dict(env_state)
         for call in calls:
             self._env.call_envs(*decode(call))
             heartbeat.beat()
-        if env_state is not None or calls:
+        if env_state is not None or calls or league:
             self._collector.restart_episodes()
 
     def save(self) -> dict[str, Any]:

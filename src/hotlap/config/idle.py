@@ -81,7 +81,7 @@ def require_learning_settings_used(config: RunConfig, policy: Policy, start: Pol
         acting = "workers worker_cores worker_gpus worker_device worker_timeout max_restarts opponent algo.warmup_steps"
         acting += " cluster cluster_timeout" * (not config.cluster_learners)
         _refuse(config, idle_unless(False, acting, "the run learns only from data, and never acts"))
-    holds_out = config.offline or config.imitates_data or policy.spec.recorded
+    holds_out = config.offline or config.imitates_data or policy.spec.recorded or config.imitation_env.get("logs")
     idle |= idle_unless(holds_out, "held_out", "it needs data, and algo=bc or algo=iql")
     _refuse(config, idle | idle_unless(not policy.spec.recorded, "opponent", "recorded games fill every seat"))
 

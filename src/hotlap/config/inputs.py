@@ -140,7 +140,9 @@ class Inputs:
                 found = files_of(candidate)
                 for entry in entries:
                     suspects = [entry]
-                    entry.require_same(found.get(entry.key.removeprefix("env."), ()))
+                    files = found.get(entry.key.removeprefix("env."), ())
+                    if files != []:  # A task lists none where it checks each file as it reads it.
+                        entry.require_same(files)
                 return candidate
             except (HotlapError, OSError) as error:
                 problems.append(_not_the_same(suspects, error))

@@ -290,6 +290,7 @@ class Tables(Adapter):
             "games": list(self._games),
             "moves": [np.array(moves, np.int64) for moves in self._moves],
             "paid": list(self._paid),
+            "earned": self.earned.copy(),
             "network": self.network and self.network.state_dict(),
         }
 
@@ -304,5 +305,6 @@ class Tables(Adapter):
             for move in self._moves[slot]:
                 table.play(move)
             self._show(slot)
-            self.earned[slot] = table.returns()[self.seat[slot]]
+            # Formats 1 to 3 did not save this, and their rewards followed from the moves alone.
+            self.earned[slot] = state["earned"][slot] if "earned" in state else table.returns()[self.seat[slot]]
             beat()

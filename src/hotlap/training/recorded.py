@@ -177,7 +177,7 @@ class Preloading:
 
 
 class RecordedLoop(Loop):
-    """The loop of a stage with recorded data. Without evaluations, a clone's best checkpoint has the least held-out error.
+    """The loop of a stage with recorded data. Without evaluations, a clone is best at its least held-out error.
 
     Any other algorithm departs from poor recorded actions as it improves. It has no score, so its best is its last.
     """

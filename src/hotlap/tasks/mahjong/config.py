@@ -1,12 +1,10 @@
 """The `env.*` settings of mahjong."""
 
-from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from hotlap.config.inputs import MAX_COPIED_BYTES, MAX_COPIED_FILES
 from hotlap.settings import File, NonNegative, Settings
-from hotlap.tasks.mahjong.files import log_files
+from hotlap.tasks.mahjong.files import few_log_files
 
 
 class MahjongConfig(Settings):
@@ -28,10 +26,6 @@ class MahjongConfig(Settings):
     def input_files(self) -> dict[str, list[Path]]:
         """Map each key that names a file or a folder to the files that are read through it, in order.
 
-        Logs that are too many to copy are left unlisted, as each is hashed when it is first read.
+        Only a few logs are listed, as they can all be checked at the start. More are hashed as each is first read.
         """
-        if self.logs is None:
-            return {}
-        files = list(islice(log_files(Path(self.logs)), MAX_COPIED_FILES + 1))
-        few = len(files) <= MAX_COPIED_FILES and sum(file.stat().st_size for file in files) <= MAX_COPIED_BYTES
-        return {"logs": files if few else []}
+        return {} if self.logs is None else {"logs": few_log_files(Path(self.logs))}

@@ -59,7 +59,7 @@ def best_discards(hand: list[int], mask: Any) -> list[int]:
 
 
 def useful_draws(hand: list[int], discard: int, unseen: list[int]) -> int:
-    """Return how many of the `unseen` tiles, by kind, would bring a hand nearer after it discards that kind (ukeire)."""
+    """Return how many of the `unseen` tiles, by kind, bring a hand nearer after it discards that kind (ukeire)."""
     rest = hand.copy()
     rest.remove(next(tile for tile in hand if tile >> 2 == discard))
     now, count = calculate_shanten(rest), 0

@@ -11,6 +11,7 @@ from hotlap.errors import ConfigError
 # Only files with these endings are read from a folder.
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".mjson", ".mjai", ".log", ".gz")
 OTHER_COMPRESSION = (".bz2", ".xz", ".zst", ".zip")
+FEW_BYTES = 1_000_000
 
 
 def log_files(path: Path) -> Iterator[Path]:
@@ -42,6 +43,16 @@ def log_files(path: Path) -> Iterator[Path]:
         broken = isinstance(error, FileNotFoundError) and Path(error.filename).is_symlink()
         cause = "it is a link that leads nowhere" if broken else error.strerror
         raise ConfigError(f"Can't read {error.filename}: {cause}.") from None
+
+
+def few_log_files(path: Path) -> list[Path]:
+    """Return the logs below `path` if reading them all takes only a second or two, and otherwise none."""
+    files, size = [], 0
+    for file in log_files(path):
+        files.append(file)
+        if (size := size + max(file.stat().st_size, 2000)) > FEW_BYTES:  # Each file counts as a hand at least.
+            return []
+    return files
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

@@ -66,7 +66,7 @@ class ScoredTable(Table):
         )
 
     def _ranks(self) -> list[float]:
-        """Return the ranks that have been rewarded so far. A game begins at the middle one, so rewards sum to the last."""
+        """Return the ranks that have been paid for. A game begins at the middle one, so rewards sum to the last."""
         if self.over:
             scores = self.scores()
             return [rank(scores, seat) for seat in range(SEATS)]

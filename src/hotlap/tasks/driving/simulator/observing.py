@@ -111,8 +111,8 @@ def _braking(excess: float, metres: float) -> float:
 def observe_partners(rules: Record, car: Record, scratch: Scratch, bodies: int, own: int, rows: np.ndarray) -> None:
     """Fill `rows` with the place, velocity, heading and size of the nearest of the scratch table's `bodies`.
 
-    In the city they are the nearest to a point ahead of the car, and a row also has how near to its path one is, now and
-    soon, and its speed and indicator.
+    In the city they are the nearest to a point ahead of the car, and a row also has how near to its path one is,
+    now and soon, and its speed and indicator.
     """
     lead, vectors, count = rules.city * (4 + car.speed / 2), 0, 0
     limit = PARTNER_RANGE**2 * KEYS

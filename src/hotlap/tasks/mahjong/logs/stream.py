@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hotlap.errors import ConfigError, RunError
-from hotlap.tasks.mahjong.files import SUFFIXES, log_files
+from hotlap.tasks.mahjong.files import SUFFIXES, few_log_files, log_files
 from hotlap.tasks.mahjong.logs import games_in, require_no_hand_missing, require_whole_games
 from hotlap.tasks.mahjong.logs.replay import Hand, Start
 
@@ -31,7 +32,9 @@ class LogStream:
         self._hashes = np.zeros(len(self._files), np.int64)  # A file that has not been read yet has a zero.
         self._numbers = {file: number for number, file in enumerate(self._files)}
         self._reader, self._readers, self._held_out = 0, 1, 0.0
-        first = list(islice(self._in_order(), FIRST_GAMES))
+        first = list(islice(games := self._in_order(), FIRST_GAMES))
+        if few_log_files(path):  # A run keeps a copy of these, in which a mistake could not be mended.
+            deque(games, 0)
         if not first:
             raise ConfigError(f"{path} holds no hand. In a folder, logs end in {', '.join(SUFFIXES)}.")
         if mode != "single":
@@ -54,11 +57,11 @@ class LogStream:
         ]  # This is the pass, the place in its order of files, and the games read of that file.
 
     def draw(self, seed: int) -> Episode:
-        """Take an episode from the buffer. It takes in a game for each until it is full, so training starts at once."""
-        if self._buffered < MIXED_HANDS:
-            for _ in range(1 if self._mode == "single" else 2):
-                self._buffer += self._episodes(game := next(self._games))
-                self._buffered += len(game)
+        """Take an episode from the buffer. It takes in two for each until it is full, so training starts at once."""
+        wanted = len(self._buffer) + 2
+        while self._buffered < MIXED_HANDS and len(self._buffer) < wanted:
+            self._buffer += self._episodes(game := next(self._games))
+            self._buffered += len(game)
         episode = self._buffer.pop(Random(seed).randrange(len(self._buffer)))
         self._buffered -= len(episode)
         return episode
@@ -91,9 +94,8 @@ class LogStream:
             found = bool(first_place or skipped)
             for place in range(first_place, len(order)):
                 for count, game in islice(enumerate(self._read(order[place]), 1), skipped, None):
-                    if (
-                        by_file or (order[place] + count) % readers == self._reader % readers
-                    ) and not self._is_held_out(game):
+                    is_own = by_file or (order[place] + count - self._reader) % readers == 0
+                    if is_own and not self._is_held_out(game):
                         self._position, found = [first_pass, place, count], True
                         yield game
                 skipped = 0
@@ -134,8 +136,8 @@ class LogStream:
     def as_values(self, episode: Episode) -> list[Any]:
         """Return an episode in JSON's types."""
         return [
-            [self._numbers[hand.file], hand.place, [*hand.start[:-1], *hand.start.scores], hand.wall.hex(), hand.moves.hex(),
-             [list(win) for win in hand.wins], list(hand.last_scores), hand.sticks_left]
+            [self._numbers[hand.file], hand.place, [*hand.start[:-1], *hand.start.scores], hand.wall.hex(),
+             hand.moves.hex(), [list(win) for win in hand.wins], list(hand.last_scores), hand.sticks_left]
             for hand in episode
         ]  # fmt: skip
 

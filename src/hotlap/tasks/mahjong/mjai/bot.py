@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
@@ -16,13 +16,16 @@ from hotlap.deploy.run_folders import open_one_run
 from hotlap.errors import ConfigError
 from hotlap.nn.policy import Policy
 from hotlap.store.folder import PathLike
-from hotlap.tasks.mahjong.features import ACTIONS, CHANNELS, KINDS, SEATS, encode
+from hotlap.tasks.mahjong.features import ACTIONS, CHANNELS, KINDS, PASS, SEATS, WIN, encode
 from hotlap.tasks.mahjong.logs.settlement import DEPOSIT
-from hotlap.tasks.mahjong.mjai.following import Event, FollowedHand
+from hotlap.tasks.mahjong.mjai.following import Decision, Event, FollowedHand
 from hotlap.tasks.mahjong.mjai.messages import MAX_LINE_BYTES, ProtocolError, events_in
 
 FIRST_SCORE = 25_000
+MOST_STICKS = 255  # The engine counts them in a byte.
 NO_MOVE: Event = {"type": "none"}
+PLAIN_REPLIES: dict[int, Event] = {WIN: {"type": "hora"}, PASS: NO_MOVE}
+JOIN: Event = {"type": "join", "name": "hotlap", "room": "default"}  # The original server opens with `hello`.
 
 
 class Bot:
@@ -46,26 +49,32 @@ class Bot:
     def reply(self, line: bytes) -> Event:
         """Return the answer to the last event of a line, or raise a `ProtocolError`.
 
-        A line that can't be read changes nothing. After an event that can't be, the bot no longer knows the position,
-        and so makes no move until the next deal.
+        One event that can't be read changes nothing, as a later one shows if it is missed. After an array that can't
+        be, or an event that the hand rules out, the position is not known, so there is no move until the next deal.
         """
-        view = None
-        for event in events_in(line):
+        decision, problem = None, None
+        try:
+            events = events_in(line)
+        except ProtocolError:
+            self._hand = None if b"[" in line[:16].partition(b"{")[0] else self._hand
+            raise
+        for event in events:
             try:
-                seen = self._follow(event)
-            except ProtocolError:
-                self._hand = None
-                raise
+                found = self._follow(event)
+            except ProtocolError as error:
+                self._hand, found, problem = None, None, problem or error
             # An indicator may be turned over between a draw and its discard. It asks for no move of its own.
-            view = view and (seen or view) if event["type"] in ("dora", "none") else seen
-        if view is None or self._hand is None:
-            return NO_MOVE
-        mask = view.mask()
+            decision = decision and (found or decision) if event["type"] in ("dora", "none") else found
+        if problem and self._hand is None:
+            raise problem
+        if decision is None or self._hand is None or not events[-1].get("can_act", True):
+            return JOIN if events and events[-1]["type"] == "hello" else NO_MOVE
+        view, mask = decision
         forced = mask.count(1) == 1  # The policy is not asked then, which matters to one with memory.
         move = mask.index(1) if forced else self._choose(encode(view, view.hand, mask, self._features), mask)
-        return self._hand.completed(json.loads(view.find_action(move).to_mjai()))
+        return self._hand.completed(PLAIN_REPLIES.get(move) or json.loads(view.find_action(move).to_mjai()))
 
-    def _follow(self, event: Event) -> Any:
+    def _follow(self, event: Event) -> Decision | None:
         kind = event["type"]
         if kind == "start_game":
             self._seat = event.get("id", self._given_seat)
@@ -82,12 +91,14 @@ class Bot:
             self._sticks, self._hand = self._sticks * (kind == "ryukyoku"), None
         elif kind in ("start_game", "end_kyoku", "end_game"):
             self._hand = None
-        elif kind != "none":
+        elif kind not in ("none", "hello"):
             if self._hand is None:
                 raise ProtocolError(f"'{kind}' can't be followed before the next start_kyoku.")
+            decision = self._hand.follow(event)
             if kind == "reach_accepted":
-                self._scores[event["actor"]], self._sticks = self._scores[event["actor"]] - DEPOSIT, self._sticks + 1
-            return self._hand.follow(event)
+                self._scores[event["actor"]] -= DEPOSIT
+                self._sticks = min(self._sticks + 1, MOST_STICKS)
+            return decision
         return None
 
     def _begin_game(self) -> None:
@@ -123,9 +134,9 @@ def serve(run: PathLike, seat: int | None, checkpoint: str, lines: IO[bytes], an
             number += 1
             try:
                 if len(line) > MAX_LINE_BYTES:
-                    while line and not line.endswith(b"\n"):
-                        line = lines.readline(MAX_LINE_BYTES)
-                    raise ProtocolError("a line may have 1 MiB at most.")
+                    rest = line
+                    while rest and not rest.endswith(b"\n"):
+                        rest = lines.readline(MAX_LINE_BYTES)
                 if line.strip():
                     answer(json.dumps(bot.reply(line)))
             except ProtocolError as error:

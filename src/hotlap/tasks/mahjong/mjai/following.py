@@ -1,11 +1,11 @@
 """Following a hand from one seat's side. The engine trusts every event, so each is checked here first."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
-from riichienv import RiichiEnv
+from riichienv import RiichiEnv, calculate_shanten
 
-from hotlap.tasks.mahjong.features import SEATS
+from hotlap.tasks.mahjong.features import ACTIONS, PASS, SEATS, WIN
 from hotlap.tasks.mahjong.logs.tiles import TILES
 from hotlap.tasks.mahjong.mjai.messages import HIDDEN, ProtocolError
 
@@ -13,6 +13,12 @@ Event = dict[str, Any]
 
 LIVE_WALL, MOST_INDICATORS = 70, 5
 CONSUMED = {"chi": 2, "pon": 2, "daiminkan": 3, "ankan": 4}
+
+
+class Decision(NamedTuple):
+    view: Any
+    """The engine's observation."""
+    mask: bytes
 
 
 class FollowedHand:
@@ -28,14 +34,15 @@ class FollowedHand:
         self._turn, self._holds = deal["oya"], False
         self._offered: tuple[int, str] | None = None  # This is the seat and the tile that may be claimed now.
         self._pons: list[list[list[str]]] = [[] for _ in range(SEATS)]
+        self._declared, self._paid, self._discarded = set[int](), set[int](), set[str]()  # The last are its own.
         self._draws, self._indicators, self._drawn = 0, 1, None
         self._engine = RiichiEnv(game_mode="4p-red-half", skip_mjai_logging=True)
         self._engine.observe_event({"type": "start_game"}, seat)
         hidden = [own if each == seat else [HIDDEN] * len(own) for each in range(SEATS)]
         self._engine.observe_event(deal | {"tehais": hidden}, seat)
 
-    def follow(self, event: Event) -> Any:
-        """Take an event of the play. Return the engine's observation if the seat must now decide, or else None."""
+    def follow(self, event: Event) -> Decision | None:
+        """Take an event of the play, and return the decision that the seat must now make, if any."""
         kind = event["type"] = "daiminkan" if event["type"] == "kan" else event["type"]
         if kind == "dora":
             self._indicators += 1
@@ -45,9 +52,35 @@ class FollowedHand:
             self._draw(event)
         elif kind in ("chi", "pon", "daiminkan"):
             self._claim(event)
-        elif kind != "reach_accepted":
+        elif kind == "reach_accepted":
+            _require(event["actor"] in self._declared - self._paid, f"seat {event['actor']} has no riichi to pay for")
+            self._paid.add(event["actor"])
+        else:
             self._act(event)
-        return self._engine.observe_event(event, self.seat)
+        view = self._engine.observe_event(event, self.seat)
+        decision = None if view is None else Decision(view, view.mask())
+        if kind in ("dahai", "kakan") and event["actor"] != self.seat:
+            return self._on_offer(kind, decision, TILES[event["pai"]])
+        # The engine also offers moves after the seat's own kan, when it has still to draw.
+        return decision if self._holds and self._turn == self.seat and kind != "reach_accepted" else None
+
+    def _on_offer(self, kind: str, decision: Decision | None, tile: int) -> Decision | None:
+        """Apply two rules that the engine has in a game, but not when it follows one.
+
+        An added kan can be robbed for a win. And a seat that lets a winning tile go by may win on no other (furiten).
+        """
+        held = [TILES[name] for name in self._held.elements()]
+        if calculate_shanten([*held, tile]) >= 0:
+            return decision
+        gave_one_away = any(calculate_shanten([*held, TILES[name]]) < 0 for name in self._discarded)
+        if kind == "kakan" and not (gave_one_away or self._engine.missed_agari_doujun[self.seat]):
+            mask = bytes(move in (WIN, PASS) for move in range(ACTIONS))
+            decision = Decision(self._engine.get_observation(self.seat), mask)
+        self._set_missed(True)
+        return decision
+
+    def _set_missed(self, missed: bool) -> None:
+        self._engine.missed_agari_doujun = [missed and seat == self.seat for seat in range(SEATS)]
 
     def completed(self, reply: Event) -> Event:
         """Add to the engine's reply the fields that it leaves out."""
@@ -78,7 +111,7 @@ class FollowedHand:
 
     def _claim(self, event: Event) -> None:
         actor, kind = event["actor"], event["type"]
-        _require(self._offered and not self._holds, "there is no discard to call")
+        _require(self._offered and not self._holds and self._offered[0] != self._turn, "there is no discard to call")
         assert self._offered is not None
         target, tile = self._offered
         named = (event.setdefault("target", target), event.setdefault("pai", tile))
@@ -97,12 +130,19 @@ class FollowedHand:
             _require_meld(kind, event["consumed"])
             self._give_up(actor, *event["consumed"])
             self._holds, self._offered = False, None
-        elif kind != "reach":
+        elif kind == "reach":
+            _require(actor not in self._declared, f"seat {actor} has declared riichi already")
+            self._declared.add(actor)
+        else:
             if kind == "kakan":
                 event["consumed"] = self._pon_of(actor, event["pai"])
             else:
                 event.setdefault("tsumogiri", actor == self.seat and event["pai"] == self._drawn)
                 self._turn = (actor + 1) % SEATS
+                if actor == self.seat:
+                    self._discarded.add(event["pai"])
+                    if actor not in self._paid:  # In riichi, a missed win lasts for the hand.
+                        self._set_missed(False)
             self._give_up(actor, event["pai"])
             self._holds, self._offered = False, (actor, event["pai"])
 

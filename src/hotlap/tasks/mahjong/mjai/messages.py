@@ -28,7 +28,7 @@ class Start(BaseModel):
 
 
 class Mark(BaseModel):
-    type: Literal["end_kyoku", "none"]
+    type: Literal["end_kyoku", "none", "hello"]
 
 
 class SeenDeal(Deal):
@@ -40,11 +40,13 @@ class Draw:
     type: Literal["tsumo"]
     actor: Seat
     pai: SeenTile
+    can_act: bool | None = None  # With false, Mortal's protocol only tells an event, and asks for no move.
 
 
 @dataclass(frozen=True, slots=True)
 class Shown(Move):
     type: Literal["dahai", "kakan"]
+    can_act: bool | None = None
 
 
 _Event = Annotated[
@@ -56,6 +58,8 @@ _ARRAY: TypeAdapter[list[Any]] = TypeAdapter(Annotated[list[_Event], Field(fail_
 
 def events_in(line: bytes) -> list[dict[str, Any]]:
     """Return a line's event or array of events, with the fields that were given and the usual names of tiles."""
+    if len(line) > MAX_LINE_BYTES:
+        raise ProtocolError("a line may have 1 MiB at most.")
     text = line.removeprefix(codecs.BOM_UTF8).strip()
     try:
         events = _ARRAY.validate_json(text) if text.startswith(b"[") else [_EVENT.validate_json(text)]
