@@ -54,9 +54,8 @@ def over_mjai(run: Path, games: int) -> None:
             kinds.update(own)
             seconds += times
     print(f"\n{games} games, {kinds.total():,} decisions: {dict(kinds)}")
-    print(
-        f"Replies took {1000 * np.quantile(seconds, 0.99):.1f} ms at the 99th percentile, and {1000 * max(seconds):.1f} at most."
-    )
+    usual, most = 1000 * np.quantile(seconds, [0.99, 1])
+    print(f"Replies took {usual:.1f} ms at the 99th percentile, and {most:.1f} at most.")
 
 
 if __name__ == "__main__":

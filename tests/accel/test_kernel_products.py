@@ -13,6 +13,8 @@ from torch.testing import assert_close
 
 from hotlap.accel.kernels import tiling
 from hotlap.accel.kernels.machine import this_machine
+from hotlap.accel.kernels.recording import record
+from hotlap.accel.kernels.simplifying import simplify
 
 HERE = this_machine()
 MACHINES = {
@@ -174,3 +176,17 @@ def test_a_long_sum_is_about_as_accurate_as_pytorchs():
     x = seeded(lambda: [torch.rand(1 << 21) + 1], 0)
     found = built(lambda x: [x.sum(), x.view(-1, 2).sum(0).sum(), x.view(-1, 16).mean(0).sum() * (1 << 17)], x)(x)
     assert_close(torch.stack(found).double(), x[0].double().sum().expand(3), rtol=1e-4, atol=0)
+
+
+@on_machines(("this", 3))
+def test_layers_over_small_sets_stay_in_their_tiles_and_give_contiguous_results(machine):
+    def pooled(sets, first, bias, second):
+        hidden = F.linear(sets, first, bias).relu()
+        return F.linear(hidden, second).amax(1), hidden.view(len(sets), -1)
+
+    def make():
+        return normal(150, 6, 5), normal(7, 5), normal(7), normal(9, 7)
+
+    require_same({"sets": with_gradients(pooled)}, make, atol=2e-4)
+    phases = tiling.into_phases(simplify(record(pooled, make()).statements), this_machine())
+    assert [(phase.rows.count, phase.rows.tile) for phase in phases if phase.rows] == [(150, tiling.SET_TILE)]

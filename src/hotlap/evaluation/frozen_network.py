@@ -35,7 +35,8 @@ class FrozenNetwork:
         require_masks(self.policy.spec, view.action_mask is not None, "The opponent")
         mask = None if view.action_mask is None else view.action_mask[rows]
         state = self._states[rows, seats] if self.policy.memories else None
-        control, state = guarded_control(self.policy, obs, state, mask=mask, choose=self._generator and self._sample)
+        choose = None if self._generator is None else self._sample
+        control, state = guarded_control(self.policy, obs, state, mask=mask, choose=choose)
         if state is not None:
             self._states[rows, seats] = state
         return native_actions(self._spec, control)

@@ -27,10 +27,9 @@ NEIGHBOURS = [{kind} | _in_suit(kind, (-2, -1, 1, 2)) for kind in range(KINDS)]
 THREE_APART = [_in_suit(kind, (-3, 3)) for kind in range(KINDS)]
 
 # A 1 in each of the engine's planes becomes this byte. Two kinds of plane go above 1, and so get less.
-SCALES = np.full((HISTORY, KINDS), 255.0, np.float32)
-SCALES[30] /= 2
-SCALES[BASIC:] /= 4
-SCALES = SCALES.ravel()
+SCALES = np.full(HISTORY * KINDS, 255.0, np.float32)
+SCALES[30 * KINDS : 31 * KINDS] /= 2
+SCALES[BASIC * KINDS :] /= 4
 
 
 def observation_space(features: str) -> spaces.Box:

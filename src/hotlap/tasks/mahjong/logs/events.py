@@ -135,8 +135,8 @@ def read_events(file: Path) -> Iterator[tuple[Place, Event]]:
                 elif text:
                     yield number, _EVENT.validate_json(text)
     except ValidationError as error:
-        event, problem = explained(error)
-        raise LogError.at(file, number if event is None else f"{number}, event {event}", problem) from None
+        bad, problem = explained(error)
+        raise LogError.at(file, number if bad is None else f"{number}, event {bad}", problem) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise LogError.at(file, number + 1, f"the gzip file is cut off or damaged ({error}).") from None
     except OSError as error:

@@ -31,6 +31,9 @@ JOIN: Event = {"type": "join", "name": "hotlap", "room": "default"}  # The origi
 class Bot:
     """Plays the moves that `hotlap eval` would, knowing only what its seat is told."""
 
+    _scores: list[int]
+    _sticks: int  # These are the riichi deposits on the table.
+
     def __init__(self, policy: Policy, seat: int | None = None, remembers_games: bool = False) -> None:
         """Without a `seat`, each `start_game` must give one. Any memory lasts for a hand, or else for a game."""
         group, features = (
