@@ -96,6 +96,7 @@ def test_compiled_steps_match_eager_ones_and_compile_once(make_env, settings):
     assert_close(fast[1].state_dict(), slow[1].state_dict(), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.traced
 def test_a_rate_of_zero_freezes_compiled_weights():
     collector, ppo, _ = compiled_engine(schedule="linear")
     iterate(collector, ppo, progress=0)
@@ -104,6 +105,7 @@ def test_a_rate_of_zero_freezes_compiled_weights():
     assert torch.equal(weights(ppo.policy), before)
 
 
+@pytest.mark.traced
 def test_pushed_weights_reach_the_compiled_actor_and_its_guard():
     collector, ppo, compiler = compiled_engine()
     assert collector.next().action.mean() < 1
@@ -118,6 +120,7 @@ def test_pushed_weights_reach_the_compiled_actor_and_its_guard():
 
 
 @pytest.mark.parametrize(("first", "second"), [("default", "off"), ("off", "default")])
+@pytest.mark.traced
 def test_a_run_moves_between_compiled_and_eager(first, second):
     eager = hotlap.train(Aim, **TINY, steps=128, compile="off")
     hotlap.train(Aim, **TINY, steps=64, compile=first, out="mixed")
@@ -125,6 +128,7 @@ def test_a_run_moves_between_compiled_and_eager(first, second):
     assert_close(mixed.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_second_start_builds_nothing_and_compile_time_is_kept_apart(monkeypatch, capsys):
     hotlap.train(Aim, **TINY, steps=32, compile="default")
     for builder in ("library_path", "shared_library", "torch_compile"):

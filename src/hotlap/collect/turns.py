@@ -52,7 +52,10 @@ class TurnCollector(BaseCollector):
         successes = 0.0
         if env.league is not None:
             env.league.begin_batch(self._policy)
-        while self._held.ready <= self._horizon:
+        # Each step adds a decision at every table, so `horizon` steps replace what a batch takes. Taking them even if
+        # enough are ready keeps a reserve, so that batches take equally long and no collector waits for another.
+        enough = self._env_steps + self._horizon
+        while self._held.ready <= self._horizon or self._env_steps < enough:
             self._view = guard.step_env(env, self._decide(next(noises), generator), self._env_steps + 1)
             self._env_steps += 1
             for slot, returns in env.endings:

@@ -82,7 +82,7 @@ DQN = {
     },
 }
 LEAGUE = {
-    "steps": 1_200_000,
+    "steps": 800_000,
     "num_envs": 128,  # Each opponent's network then decides at several tables at once.
     "opponent": "league",
     "league": {"every": 4},

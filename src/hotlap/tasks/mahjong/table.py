@@ -62,14 +62,16 @@ class MahjongTable(ScoredTable, NarratedTable):
     def _ask(self, views: dict[int, Any]) -> None:
         """Begin the turn of the first of the seats that the engine is waiting for."""
         self._answers: dict[int, Any] = {}
+        self._unasked: list[tuple[int, Any]] = []
         self.seat = None
         if self.engine.done():
             self._end_game()
         elif views:
             if not self._one_hand and (current := self._current_round()) != self._round:
                 views = self._next_hand(current, views)
-            self._unasked = sorted(views.items())  # The engine's order differs from one call to the next.
-            self._begin_turn(*self._unasked.pop())
+            if len(views) > 1:
+                self._unasked = sorted(views.items())  # The engine's order differs from one call to the next.
+            self._begin_turn(*(self._unasked.pop() if self._unasked else views.popitem()))
 
     def _next_hand(self, current: tuple[int, int, int], views: dict[int, Any]) -> dict[int, Any]:
         """Note a new hand, and return its views.
