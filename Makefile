@@ -95,6 +95,8 @@ bench: .venv-bench/installed peers
 	.venv-bench/bin/python benchmarks/driving.py
 	.venv-bench/bin/python benchmarks/mahjong_speed.py
 	.venv-bench/bin/python benchmarks/mahjong.py
+	.venv-bench/bin/hotlap train mahjong-league out=$(SCORES)-league
+	.venv-bench/bin/python benchmarks/mahjong_league.py $(SCORES)-league
 	.venv-bench/bin/python benchmarks/learners.py
 	.venv-bench/bin/python benchmarks/crashes.py
 	tests/loopback-only .venv-bench/bin/python benchmarks/cluster.py
