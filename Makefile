@@ -94,6 +94,7 @@ bench: .venv-bench/installed peers
 	.venv-bench/bin/python benchmarks/filtering.py
 	.venv-bench/bin/python benchmarks/driving.py
 	.venv-bench/bin/python benchmarks/mahjong_speed.py
+	.venv-bench/bin/python benchmarks/mahjong_logs.py
 	.venv-bench/bin/python benchmarks/mahjong.py
 	.venv-bench/bin/hotlap train mahjong-league out=$(SCORES)-league
 	.venv-bench/bin/python benchmarks/mahjong_league.py $(SCORES)-league

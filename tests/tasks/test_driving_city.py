@@ -172,7 +172,7 @@ def test_every_junction_of_a_real_town_without_signals_gets_a_line_on_each_road(
 
 
 def test_distances_to_the_goals_match_scipys_and_include_changes_of_lane():
-    env = DriveEnv(CityConfig(towns=1, town_seed=0, cars=4), 1)
+    env = DriveEnv(CityConfig(towns=1, town_seed=2, cars=4), 1)
     env.reset(0)
     network, count = env.network, len(env.maps.nodes)
     assert (network.waypoints["sides"] >= 0).sum() > 100

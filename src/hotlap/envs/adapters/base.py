@@ -21,8 +21,6 @@ from hotlap.envs.spaces import spec_from_spaces
 from hotlap.envs.spec import CLIPS, MASK, Spec, clipped_to
 from hotlap.errors import ConfigError, GuardError, RunError
 
-FLOAT32 = np.dtype(np.float32)
-
 
 class ObservationBuffer:
     """Private copies of observations, since an environment may overwrite its own array when it steps or resets."""
@@ -38,8 +36,10 @@ class ObservationBuffer:
             name: np.zeros((spec.slots, *group.shape), group.dtype) for name, group in spec.observations.items()
         }
         self.tensors: Observations = {name: torch.from_numpy(array) for name, array in self.arrays.items()}
-        # An observation that is one array of floats, as most are, needs no check but of its shape and type.
-        self._only = self.arrays[self._layout] if isinstance(self._layout, str) and not self._integer_ranges else None
+        # An observation that is one array of floats or bytes, as most are, needs no check but of its shape and type.
+        only = self.arrays[self._layout] if isinstance(self._layout, str) else None
+        self._only = only if only is not None and only.dtype in (np.float32, np.uint8) else None
+        self._type = None if self._only is None else self._only.dtype
         self._shapes = (None, None) if self._only is None else (self._only.shape[1:], self._only.shape)
         # While this is a dict, it gets the groups that came in a wider type than float32, without rounding.
         self.unrounded: dict[str, np.ndarray] | None = {}
@@ -47,7 +47,7 @@ class ObservationBuffer:
     def write(self, rows: int | slice, obs: Any) -> None:
         """Check an observation against its space, and copy it into one slot, or a batch into all of them."""
         only, shape = self._only, self._shapes[type(rows) is slice]
-        if type(obs) is np.ndarray and obs.shape == shape and obs.dtype is FLOAT32 and not self.unrounded:
+        if type(obs) is np.ndarray and obs.shape == shape and obs.dtype is self._type and not self.unrounded:
             only[rows] = obs  # type: ignore[index]
         else:
             self._check_and_write(rows, obs)
@@ -175,7 +175,8 @@ class Adapter(Env):
     def _observe(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
         self._obs.write(slot, obs)
         if self._takes_masks and ((mask := self._mask_in(obs, info)) is not None or self._masked):
-            self._mask[slot] = flat_mask(self.spec, mask)
+            is_flat = type(mask) is np.ndarray and mask.dtype == bool and mask.shape == self._mask.shape[1:]
+            self._mask[slot] = mask if is_flat else flat_mask(self.spec, mask)
 
     def _observe_final(self, slot: int, obs: Any, info: Mapping[str, Any]) -> None:
         self._final_obs.write(slot, obs)

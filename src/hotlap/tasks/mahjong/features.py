@@ -30,6 +30,11 @@ THREE_APART = [_in_suit(kind, (-3, 3)) for kind in range(KINDS)]
 SCALES = np.full(HISTORY * KINDS, 255.0, np.float32)
 SCALES[30 * KINDS : 31 * KINDS] /= 2
 SCALES[BASIC * KINDS :] /= 4
+# These are the scales and bounds, by the size. NumPy clips to an array three times as fast as to a number.
+SCALING = {
+    size: (SCALES[:size], np.zeros(size, np.float32), np.full(size, 255, np.float32))
+    for size in (BASIC * KINDS, HISTORY * KINDS)
+}
 
 
 def observation_space(features: str) -> spaces.Box:
@@ -90,12 +95,14 @@ def encode(view: Any, hand: list[int], mask: bytes, features: str) -> np.ndarray
     """Turn `view`, the engine's observation for one seat, into planes of bytes [channels, 34]."""
     content = view.encode() if features == "basic" else view.encode() + view.encode_discard_history_decay()
     given = np.frombuffer(content, np.float32)
-    scaled, flat = given * SCALES[: len(given)], np.zeros(CHANNELS[features] * KINDS, np.uint8)
-    flat[: len(given)] = np.minimum(np.maximum(scaled, 0, out=scaled), 255, out=scaled)  # np.clip is slower.
+    scales, low, high = SCALING[len(given)]
+    scaled, flat = given * scales, np.zeros(CHANNELS[features] * KINDS, np.uint8)
+    flat[: len(given)] = np.minimum(np.maximum(scaled, low, out=scaled), high, out=scaled)
     planes = flat.reshape(-1, KINDS)
     if len(planes) > BEST:
         best = best_discards(hand, mask)
-        planes[BEST].put(best, 255)
+        for kind in best:
+            planes[BEST, kind] = 255
         planes[SHANTEN] = min(shanten(hand), MOST_SHANTEN) * 255 // MOST_SHANTEN
     if len(planes) > USEFUL:
         unseen = [max(4 - round(4 * share), 0) for share in given[SEEN * KINDS : (SEEN + 1) * KINDS].tolist()]
