@@ -217,7 +217,7 @@ class Tables(Adapter):
         self._reward[slot], self._paid[slot] = earned - self._paid[slot], earned
 
     def _learner_seat(self, slot: int) -> int:
-        return (self.first_seat + slot + self._games[slot] - 1) % self.tables[slot].seats
+        return (self.first_seat + slot + self.games_ended(slot)) % self.tables[slot].seats
 
     def _deal(self, slot: int) -> int:
         """Return the seed of the table's game. It is hashed, as some engines deal alike from neighbouring seeds."""
@@ -232,9 +232,10 @@ class Tables(Adapter):
         if self.network is not None:
             self.network.forget(slot)
         self.tables[slot].keeps_log = self._on_end is not None
+        deal = self._deal(slot)
         if self._on_duplicate is not None:  # The bots' luck is repeated too.
-            self.tables[slot].is_duplicate, self._randoms[slot] = True, Random(self._deal(slot))
-        self.tables[slot].start(self._deal(slot))
+            self.tables[slot].is_duplicate, self._randoms[slot] = True, Random(deal)
+        self.tables[slot].start(deal)
         beat()
 
     def _finish(self, slot: int) -> None:

@@ -28,11 +28,8 @@ class DuplicateTally(Tally):
         results: dict[str, float] = {"episodes": len(self.returns), "deals": len(deals)}
         for name in ("return_mean", *(each for each in deals[0][0].metrics if each not in ("deal", "seat"))):
             values = np.array([[game.metrics.get(name, game.total) for game in games] for games in deals])
-            stem, estimate, error = (
-                name.removesuffix("_mean"),
-                estimate_mean(values.mean(1)),
-                standard_error(values.mean(1)),
-            )
+            stem, by_deal = name.removesuffix("_mean"), values.mean(1)
+            estimate, error = estimate_mean(by_deal), standard_error(by_deal)
             results |= {name: estimate.mean, f"{stem}_sem": error}
             if estimate.low is not None and estimate.high is not None:
                 results |= {f"{stem}_low": estimate.low, f"{stem}_high": estimate.high}

@@ -49,12 +49,9 @@ class LogStream:
 
     def restart(self, seed: int) -> None:
         self._seed, self._buffer, self._buffered = seed, list[Episode](), 0
-        self._games = self._endless(0, 0, 0)
-        self._position = [
-            0,
-            0,
-            0,
-        ]  # This is the pass, the place in its order of files, and the games read of that file.
+        # This is the pass, the place in its order of files, and the games read of that file.
+        self._position = [0, 0, 0]
+        self._games = self._endless(*self._position)
 
     def draw(self, seed: int) -> Episode:
         """Take an episode from the buffer. It takes in two for each until it is full, so training starts at once."""

@@ -36,10 +36,8 @@ class Bot:
 
     def __init__(self, policy: Policy, seat: int | None = None, remembers_games: bool = False) -> None:
         """Without a `seat`, each `start_game` must give one. Any memory lasts for a hand, or else for a game."""
-        group, features = (
-            policy.spec.observations.get("obs"),
-            {(count, KINDS): name for name, count in CHANNELS.items()},
-        )
+        group = policy.spec.observations.get("obs")
+        features = {(count, KINDS): name for name, count in CHANNELS.items()}
         if group is None or group.shape not in features or policy.spec.mask_width != ACTIONS:
             raise ConfigError("hotlap mjai needs a run of one of the mahjong recipes.")
         self._policy, self._features, self._remembers_games = policy, features[group.shape], remembers_games
